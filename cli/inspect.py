@@ -33,7 +33,7 @@ def info(arguments: argparse.Namespace) -> None:
         return
     entry = manifest.tokenizer
     boundaries = f"BOS {entry.bos_id}" + " (synthetic)" * entry.synthetic_bos
-    boundaries += f", EOS {entry.eos_id}" * bool(manifest.recipe.get("eos"))
+    boundaries += f", EOS {entry.eos_id}" * manifest.has_eos
     text.say(
         f"{root}: version {manifest.version} (of {listed(map(str, versions(root)[::-1]))}), "
         f"format {manifest.format_version}",

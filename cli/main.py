@@ -13,8 +13,19 @@ from typing import NoReturn
 
 from tokenmill.cli import build, check_tokenizer, export, inspect, refresh, report, show, text, verify
 from tokenmill.schemas.errors import TokenmillError, UsageError
+from tokenmill.schemas.manifest import FORMAT_VERSION
 
 _COMMANDS = (build, refresh, verify, export, inspect, show, report, check_tokenizer)
+
+
+class _Version(argparse.Action):
+    """Looking the version up would slow every other command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        text.say(f"tokenmill {metadata.version('tokenmill')}, dataset format {FORMAT_VERSION}")
+        parser.exit()
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,6 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Turn raw text corpora into byte-exact, sharded token datasets.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="Print tokenmill's version.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         module.register(commands)

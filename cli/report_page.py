@@ -73,7 +73,7 @@ def _header(name: str, manifest: Manifest) -> Markup:
 
 
 def _splits(manifest: Manifest) -> Markup:
-    boundaries = 1 + bool(manifest.recipe.get("eos"))
+    boundaries = 1 + manifest.has_eos
 
     def figures(totals: Totals) -> tuple[object, ...]:
         ratio = totals.text_bytes / max(totals.tokens - boundaries * totals.documents, 1)

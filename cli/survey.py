@@ -30,7 +30,7 @@ def _spread(total: int, most: int) -> list[int]:
 
 
 def survey(dataset: Dataset, split: SplitReader) -> Survey:
-    found, boundaries = Survey(), 1 + bool(dataset.manifest.recipe.get("eos"))
+    found, boundaries = Survey(), 1 + dataset.manifest.has_eos
     for index in _spread(split.entry.shard_count, SURVEYED_SHARDS):
         documents = read_documents_table(dataset.root, split.shard(index).entry)
         tokens = column(documents, "tokens")
@@ -64,7 +64,7 @@ def lossy_examples(dataset: Dataset, split: SplitReader) -> list[tuple[Excerpt, 
 def _first_loss(dataset: Dataset, split: SplitReader, index: int) -> int | None:
     """The text is not stored, so a loss shows only as a token that stands for more or fewer bytes than it spells."""
     document = split[index]
-    span = slice(1, min(len(document.tokens) - bool(dataset.manifest.recipe.get("eos")), _SEARCHED_TOKENS))
+    span = slice(1, min(len(document.tokens) - dataset.manifest.has_eos, _SEARCHED_TOKENS))
     pairs = zip(spellings(dataset, document.tokens[span]), document.byte_lengths[span].tolist(), strict=True)
     for at, (piece, length) in enumerate(pairs, 1):
         if at == 1 and dataset.manifest.tokenizer.dummy_prefix:

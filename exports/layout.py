@@ -55,7 +55,7 @@ class Layout(ABC):
         check_options(settings, self.options)
         self.root, self.settings, self.out = root, settings, urls.absolute(settings.out)
         self.version, self.recipe, self.tokenizer = manifest.version, manifest.recipe, manifest.tokenizer
-        self.stored_eos = bool(self.recipe.get("eos"))
+        self.stored_eos = manifest.has_eos
         self.masked = bool(self.recipe.get("unscored_span"))
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
 

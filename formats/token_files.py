@@ -103,7 +103,7 @@ def read_tokenmill(reading: Reading) -> Rows:
     if not (shard := next((shard for shard in shards if shard.files.tokens.path == path), None)):
         raise changed(reading.piece.file)
     table = read_documents_table(root, shard).select(["tokens", "id"])
-    stream, eos = reading.binary(), bool(manifest.recipe.get("eos"))
+    stream, eos = reading.binary(), manifest.has_eos
     header = stream.read(NPY_HEADER_BYTES)
     checksum = hashlib.sha256(header)
     dtype = parse_npy_header(header, reading.url, "tokens", shard.tokens, shard.files.tokens)

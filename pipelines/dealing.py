@@ -29,6 +29,7 @@ class DealingRunner(FnApiRunner):
 class _Dealer(BundleManager):
     def process_bundle(self, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         stage = self.bundle_context_manager
+        # Both are made on first use, and the copies of the stage below must share them.
         workers, _ = stage.worker_handlers, stage.process_bundle_descriptor
         waiting = deque((name, data) for name, buffer in inputs.items() for data in _slices(buffer, len(workers)))
         lock, results = threading.Lock(), []

@@ -1,6 +1,8 @@
-"""A dataset from the texts of a user's own pipeline."""
+"""For a user's own pipeline: a tokenizer for its stages, and a dataset from its texts."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +13,33 @@ from tokenmill.pipelines.building import claiming
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.job import new_workspace, prepare, stage_tokenizer
 from tokenmill.schemas.errors import DatasetError, UsageError
-from tokenmill.schemas.recipe import COLLECTION, Recipe, Source
-from tokenmill.storage.versions import versions
+from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, parse_recipe, plain
+from tokenmill.storage import files, urls
+from tokenmill.storage.versions import describe, versions
 from tokenmill.tokenization.finding import find_tokenizer
-from tokenmill.tokenization.pinning import pin
+from tokenmill.tokenization.pinning import PinnedTokenizer, pin
+
+
+def pin_tokenizer(
+    name: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    bos_token: str | None = None,
+    synthetic_bos: bool = False,
+    eos_token: str | None = None,
+    allow_special: Sequence[str] = (),
+) -> PinnedTokenizer:
+    """A tokenizer for `tokenmill.transforms`. Its files are copied into `folder`, where workers read them."""
+    settings = {"bos_token": bos_token, "synthetic_bos": synthetic_bos, "eos_token": eos_token}
+    recipe = recipes.checked(
+        parse_recipe(plain(settings | {"tokenizer": name, "out": folder, "allow_special": allow_special}))
+    )
+    entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)
+    # Named by its content, so that jobs can share a folder and none of the user's files is overwritten.
+    root = urls.join(recipe.out, f"tokenizer-{describe('', msgspec.json.encode(entry)).sha256[:16]}")
+    for path, data in contents.items():
+        files.write(urls.join(root, path), data)
+    return PinnedTokenizer(root, entry, recipe.allow_special)
 
 
 def write_dataset(
@@ -28,7 +53,7 @@ def write_dataset(
     import apache_beam as beam
 
     from tokenmill.pipelines.graph import to_parts, to_version
-    from tokenmill.transforms import BatchTexts
+    from tokenmill.transforms.texts import SortTexts
 
     if not isinstance(texts, beam.PCollection) or not texts.is_bounded:
         raise UsageError("write_dataset takes a bounded PCollection of str: a version is committed once, at its end.")
@@ -54,7 +79,7 @@ def write_dataset(
     def stages(collection: Any) -> Any:
         # The user's windows would part the groups, and with them the counts.
         whole = collection | "One window" >> beam.WindowInto(beam.window.GlobalWindows())
-        batches = whole | "Batch" >> BatchTexts(source, workspace.run, groups)
+        batches = whole | "Batch" >> SortTexts(source, workspace.run, groups)
         return to_version((to_parts(batches, job),), job)
 
     logging.root.addFilter(_not_about_hints)

@@ -1,5 +1,6 @@
 """export: a version in another tool's format. Only the shards that the export lacks are written."""
 
+import os
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ class Exported:
 
 
 def export(
-    root: str,
+    root: str | os.PathLike[str],
     settings: Export,
     runner: Runner | None = None,
     *,
@@ -47,7 +48,7 @@ def export(
     watcher: Watcher | None = None,
 ) -> Exported:
     """Export a version, by default the current one. `prune` then removes the other versions from the export."""
-    return _export(urls.absolute(str(root)), settings, runner or Runner(), version, prune, watcher, audit_again=True)
+    return _export(urls.absolute(root), settings, runner or Runner(), version, prune, watcher, audit_again=True)
 
 
 def check_exports(recipe: Recipe) -> None:

@@ -5,33 +5,20 @@ from dataclasses import dataclass
 import apache_beam as beam
 
 from tokenmill.pipelines.job import Job
-from tokenmill.transforms import (
-    AssignShards,
-    AttachByteLengths,
-    ChooseHeldOut,
-    CleanText,
-    CommitManifest,
-    Deduplicate,
-    DropUnusable,
-    FillBudgets,
-    InsertBoundaries,
-    ListShards,
-    MarkHeldOut,
-    NumberRows,
-    ReadDocuments,
-    ReadPlan,
-    Settle,
-    Shuffle,
-    SkipFinished,
-    Tokenize,
-    WriteParts,
-    WriteShards,
-)
+from tokenmill.transforms import AttachByteLengths, CleanText, InsertBoundaries, Tokenize
+from tokenmill.transforms.budgets import FillBudgets
+from tokenmill.transforms.commit import CommitManifest
+from tokenmill.transforms.deduplicate import Deduplicate
 from tokenmill.transforms.dropped import RecordDrops
 from tokenmill.transforms.grouping import PCollection
+from tokenmill.transforms.hold_out import ChooseHeldOut, MarkHeldOut
 from tokenmill.transforms.inherit import KeepHeldOut, ListDropped, RewriteDropped, RewriteShards, SpentTokens
+from tokenmill.transforms.parts import NumberRows, SkipFinished, WriteParts
+from tokenmill.transforms.read import ReadDocuments, ReadPlan
 from tokenmill.transforms.revive import ExistingCopies, ReviveDuplicates
-from tokenmill.transforms.shuffle import levels_for
+from tokenmill.transforms.settle import DropUnusable, Settle
+from tokenmill.transforms.shards import AssignShards, ListShards, WriteShards
+from tokenmill.transforms.shuffle import Shuffle, levels_for
 
 
 @dataclass
@@ -72,7 +59,7 @@ def to_parts(batches: PCollection, job: Job) -> PCollection:
         | "Clean" >> CleanText(recipe.nul)
         | "Tokenize" >> Tokenize(tokenizer)
         | "Count bytes" >> AttachByteLengths(tokenizer, recipe.unscored_span)
-        | "Insert BOS" >> InsertBoundaries(tokenizer.entry, eos=recipe.eos)
+        | "Insert BOS" >> InsertBoundaries(tokenizer, eos=recipe.eos)
         | "Write parts" >> WriteParts(job.workspace)
     )
 

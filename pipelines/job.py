@@ -23,17 +23,8 @@ from tokenmill.tokenization.pinning import PinnedTokenizer, pin
 
 LIBRARIES = (
     *("tokenmill", "apache-beam", "numpy", "pyarrow", "numba", "msgspec", "xxhash", "isal", "backports.zstd", "fsspec"),
-    *(
-        "gcsfs",
-        "s3fs",
-        "huggingface-hub",
-        "datasets",
-        "tokenizers",
-        "sentencepiece",
-        "tiktoken",
-        "tokenmonster",
-        "tqdm",
-    ),
+    *("gcsfs", "s3fs", "huggingface-hub", "datasets", "tqdm"),
+    *("tokenizers", "sentencepiece", "tiktoken", "tokenmonster"),
 )
 
 

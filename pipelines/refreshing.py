@@ -1,5 +1,6 @@
 """refresh: a new version from the sources as they are now."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ _MOVABLE = ("paths", "revision", "token_budget")
 
 
 def refresh(
-    root: str,
+    root: str | os.PathLike[str],
     runner: Runner | None = None,
     *,
     settings: Mapping[str, Any] | None = None,

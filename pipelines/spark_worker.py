@@ -10,6 +10,7 @@ import traceback
 from importlib import metadata
 from typing import Any, NoReturn
 
+from tokenmill.pipelines import overheads
 from tokenmill.pipelines.worker_wheel import source_files
 from tokenmill.schemas.errors import JobError
 
@@ -75,6 +76,7 @@ def _serve(worker_id: str, endpoint: str) -> None:
     from apache_beam.runners.worker.bundle_processor import DATA_INPUT_URN
     from apache_beam.runners.worker.sdk_worker import SdkHarness
 
+    overheads.trim_beam()
     problem = mismatch(json.loads(os.environ.get(EXPECTED, "{}")))
 
     class Refusing(SdkHarness):

@@ -1,5 +1,6 @@
 """verify: prove that a version is what its manifest says and, if asked, what its sources say."""
 
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -30,13 +31,13 @@ from tokenmill.storage.workspace import Workspace
 
 
 def verify(
-    root: str,
+    root: str | os.PathLike[str],
     runner: Runner | None = None,
     *,
     version: int | None = None,
     sources: bool = False,
     strict: bool = False,
-    scratch: str | None = None,
+    scratch: str | os.PathLike[str] | None = None,
     watcher: Watcher | None = None,
 ) -> Verdict:
     """Check a version. `strict` also fails on lossy documents.
@@ -76,10 +77,12 @@ def verify(
 def _graph(pipeline: Any, root: str, version: int, workspace: Workspace, **audit: Any) -> None:
     import apache_beam as beam
 
-    from tokenmill.transforms import CleanText, ListShards, ReadDocuments, ReadPlan
+    from tokenmill.transforms import CleanText
     from tokenmill.transforms.audit import AuditSources
     from tokenmill.transforms.check import CheckShards, ReportVerdict, Subject
     from tokenmill.transforms.inherit import ListDropped
+    from tokenmill.transforms.read import ReadDocuments, ReadPlan
+    from tokenmill.transforms.shards import ListShards
 
     subject = Subject(root, version, workspace)
     shards = pipeline | "Version" >> beam.Create([version]) | "List shards" >> ListShards(root)

@@ -6,6 +6,7 @@ It is packed from the imported files, so it does not matter whether they came fr
 import base64
 import hashlib
 import os
+import pkgutil
 import zipfile
 from collections.abc import Iterator
 from importlib import metadata, resources
@@ -15,7 +16,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-_FOLDERS = ("cli", "exports", "formats", "pipelines", "reader", "schemas", "storage", "tokenization", "transforms")
+import tokenmill
+
 # Beam's worker images have what the `dataflow` extra adds.
 _EXTRAS = ("", "s3", "sentencepiece", "tiktoken", "tokenmonster")
 _WORKER = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
@@ -39,7 +41,7 @@ def pinned_requirements() -> list[str]:
 
 
 def source_files() -> Iterator[tuple[str, bytes]]:
-    for folder in _FOLDERS:
+    for folder in sorted(module.name for module in pkgutil.iter_modules(tokenmill.__path__)):
         root = Path(str(resources.files(f"tokenmill.{folder}")))
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:

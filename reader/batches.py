@@ -46,7 +46,7 @@ class Assembler:
         self._source_ids = {name: index for index, name in enumerate(sorted(self._split.entry.sources))}
         tokenizer, recipe = dataset.manifest.tokenizer, dataset.manifest.recipe
         self._bos, self._dtype = tokenizer.bos_id, np.dtype(tokenizer.dtype)
-        self._eos = tokenizer.eos_id if recipe.get("eos") else None
+        self._eos = tokenizer.eos_id if dataset.manifest.has_eos else None
         self._masked = bool(recipe.get("unscored_span"))
         # Writing a batch to memory is most of its cost, so each array is as narrow as PyTorch can use.
         narrow = all(each.files.byte_lengths.bytes == NPY_HEADER_BYTES + each.tokens for each in self._split.entries())

@@ -188,6 +188,6 @@ class Dataset:
     def spell(self, document: Document) -> bytes:
         """What the document's tokens spell by the vocabulary table: its text, if it is exact and the tokenizer is
         context-free."""
-        ids = document.tokens[1 : len(document.tokens) - bool(self.manifest.recipe.get("eos"))]
+        ids = document.tokens[1 : len(document.tokens) - self.manifest.has_eos]
         spelt = b"".join(self._pieces[token] or b"" for token in ids.tolist())
         return spelt.removeprefix(b" ") if self.manifest.tokenizer.dummy_prefix else spelt

@@ -158,6 +158,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     splits: dict[SplitName, SplitEntry]
     ledger: Ledger
 
+    @property
+    def has_eos(self) -> bool:
+        """Whether each document ends with an EOS."""
+        return bool(self.recipe["eos"])
+
     def own_files(self) -> Iterator[File]:
         """Every file that this version needs, other than its shards."""
         yield from (*self.tokenizer.files, self.tokenizer.vocabulary, self.ledger.files, self.ledger.held_out)

@@ -1,5 +1,6 @@
 """gc: removing old versions, and the data that no kept version needs."""
 
+import os
 import re
 import time
 from collections.abc import Container
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from tokenmill.schemas.errors import ConflictError, DatasetError, UsageError
 from tokenmill.schemas.manifest import fingerprint
 from tokenmill.storage import files, urls
-from tokenmill.storage.versions import needed_files, read_manifest, shards_of, version_url, versions
+from tokenmill.storage.versions import read_manifest, shards_of, version_url, versions
 from tokenmill.storage.workspace import FRESH_SECONDS, heartbeats
 
 # Only files that tokenmill names so are ever removed. Whatever else a user keeps in the folder stays.
@@ -27,7 +28,7 @@ class Collection:
     removed_bytes: int
 
 
-def gc(root: str, keep: int, *, dry_run: bool = False) -> Collection:
+def gc(root: str | os.PathLike[str], keep: int, *, dry_run: bool = False) -> Collection:
     """Keep the newest `keep` versions."""
     if keep < 1:
         raise UsageError("--keep must be at least 1: the current version always stays.")
@@ -51,8 +52,9 @@ def gc(root: str, keep: int, *, dry_run: bool = False) -> Collection:
 def _needed(root: str, version: int, found: Container[str]) -> list[str]:
     """A damaged manifest could make data look like garbage, and an older version may be the last whole one."""
     manifest = read_manifest(root, version)
-    paths = [file.path for file in needed_files(root, manifest)]
-    shards = ((name, list(shards_of(root, split))) for name, split in manifest.splits.items())
+    shards = [(name, list(shards_of(root, split))) for name, split in manifest.splits.items()]
+    paths = [file.path for file in manifest.own_files()]
+    paths += [file.path for _, listed in shards for shard in listed for file in shard.files]
     present = all(path in found or files.stat(urls.join(root, path)) for path in paths)
     if not present or len(set(paths)) != len(paths) or fingerprint(shards) != manifest.fingerprint:
         raise DatasetError(f"version {version} of {root} is damaged, so nothing was removed. Run `tokenmill verify`.")

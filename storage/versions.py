@@ -56,13 +56,6 @@ def shards_of(root: str, split: SplitEntry) -> Iterator[Shard]:
         yield from read_page(root, page)
 
 
-def needed_files(root: str, manifest: Manifest) -> Iterator[File]:
-    yield from manifest.own_files()
-    for split in manifest.splits.values():
-        for shard in shards_of(root, split):
-            yield from shard.files
-
-
 class ListedStream:
     """Reads a file that a manifest lists from start to end, and checks it against its size and checksum."""
 

@@ -62,14 +62,12 @@ def test_the_wheel_builds_a_dataset_outside_the_checkout(tmp_path):
 def test_no_public_name_goes_away():
     promised = {
         "pipelines": "Collection Exported Outcome Runner Verdict build export gc load_recipe refresh verify "
-        "write_dataset",
+        "write_dataset Audit PinnedTokenizer Watcher pin_tokenizer",
         "reader": "Batch BitsPerByte Dataset Difference Document EvalLoader Loader Score ShardReader SplitReader diff",
         "schemas": "Export Manifest Quota Recipe Source Split TokenmillError ConflictError DatasetError InputError "
         "JobError StorageError UsageError",
         "tokenization": "Tokenizer Vocabulary",
-        "transforms": "AssignShards AttachByteLengths BatchTexts ChooseHeldOut CleanText CommitManifest Deduplicate "
-        "DropUnusable FillBudgets InsertBoundaries ListShards MarkHeldOut NumberRows ReadDocuments ReadPlan Settle "
-        "Shuffle SkipFinished Tokenize WriteParts WriteShards",
+        "transforms": "AttachByteLengths BatchTexts CleanText InsertBoundaries Tokenize TokenizedText Unbatch",
     }
     for folder, names in promised.items():
         module = importlib.import_module(f"tokenmill.{folder}")

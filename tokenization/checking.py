@@ -20,7 +20,7 @@ _SLACK = 16
 
 class Checker:
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
-        self._entry, self._eos = manifest.tokenizer, bool(manifest.recipe.get("eos"))
+        self._entry, self._eos = manifest.tokenizer, manifest.has_eos
         self._spans = bool(manifest.recipe.get("unscored_span"))
         pieces = vocabulary["bytes"].to_pylist()
         special, unknown, gap = (column(vocabulary, name) for name in ("special", "unknown", "gap"))

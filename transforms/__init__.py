@@ -1,39 +1,13 @@
-"""The stages of a build, as PTransforms. docs/architecture.md shows how they fit together."""
+"""The stages that turn texts into tokens, for a Beam pipeline of your own. docs/architecture.md has an example.
+
+The stages after these work on a dataset's folder, and `tokenmill.pipelines.write_dataset` adds them all.
+"""
 
 from tokenmill.transforms.boundaries import InsertBoundaries
-from tokenmill.transforms.budgets import FillBudgets
 from tokenmill.transforms.clean import CleanText
-from tokenmill.transforms.commit import CommitManifest
-from tokenmill.transforms.deduplicate import Deduplicate
-from tokenmill.transforms.hold_out import ChooseHeldOut, MarkHeldOut
 from tokenmill.transforms.lengths import AttachByteLengths
-from tokenmill.transforms.parts import NumberRows, SkipFinished, WriteParts
-from tokenmill.transforms.read import BatchTexts, ReadDocuments, ReadPlan
-from tokenmill.transforms.settle import DropUnusable, Settle
-from tokenmill.transforms.shards import AssignShards, ListShards, WriteShards
-from tokenmill.transforms.shuffle import Shuffle
+from tokenmill.transforms.texts import BatchTexts
 from tokenmill.transforms.tokenize import Tokenize
+from tokenmill.transforms.unbatch import TokenizedText, Unbatch
 
-__all__ = [
-    "AssignShards",
-    "AttachByteLengths",
-    "BatchTexts",
-    "ChooseHeldOut",
-    "CleanText",
-    "CommitManifest",
-    "Deduplicate",
-    "DropUnusable",
-    "FillBudgets",
-    "InsertBoundaries",
-    "ListShards",
-    "MarkHeldOut",
-    "NumberRows",
-    "ReadDocuments",
-    "ReadPlan",
-    "Settle",
-    "Shuffle",
-    "SkipFinished",
-    "Tokenize",
-    "WriteParts",
-    "WriteShards",
-]
+__all__ = ["AttachByteLengths", "BatchTexts", "CleanText", "InsertBoundaries", "Tokenize", "TokenizedText", "Unbatch"]

@@ -94,7 +94,7 @@ def _stored(listed: Listed, subject: Subject) -> Iterator[object]:
         for documents in stream_shard(subject.root, shard):
             table, tokens = documents.table, documents.tokens
             offsets = ragged.offsets_of(column(table, "tokens"))
-            stops = offsets[1:] - bool(manifest.recipe.get("eos"))
+            stops = offsets[1:] - manifest.has_eos
             # A library may crash on an id that it does not have. Such a document decodes without it, and so differs.
             known = ~np.append(codec.gaps, True).take(tokens, mode="clip")
             decoded = [codec.decode(tokens[a + 1 : b][known[a + 1 : b]]) for a, b in zip(offsets, stops, strict=False)]

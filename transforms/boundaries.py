@@ -6,8 +6,10 @@ import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas.batch import CountedBatch
+from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.ragged import enclose
+from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.batch_coder import coded
 from tokenmill.transforms.grouping import PCollection
 
@@ -15,9 +17,11 @@ from tokenmill.transforms.grouping import PCollection
 class InsertBoundaries(beam.PTransform):
     """CountedBatches → CountedBatches."""
 
-    def __init__(self, tokenizer: TokenizerEntry, *, eos: bool = False) -> None:
+    def __init__(self, tokenizer: PinnedTokenizer, *, eos: bool = False) -> None:
         super().__init__()
-        self._tokenizer, self._eos = tokenizer, eos
+        if eos and tokenizer.entry.eos_id is None:
+            raise UsageError("eos=True needs an EOS, and this tokenizer declares none. Pin it with an eos_token.")
+        self._tokenizer, self._eos = tokenizer.entry, eos
 
     def expand(self, batches: PCollection) -> PCollection:
         return coded(batches | beam.Map(insert_boundaries, self._tokenizer, self._eos), CountedBatch)

@@ -4,6 +4,7 @@ import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas.batch import RawBatch, TextBatch
+from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import hash_texts
 from tokenmill.schemas.tables import Fate
 from tokenmill.transforms.batch_coder import coded
@@ -15,6 +16,8 @@ class CleanText(beam.PTransform):
 
     def __init__(self, nul: str = "strip") -> None:
         super().__init__()
+        if nul not in ("strip", "drop", "keep"):
+            raise UsageError(f'nul must be "strip", "drop" or "keep", not {nul!r}.')
         self._nul = nul
 
     def expand(self, batches: PCollection) -> PCollection:

@@ -4,6 +4,7 @@ import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas.batch import CountedBatch, TokenBatch
+from tokenmill.schemas.errors import UsageError
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.tokenization.spans import find_spans, mask_spans
 from tokenmill.transforms.batch_coder import coded
@@ -15,6 +16,8 @@ class AttachByteLengths(beam.PTransform):
 
     def __init__(self, tokenizer: PinnedTokenizer, unscored_span: tuple[str, str] | None = None) -> None:
         super().__init__()
+        if unscored_span is not None and (len(unscored_span) != 2 or not all(unscored_span)):
+            raise UsageError(f"unscored_span takes two markers, neither empty, not {unscored_span!r}.")
         self._tokenizer, self._span = tokenizer, unscored_span
 
     def expand(self, batches: PCollection) -> PCollection:

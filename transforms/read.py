@@ -1,20 +1,18 @@
-"""Read: from the plan's units, or a user's own texts, to batches of rows."""
+"""Read: from the plan's units to batches of rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
 import apache_beam as beam
 import msgspec
-import xxhash
 
-from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS, UnitReader
+from tokenmill.formats.batching import UnitReader
 from tokenmill.schemas.batch import RawBatch
-from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.plan import Origin, Unit
+from tokenmill.schemas.plan import Unit
 from tokenmill.storage import files, plans
 from tokenmill.storage.workspace import Workspace
 from tokenmill.transforms.batch_coder import coded
-from tokenmill.transforms.grouping import Deal, GroupByKey, PCollection
+from tokenmill.transforms.grouping import Deal, PCollection
 
 
 class ReadPlan(beam.PTransform):
@@ -74,47 +72,3 @@ def _batches(work: object, readers: Mapping[str, UnitReader]) -> Iterator[RawBat
         yield from _unfinished(work, readers)
     else:
         yield msgspec.msgpack.decode(files.read(str(work)), type=RawBatch)
-
-
-class BatchTexts(beam.PTransform):
-    """A PCollection of str → RawBatches. Such texts have no order, so they take that of their hashes.
-
-    One worker sorts each of the `groups` in memory: choose enough that a group is some hundreds of MB at most.
-    """
-
-    def __init__(self, source: str, name: str, groups: int = 256) -> None:
-        super().__init__()
-        self._source, self._name, self._groups = source, name, groups
-
-    def expand(self, texts: PCollection) -> PCollection:
-        groups = texts | beam.Map(_by_hash, self._groups) | GroupByKey()
-        return coded(groups | beam.FlatMap(_sorted_batches, self._source, self._name), RawBatch)
-
-
-def _digest(text: object) -> int:
-    if text is None:
-        return 0
-    if not isinstance(text, str):
-        raise InputError(f"tokenmill takes a PCollection of str, and this one holds a {type(text).__name__}.")
-    try:
-        return xxhash.xxh3_128_intdigest(text.encode())
-    except UnicodeEncodeError:
-        raise InputError(f"a text holds a lone surrogate, and so is not valid: {text[:60]}") from None
-
-
-def _by_hash(text: object, groups: int) -> tuple[int, object]:
-    return _digest(text) * groups >> 128, text
-
-
-def _sorted_batches(group: tuple[int, Iterable[str | None]], source: str, name: str) -> Iterator[RawBatch]:
-    number, texts = group[0], sorted(group[1], key=_digest)
-    start = sequence = size = 0
-    for stop, text in enumerate(texts, 1):
-        size += len(text or "")
-        last = stop == len(texts)
-        if last or size >= BATCH_CHARACTERS or stop - start >= BATCH_ROWS:
-            origin = Origin(
-                unit=number, name=f"{name}-{number}", sequence=sequence, source=source, tallies=[] if last else None
-            )
-            yield RawBatch(origin=origin, texts=texts[start:stop], ids=[None] * (stop - start))
-            start, sequence, size = stop, sequence + 1, 0

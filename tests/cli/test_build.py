@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib import metadata
 
 import pytest
 from inputs import COMPRESSORS, SEPARATOR, TEXTS, WRITERS, arrow, every_form, parquet, records_of
@@ -177,3 +178,7 @@ def test_an_estimate_from_a_sample_is_near_the_truth(tmp_path, monkeypatch, name
     for source, documents in (({}, 3000), ({"limit_docs": 1000}, 1000), ({"token_budget": 400_100}, 100)):
         (found,) = estimate(recipe_for(path, tmp_path / "out", source=source)).sources
         assert (found.documents, found.tokens) == pytest.approx((documents, documents * 4001), rel=0.15)
+
+
+def test_version_names_the_release_and_its_format(cli):
+    assert cli("--version") == (0, f"tokenmill {metadata.version('tokenmill')}, dataset format 1\n", "")

@@ -15,7 +15,7 @@ from tokenmill.cli.main import main
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError
 from tokenmill.storage import files
-from tokenmill.storage.versions import check_listed, needed_files
+from tokenmill.storage.versions import check_listed
 
 from support import TOKENMILL, assert_gone, digests, family_of, make_texts, write
 
@@ -55,7 +55,8 @@ class Scenario:
             return
         name = f"versions/{dataset.manifest.version:06d}.json"
         assert digests(self.out)[name] == self.clean[name]
-        for file in needed_files(dataset.root, dataset.manifest):
+        shards = [shard for split in dataset.splits.values() for shard in split.entries()]
+        for file in (*dataset.manifest.own_files(), *(file for shard in shards for file in shard.files)):
             check_listed(dataset.root, file)
 
     def check_resumes(self):

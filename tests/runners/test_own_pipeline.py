@@ -1,4 +1,4 @@
-"""write_dataset, inside a user's pipeline."""
+"""write_dataset and the public transforms, inside a user's pipeline."""
 
 import runpy
 
@@ -7,11 +7,12 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.util import assert_that, equal_to
 
-from tokenmill.pipelines import refresh, verify, write_dataset
+from tokenmill.pipelines import pin_tokenizer, refresh, verify, write_dataset
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Quota, Recipe, Source, UsageError
+from tokenmill.transforms import AttachByteLengths, BatchTexts, CleanText, InsertBoundaries, Tokenize, Unbatch
 
-from support import ROOT, build_texts, digests, make_texts, texts_of, write
+from support import ROOT, build_texts, digests, hub, make_texts, texts_of, write
 
 
 def pipeline(*options):
@@ -76,3 +77,56 @@ def test_what_cannot_work_is_refused_while_the_graph_is_made(tmp_path, options, 
         texts = pipeline(*options) | beam.Create(["text"])
         write_dataset(texts, Recipe(tokenizer="bytes", out=str(tmp_path / "out"), **settings))
     assert not (tmp_path / "out").exists()
+
+
+def described(document):
+    arrays = document.tokens, document.byte_lengths, document.text_mask
+    return document.id, document.exact, *(array.tolist() for array in arrays)
+
+
+@pytest.mark.parametrize(
+    ("name", "eos", "span", "dropped"),
+    [("gpt2", False, None, {}), ("gpt2", True, ("<", ">"), {}), ("bert", True, None, {"dropped_no_tokens": 1})],
+)
+def test_the_public_transforms_give_the_documents_that_a_build_does(tmp_path, name, eos, span, dropped):
+    texts = [*make_texts(40), "", None, "a\0b", "say <not this> but this", " "]
+    pairs = [(str(number), text) for number, text in enumerate(texts)]
+    settings = {"tokenizer": hub(name), "eos": eos, "unscored_span": span, "source": {"id_field": "id"}}
+    built = build_texts(tmp_path, [{"id": key, "text": text} for key, text in pairs], **settings)
+
+    tokenizer, own = pin_tokenizer(hub(name), tmp_path / "pinned"), pipeline()
+    documents = (
+        own
+        | beam.Create(pairs)
+        | BatchTexts()
+        | CleanText()
+        | Tokenize(tokenizer)
+        | AttachByteLengths(tokenizer, span)
+        | InsertBoundaries(tokenizer, eos=eos)
+        | Unbatch()
+        | beam.Reshuffle()
+    )
+    assert_that(documents | beam.Map(described), equal_to(list(map(described, built["train"]))))
+    counters = own.run().metrics().query(beam.metrics.MetricsFilter().with_namespace("tokenmill"))["counters"]
+    counted = {counter.key.metric.name: counter.committed for counter in counters}
+    assert counted == {"dropped_empty": 1, "dropped_missing": 1} | dropped
+
+
+def test_bare_texts_need_no_boundaries(tmp_path):
+    tokenizer = pin_tokenizer("bytes", tmp_path)
+    with pipeline() as own:
+        batches = own | beam.Create(["é!"]) | BatchTexts() | CleanText() | Tokenize(tokenizer)
+        documents = batches | AttachByteLengths(tokenizer) | Unbatch() | beam.Map(described)
+        assert_that(documents, equal_to([(None, True, [195, 169, 33], [2, 0, 1], [True] * 3)]))
+
+
+def test_wrong_settings_of_a_transform_are_refused_at_once(tmp_path):
+    tokenizer = pin_tokenizer("bytes", tmp_path)
+    with pytest.raises(UsageError, match="declares none"):
+        InsertBoundaries(tokenizer, eos=True)
+    with pytest.raises(UsageError, match="not 'remove'"):
+        CleanText("remove")
+    with pytest.raises(UsageError, match="neither empty"):
+        AttachByteLengths(tokenizer, ("<", ""))
+    with pytest.raises(UsageError, match="not both"):
+        pin_tokenizer("bytes", tmp_path, bos_token="<s>", synthetic_bos=True)

@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tokenmill.transforms import Shuffle, shuffle
+from tokenmill.transforms import shuffle
+from tokenmill.transforms.shuffle import Shuffle
 
 import model
 from support import assert_sound, build_texts, make_texts, shard_texts, sources_in, texts_of
