@@ -49,13 +49,13 @@ class Engine:
         if self._pool and tokenizer.kind not in ("tokenmonster", "python"):
             self._pool.prepare(function, tokenizer, *arguments)
             self._import_beam()
+            importlib.import_module("tokenmill.pipelines.graph")
             result = self._pool.result()
         return result or function(tokenizer, *arguments)
 
     def _import_beam(self) -> None:
         if self.runner.name == "local" and self.runner.owns_process:
             overheads.import_beam()
-        importlib.import_module("tokenmill.pipelines.graph")
 
     def run(self, construct: Construct) -> str | None:
         """Run the job, and return its id if the runner gives one."""

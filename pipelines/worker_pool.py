@@ -17,6 +17,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -136,35 +137,43 @@ def _call(function: Callable[..., object], arguments: tuple[object, ...]) -> obj
     return None
 
 
+@cache
+def _import_stages() -> None:
+    from tokenmill.pipelines import overheads
+
+    overheads.import_beam()
+    import tokenmill.pipelines.graph  # noqa: F401
+
+
+def _fork(report: _Report, address: str, worker_id: str) -> int:
+    _import_stages()
+    gc.freeze()
+    if pid := os.fork():
+        return pid
+    try:
+        gc.enable()
+        _work(report, address, worker_id)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
 def _template(commands: Connection, replies: Connection, report: _Report) -> None:
     gc.disable()
     from tokenmill.pipelines import overheads
 
     overheads.import_arrow()
-    # The launcher is waiting for this result, and has no need of this process's Beam yet.
-    first = [commands.recv()] if commands.poll() else []
-    if first and first[0][0]:
-        replies.send(_call(*first.pop()))
-    overheads.import_beam()
-    import tokenmill.transforms  # noqa: F401
-
     workers = set()
     while True:
-        if first or commands.poll(0.1):
-            function, arguments = first.pop() if first else commands.recv()
+        # A launcher that has sent a command is waiting for it, so that goes before these imports.
+        if not commands.poll():
+            _import_stages()
+        if commands.poll(0.1):
+            function, arguments = commands.recv()
             if function:
                 replies.send(_call(function, arguments))
-                continue
-            gc.freeze()
-            if pid := os.fork():
-                workers.add(pid)
-                continue
-            try:
-                gc.enable()
-                _work(report, *arguments)
-                os._exit(0)
-            finally:
-                os._exit(1)
+            else:
+                workers.add(_fork(report, *arguments))
         for pid in list(workers):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
