@@ -108,7 +108,7 @@ class Layout(ABC):
         """Publish a shard's files, once all that was read of it has matched its checksums."""
         paths = self.paths(split, shard)
         with ExitStack() as stack:
-            drafts = [stack.enter_context(files.Draft(scratch, checksum=False)) for _ in paths]
+            drafts = [stack.enter_context(files.Draft(scratch)) for _ in paths]
             self.fill(drafts, shard, read_documents_table(self.root, shard))
             for draft, path in zip(drafts, paths, strict=True):
                 draft.publish(urls.join(self.out, path))

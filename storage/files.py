@@ -1,6 +1,5 @@
 """Reading and publishing files. A file appears whole or not at all, and every failure is a StorageError."""
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -227,9 +226,9 @@ class Draft:
     `scratch` is a folder on the same disk as that name, and is not used for remote storage.
     """
 
-    def __init__(self, scratch: str, *, checksum: bool = True) -> None:
+    def __init__(self, scratch: str, digest: Callable[[], Any] | None = None) -> None:
         self._path = join(scratch if is_local(scratch) else tempfile.gettempdir(), f".draft-{uuid.uuid4().hex}")
-        self._digest = hashlib.sha256() if checksum else None
+        self._digest = digest() if digest else None
         self.size = 0
 
     def __enter__(self) -> Self:
@@ -254,7 +253,7 @@ class Draft:
         return written
 
     @property
-    def sha256(self) -> str:
+    def checksum(self) -> str:
         return self._digest.hexdigest() if self._digest else ""
 
     def publish(self, url: str, *, create_only: bool = False) -> None:
@@ -281,7 +280,7 @@ class Draft:
 
 @contextmanager
 def publishing(url: str, scratch: str | None = None, *, create_only: bool = False) -> Iterator[Draft]:
-    with Draft(scratch or parent(url), checksum=False) as draft:
+    with Draft(scratch or parent(url)) as draft:
         yield draft
         draft.publish(url, create_only=create_only)
 

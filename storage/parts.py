@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import msgspec
 import pyarrow as pa
+import xxhash
 
 from tokenmill.schemas.errors import MissingFileError
 from tokenmill.schemas.keys import Array
@@ -12,6 +13,7 @@ from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files
 from tokenmill.storage.segments import Documents, append_segment, read_table
+from tokenmill.storage.urls import is_local
 from tokenmill.storage.workspace import Workspace
 
 
@@ -21,10 +23,12 @@ def _url(workspace: Workspace, name: str, sequence: int) -> str:
 
 def write_part(workspace: Workspace, origin: Origin, documents: Documents) -> Part:
     url = _url(workspace, origin.name, origin.sequence)
-    with files.publishing(url, workspace.scratch) as draft:
+    # After a power cut a local file may have its size and not its data. A bucket checks what it is sent.
+    with files.Draft(workspace.scratch, xxhash.xxh3_64 if is_local(url) else None) as draft:
         segment = append_segment(draft, url, documents)
-        footer = msgspec.msgpack.encode((origin, segment))
+        footer = msgspec.msgpack.encode((origin, segment, draft.checksum))
         draft.write(footer + len(footer).to_bytes(4, "little"))
+        draft.publish(url)
     return Part(origin, segment)
 
 
@@ -34,10 +38,14 @@ def finished_part(workspace: Workspace, name: str, sequence: int) -> Part | None
     if not entry:
         return None
     try:
-        end = entry.size - 4
-        footer = files.read(url, max(end - int.from_bytes(files.read(url, max(end, 0)), "little"), 0), max(end, 0))
-        origin, segment = msgspec.msgpack.decode(footer, type=tuple[Origin, Segment])
-    except (MissingFileError, msgspec.DecodeError):  # A power cut can leave a published file empty.
+        end = max(entry.size - 4, 0)
+        start = max(end - int.from_bytes(files.read(url, end), "little"), 0)
+        origin, segment, checksum = msgspec.msgpack.decode(
+            files.read(url, start, end), type=tuple[Origin, Segment, str]
+        )
+        if checksum and is_local(url) and xxhash.xxh3_64_hexdigest(files.read(url, 0, start)) != checksum:
+            return None
+    except (MissingFileError, msgspec.DecodeError):
         return None
     # The folder may have been moved, or mounted elsewhere, since.
     moved = {

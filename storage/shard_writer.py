@@ -41,7 +41,9 @@ def write_shard(workspace: Workspace, split: str, number: int, runs: Sequence[Ru
     }
     summary, hashes, pending = Summary(), hashlib.sha256(), [DOCUMENTS.empty_table()]
     with ExitStack() as stack:
-        drafts = {name: stack.enter_context(Draft(workspace.scratch)) for name in (*dtypes, "documents")}
+        drafts = {
+            name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in (*dtypes, "documents")
+        }
         # Hashing and writing release the GIL, so a few shards can still keep many cores busy.
         threads = stack.enter_context(ThreadPoolExecutor(len(dtypes)))
         for name, dtype in dtypes.items():
@@ -68,11 +70,11 @@ def write_shard(workspace: Workspace, split: str, number: int, runs: Sequence[Ru
                 workspace.beat(shard_tokens=run.size)
         drafts["documents"].write(tables.getbuffer())
 
-        content = hashlib.sha256(" ".join(draft.sha256 for draft in drafts.values()).encode()).hexdigest()
+        content = hashlib.sha256(" ".join(draft.checksum for draft in drafts.values()).encode()).hexdigest()
         listed = {}
         for name, draft in drafts.items():
             path = f"{split}/{number:06d}-{content[:16]}.{name}.{'npy' if name in dtypes else 'parquet'}"
             draft.publish(join(workspace.root, path))
-            listed[name] = File(path, draft.size, draft.sha256)
+            listed[name] = File(path, draft.size, draft.checksum)
     files = ShardFiles(**listed)
     return Shard(number=number, hashes_sha256=hashes.hexdigest(), files=files, **msgspec.structs.asdict(summary))

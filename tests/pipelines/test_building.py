@@ -73,6 +73,19 @@ def test_a_rerun_takes_up_finished_parts_but_not_under_other_settings(tmp_path, 
     assert digests(tmp_path / "out") == digests(tmp_path / "clean")
 
 
+@pytest.mark.parametrize("lost", [slice(None), slice(-40, None), slice(-2000, -1900)], ids=["all", "end", "middle"])
+def test_a_part_that_a_power_cut_left_with_zeros_is_made_again(tmp_path, corpus, monkeypatch, lost):
+    recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
+    crash(monkeypatch, recipe)
+    (part,) = (tmp_path / "out").glob("work/*/parts/*/*")
+    data = bytearray(part.read_bytes())
+    data[lost] = bytes(len(data[lost]))
+    part.write_bytes(data)
+    build(recipe)
+    build_from(corpus, tmp_path / "clean", **SETTINGS)
+    assert digests(tmp_path / "out") == digests(tmp_path / "clean")
+
+
 def test_parts_of_a_file_that_has_changed_are_not_reused(tmp_path, corpus, monkeypatch):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
     crash(monkeypatch, recipe)
