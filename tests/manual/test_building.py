@@ -1,0 +1,128 @@
+"""The pages on how to build: inputs, recipes, tokenizers, spans, and a pipeline of one's own."""
+
+import base64
+import sys
+from pathlib import Path
+
+import pytest
+from inputs import COMPRESSORS, parquet, records_of
+from manual.pages import runs
+
+from tokenmill.reader import Dataset
+from tokenmill.storage import files
+
+from servers import gcs, mock_hub  # noqa: F401
+from support import assert_sound, build_texts, jsonl, make_texts, texts_of, write
+
+TEXTS = make_texts(20)
+
+
+def all_texts(root):
+    dataset = Dataset.open(root)
+    return sorted(text for split in dataset.splits for text in texts_of(dataset, split))
+
+
+def publish(hub, name, config, **splits):
+    listed = ", ".join(f"{{split: {split}, path: {split}.parquet}}" for split in splits)
+    card = f"---\nconfigs:\n- {{config_name: {config}, data_files: [{listed}]}}\n---\n"
+    contents = {f"{split}.parquet": parquet(records_of(texts)) for split, texts in splits.items()}
+    return hub.commit(name, {"README.md": card.encode(), **contents})
+
+
+@runs("inputs.md", command="--dry-run")
+def test_a_dry_run_lists_the_files_and_writes_nothing(session, command):
+    write(Path("crawl/a.jsonl"), ["one two", "three"])
+    write(Path("books/old/a.txt"), b"A short book.\n")
+    write(Path("books/old/cover.png"), b"\x89PNG")
+    session.shell(command)
+    assert not Path("data").exists()
+
+
+@pytest.mark.slow
+@runs("inputs.md", command="--dataset", source="[[sources]]")
+def test_hub_datasets(session, mock_hub, cli, command, source):  # noqa: F811
+    publish(mock_hub, "HuggingFaceFW/fineweb-edu", "sample-10BT", train=TEXTS)
+    session.shell(command, instead={"10k": 10})
+    assert all_texts("sample") == sorted(TEXTS[:10])
+
+    commit = publish(mock_hub, "Salesforce/wikitext", "wikitext-103-raw-v1", train=TEXTS[:5], validation=TEXTS[5:8])
+    session.save(source, "wiki.toml")
+    assert cli("build", "--recipe", "wiki.toml", "--tokenizer", "bytes", "--out", "wiki")[0] == 0
+    dataset = Dataset.open("wiki")
+    assert (texts_of(dataset), texts_of(dataset, "validation")) == (TEXTS[:5], TEXTS[5:8])
+    assert dataset.manifest.revisions == {"wiki": commit}
+
+
+@pytest.mark.slow
+@runs("recipe.md", recipe="[[sources]]", commands="tokenmill build")
+def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  # noqa: F811
+    rows = [{"meta": {"body": f"page {number}"}, "url": str(number)} for number in range(6_010)]
+    files.write("gs://bucket/crawl/1/a.jsonl.zst", COMPRESSORS[".zst"](jsonl(rows + rows[:1])))
+    write(Path("questions/train.csv"), b"question,answer\nWho?,Nobody\nWho?,Nobody\n")
+    write(Path("questions/dev.csv"), b"question,answer\nWhy?,Because\n")
+    publish(mock_hub, "Salesforce/wikitext", "wikitext-103-raw-v1", train=TEXTS[:5], validation=TEXTS[5:8])
+    session.save(recipe)
+    session.shell(commands)
+
+    dataset = Dataset.open("data/mix")
+    shares = {
+        split: {name: share.documents for name, share in entry.sources.items() if share.documents}
+        for split, entry in dataset.manifest.splits.items()
+    }
+    assert shares == {
+        "train": {"web": 10, "questions": 1, "wiki": 5},
+        "validation": {"web": 5_000, "questions": 1, "wiki": 3},
+        "test": {"web": 1_000},
+    }
+    assert "Who?\nNobody" in texts_of(dataset)
+
+
+@runs("exports.md", exports="[[exports]]")
+def test_a_recipes_export(session, gcs, cli, exports):  # noqa: F811
+    write(Path("corpus/a.jsonl"), ["one two"])
+    session.save(exports, "web.toml", before='tokenizer = "openai-community/gpt2"\nout = "web"\n')
+    assert cli("build", "corpus", "--recipe", "web.toml")[0] == 0
+    (prefix,) = files.read("gs://bucket/web-megatron/lists/000001/train.txt").decode().splitlines()
+    assert memoryview(files.read(f"{prefix}.bin")).cast("H").tolist() == [505, 734, 50256]
+
+
+@runs("byte-accounting.md", commands="--unscored-span")
+def test_an_unscored_span(session, commands):
+    write(Path("chats/a.txt"), b"a\x0ebc\x0fd")
+    session.shell(commands)
+    assert Dataset.open("dataset")["train"][0].text_mask.tolist() == [0, 1, 1, 0, 0, 0, 1]
+
+
+@runs("tokenizers.md", command="check-tokenizer")
+def test_checking_a_lossy_tokenizer(session, command):
+    assert "is lossy" in session.shell(command, status=1)
+
+
+@runs("tokenizers.md", settings='"pattern"')
+def test_the_settings_of_a_rank_file(session, settings, tmp_path):
+    ranks = [*(bytes([value]) for value in range(256)), b"ab", b"b "]
+    file = write(
+        tmp_path / "ranks/a.tiktoken",
+        b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(ranks)),
+    )
+    session.save(settings, "ranks/tiktoken.json")
+    (document,) = build_texts(tmp_path, ["b ab"], tokenizer=str(file))["train"]
+    assert document.tokens.tolist() == [1000, 98, 32, 256]
+
+
+@runs("tokenizers.md", module="class ShiftedBytes", command="python:shifted")
+def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
+    monkeypatch.delitem(sys.modules, "shifted", raising=False)
+    write(Path("corpus/a.jsonl"), ["aé"])
+    session.save(module)
+    session.shell(command)
+    assert Dataset.open("dataset")["train"][0].tokens.tolist() == [0, 98, 196, 170]
+
+
+@runs("runners.md", program="write_dataset")
+def test_a_pipeline_of_ones_own(session, program):
+    reviews = [f"review {number} is long enough to keep" for number in range(5)]
+    write(Path("reviews/a.txt"), "\n".join([*reviews, "too short", reviews[0]]).encode())
+    session.python(program)
+    assert all_texts("tokens") == reviews
+    assert_sound("tokens")

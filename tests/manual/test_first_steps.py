@@ -1,0 +1,134 @@
+"""The README, and the pages on what to do with a dataset: refresh it, export it and train on it."""
+
+import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from manual.pages import runs
+
+from tokenmill.reader import Dataset, Loader
+from tokenmill.schemas import Quota
+from tokenmill.storage.versions import versions
+
+from support import ROOT, build_from, hub, make_texts, texts_of, write
+
+TEXTS = make_texts(400, words=400)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    return build_from(write(folder / "corpus/a.jsonl", TEXTS).parent, folder / "data", validation=Quota(docs=8))
+
+
+@pytest.fixture
+def data(built, tmp_path):
+    """A dataset of bytes in `data`, for blocks that only read it."""
+    (tmp_path / "data").symlink_to(built.root)
+    return built
+
+
+@runs("README.md", commands="tokenmill build", loop="Loader")
+def test_the_readme(session, commands, loop):
+    write(Path("corpus/a.jsonl"), TEXTS)
+    assert "version 1 is sound" in session.shell(commands)
+    dataset = Dataset.open("data")
+    assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == sorted(TEXTS)
+    (prefix,) = Path("data-megatron/lists/000001/train.txt").read_text().splitlines()
+    assert len(np.fromfile(f"{prefix}.bin", "<u2")) == dataset["train"].entry.tokens
+    assert f"{dataset['train'].entry.tokens:,}" in Path("report.html").read_text()
+
+    shapes, sizes = zip(*(line.rsplit(" ", 1) for line in session.python(loop).splitlines()), strict=True)
+    assert (set(shapes), sum(map(int, sizes))) == ({"(8, 2048)"}, dataset["train"].entry.text_bytes)
+
+
+@pytest.mark.slow
+def test_the_quickstart(tmp_path, monkeypatch):
+    hub("gpt2")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    printed = subprocess.run([ROOT / "scripts/quickstart", tmp_path / "out"], check=True, stdout=subprocess.PIPE).stdout
+    assert b"version 1 is sound" in printed
+    assert Dataset.open(tmp_path / "out")["train"].entry.text_bytes > 1_000_000
+
+
+@runs("architecture.md", program="from-python")
+def test_building_from_python(session, program):
+    write(Path("corpus/a.jsonl"), TEXTS[:5])
+    session.python(program)
+    dataset = Dataset.open("from-python")
+    assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == sorted(TEXTS[:5])
+
+
+@runs("refresh.md", refresh="tokenmill refresh", compare="tokenmill diff", collect="tokenmill gc")
+def test_refreshing_comparing_and_removing_versions(session, refresh, compare, collect):
+    texts = [f"text {number:03d}" for number in range(130)]
+    write(Path("corpus/a.jsonl"), texts[:100])
+    build_from("corpus", "data", validation=Quota(docs=1))
+    write(Path("corpus/b.jsonl"), texts[100:120])
+    assert "committed version 2" in session.shell(refresh)
+    session.shell(compare)
+
+    write(Path("corpus/c.jsonl"), texts[120:])
+    assert "committed version 3" in session.shell(refresh)
+    assert "would remove 1 version" in session.shell(collect)
+    assert list(versions("data")) == [2, 3]
+    assert [len(Dataset.open("data", version=number)["train"]) for number in (2, 3)] == [119, 129]
+
+
+@runs("exports.md", command="tokenmill export")
+def test_an_export(session, data, command):
+    assert "a vocabulary of at least 257" in session.shell(command)
+    (file,) = Path("data-llmc").glob("data_train_*.bin")
+    (shard,) = data["train"].shards()
+    np.testing.assert_array_equal(np.fromfile(file, "<u2", offset=1024), shard.tokens[:])
+
+
+@runs("training.md", train="for batch in loader:\n    print", resume="load_state_dict")
+def test_training_and_resuming(session, data, train, resume):
+    shapes, counts = zip(*(line.rsplit(" ", 1) for line in session.python(train).splitlines()), strict=True)
+    assert (set(shapes), sum(map(int, counts))) == ({"(32, 2048)"}, data["train"].entry.tokens)
+
+    stopped = session.names["loader"] = Loader(data, sequence_length=2048, batch_size=32)
+    next(iter(stopped))
+    session.python(resume)
+    np.testing.assert_array_equal(next(iter(session.names["loader"])).inputs, next(iter(stopped)).inputs[:16])
+
+
+@runs("training.md", evaluate="BitsPerByte", document="dataset.spell")
+def test_evaluating_and_reading_a_document(session, data, evaluate, document):
+    session.names["dataset"] = data
+    assert float(session.python(evaluate)) == pytest.approx(math.log2(257))
+    assert session.python(document) == f"corpus a.jsonl 0 {TEXTS[0].encode()}\n"
+
+
+@runs("training.md", commands="tokenmill show")
+def test_looking_at_data(session, data, commands):
+    printed = session.shell(commands)
+    assert f"train document 12: {len(data['train'][12].tokens):,} tokens" in printed
+    positions = [line.split()[0] for line in printed.split("validation document")[1].splitlines() if " yes " in line]
+    assert (positions[0], positions[-1]) == ("980", "1,020")
+    assert "<script" not in Path("report.html").read_text()
+
+
+@pytest.mark.slow
+@runs("training.md", install="--no-deps")
+def test_the_reader_installs_and_reads_without_beam(session, data, install, tmp_path):
+    def call(*words, **options):
+        done = subprocess.run(words, capture_output=True, text=True, **options)
+        return done.returncode, done.stdout, done.stderr
+
+    uv, clone, python = Path(sys.executable).with_name("uv"), tmp_path / "clone", tmp_path / "trainer/bin/python"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.egg-info", "__pycache__"))
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, "trainer"], check=True)
+    session.programs["pip"] = lambda *words: call(uv, "pip", *words, "-p", python, "-c", "constraints.txt", cwd=clone)
+    assert "apache-beam" not in session.shell(install)
+
+    program = (
+        "from tokenmill.reader import *; loader = Loader(Dataset.open('data'), sequence_length=2048, batch_size=8);"
+        "print(sum(int(batch.label_bytes.sum()) for batch in loader))"
+    )
+    assert call(python, "-c", program) == (0, f"{data['train'].entry.text_bytes}\n", "")
