@@ -54,7 +54,7 @@ def sources_of(inputs: Sequence[str], settings: dict[str, Any]) -> list[dict[str
     sources: dict[str, dict[str, Any]] = {}
     repeats: Counter[str] = Counter()
     for place, own in paths.items():
-        name = stem = urls.base_name(urls.fixed_part(place or "")) or "files"
+        name = stem = urls.base_name(files.fixed_part(place or "")) or "files"
         while name in sources:
             repeats[stem] += 1
             name = f"{stem}-{repeats[stem] + 1}"

@@ -81,7 +81,12 @@ def compare(arguments: argparse.Namespace) -> None:
         *text.table(("split", "documents", "tokens", "scored bytes", "shared shards"), rows),
     )
     for name, split in found.splits.items():
-        if name != TRAIN and split.same_scored_bytes:
+        if name != TRAIN and split.same_scored_bytes and any(split.lossy) and not found.same_tokenizer:
+            text.say(
+                f"{name}: both count the same bytes, but {split.lossy[0]:,} and {split.lossy[1]:,} documents are "
+                "lossy. A model is not charged for what its tokenizer loses, so that side's bits per byte are too low."
+            )
+        elif name != TRAIN and split.same_scored_bytes:
             text.say(f"{name}: both score the same bytes, so bits per byte can be compared")
         elif name != TRAIN:
             cause = (

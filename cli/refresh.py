@@ -7,7 +7,7 @@ from tokenmill.cli import flags, text
 from tokenmill.cli.build import report
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import UsageError, listed
+from tokenmill.schemas.errors import listed
 from tokenmill.schemas.recipe import Recipe
 
 
@@ -37,8 +37,6 @@ def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import refresh
     from tokenmill.pipelines.recipes import read_settings
 
-    if not 0 <= arguments.max_removed <= 100:
-        raise UsageError(f"--max-removed is a percentage from 0 to 100, not {arguments.max_removed}.")
     with Progress("tokenizing") as progress:
         outcome = refresh(
             arguments.root,

@@ -9,11 +9,11 @@ import msgspec
 
 from tokenmill.exports.layout import Layout, Splits
 from tokenmill.schemas.errors import DatasetError, listed
-from tokenmill.schemas.manifest import RelativePath, Shard
+from tokenmill.schemas.manifest import Manifest, RelativePath, Shard
 from tokenmill.schemas.recipe import differences
 from tokenmill.storage import files, urls
+from tokenmill.storage.outputs import EXPORT_STATE
 
-_STATE = "export.json"
 _SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}[.-][^/]+")
 _LIST = re.compile(r"lists/(\d{6,})/[^/]+\.txt")
 
@@ -28,7 +28,7 @@ class _State(msgspec.Struct):
 
 
 class Folder:
-    def __init__(self, layout: Layout, splits: Splits, fingerprint: str, scratch: str) -> None:
+    def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, scratch: str) -> None:
         """Open an empty folder, or one with an export of the same settings and the same dataset."""
         self._layout, self._splits, self._scratch = layout, splits, scratch
         self._sizes = self._walk()
@@ -44,7 +44,8 @@ class Folder:
         self._state = self._read_state() or _State(settings)
         if found := list(differences(self._state.settings, settings)):
             raise DatasetError(f"{layout.out} holds another export: {listed(found, 3)}. Choose another --out.")
-        if self._state.fingerprints.setdefault(layout.version, fingerprint) != fingerprint:
+        own = {1: manifest.first_fingerprint, manifest.version: manifest.fingerprint}
+        if any(self._state.fingerprints.setdefault(version, digest) != digest for version, digest in own.items()):
             raise DatasetError(f"{layout.out} holds an export of another dataset. Choose another --out.")
 
     def _url(self, path: str) -> str:
@@ -56,7 +57,7 @@ class Folder:
 
     def _read_state(self) -> _State | None:
         out = self._layout.out
-        if _STATE not in self._sizes:
+        if EXPORT_STATE not in self._sizes:
             if self._sizes or files.stat(out):
                 raise DatasetError(
                     f"{out} is not empty and is not a tokenmill export (found: {listed(self._sizes or [out], 3)}). "
@@ -64,12 +65,14 @@ class Folder:
                 )
             return None
         try:
-            return msgspec.json.decode(files.read(self._url(_STATE)), type=_State)
+            return msgspec.json.decode(files.read(self._url(EXPORT_STATE)), type=_State)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise DatasetError(f"{self._url(_STATE)} is damaged: {error}. Export to another folder.") from None
+            raise DatasetError(f"{self._url(EXPORT_STATE)} is damaged: {error}. Export to another folder.") from None
 
     def _save(self) -> None:
-        files.write(self._url(_STATE), msgspec.json.format(msgspec.json.encode(self._state)) + b"\n", self._scratch)
+        files.write(
+            self._url(EXPORT_STATE), msgspec.json.format(msgspec.json.encode(self._state)) + b"\n", self._scratch
+        )
 
     @property
     def is_current(self) -> bool:

@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -13,9 +14,10 @@ from tokenmill.formats.compression import SUFFIXES
 from tokenmill.formats.token_files import MOST_FOLLOWERS
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.plan import InputFile
-from tokenmill.schemas.recipe import Format, Recipe, Source
+from tokenmill.schemas.recipe import Format, Recipe, Source, Split
 from tokenmill.storage import files, urls
 from tokenmill.storage.files import Entry
+from tokenmill.storage.outputs import output_folders
 
 _FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -54,54 +56,68 @@ class Listing:
     """The commit that each Hub source was read at."""
     unread_splits: dict[str, list[str]] = field(default_factory=dict)
     """For each source that has splits, those that no setting names."""
+    outputs: list[str] = field(default_factory=list)
+    """Other datasets and exports that lie in a source's folder."""
+    ownerless: list[str] = field(default_factory=list)
+    """Held-out files that no source lists, where it matters which source reads them."""
 
     def notes(self) -> list[str]:
-        empty = [file.url for file in self.files if not file.size]
         notes = [
             f'source "{source}" has splits that are not read: {listed(names)}. --validation-split holds one out.'
             for source, names in self.unread_splits.items()
             if names
         ]
-        if self.skipped:
-            notes.append(f"skipped files with no known extension: {listed(self.skipped, 3)}.")
-        if empty:
-            notes.append(f"these input files are empty: {listed(empty, 3)}.")
-        return notes
+        found = {
+            "skipped files with no known extension": self.skipped,
+            "skipped folders that tokenmill wrote": self.outputs,
+            "these input files are empty": [file.url for file in self.files if not file.size],
+            "more than one source reads": [url for url, n in Counter(f.url for f in self.files).items() if n > 1],
+        }
+        return notes + [f"{what}: {listed(names, 3)}." for what, names in found.items() if names]
 
 
 def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> Listing:
     """Each source's train files, sorted, and then its held-out ones. `revisions` pins Hub sources."""
     listing = Listing()
-    named = [
-        (split, [source.name for source in recipe.sources_of(split)])
-        for split in recipe.held_out()
-        if split.names_files
-    ]
     outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
-    for source in recipe.sources:
-        finder = _Finder(source, outputs, listing, (revisions or {}).get(source.name))
-        held: dict[str, list[InputFile]] = {}
-        taken: set[str] = set()
-        for split, names in named:
-            # Files are read with the settings of the first source that the quota draws from.
-            if source.name in names[: 1 if split.files else None]:
-                found = (
-                    finder.paths(split.files, split.name)
-                    if split.files
-                    else finder.split(split.split or "", split.name)
-                )
-                held.setdefault(split.name, []).extend(file for file in found if file.url not in taken)
-                taken.update(file.url for file in found)
-        for own in ([file for file in finder.split(source.split, None) if file.url not in taken], *held.values()):
+    finders = {s.name: _Finder(s, outputs, listing, (revisions or {}).get(s.name)) for s in recipe.sources}
+    train = {source.name: finders[source.name].split(source.split, None) for source in recipe.sources}
+    held: dict[str, dict[str, list[InputFile]]] = {name: {} for name in finders}
+    taken: dict[str, set[str]] = {}
+    for split in recipe.held_out():
+        for file in _held_out_files(split, recipe.sources_of(split), finders, train, listing):
+            if file.source not in taken.setdefault(file.url, set()):
+                held[file.source].setdefault(split.name, []).append(file)
+                taken[file.url].add(file.source)
+    for name in finders:
+        for own in ([file for file in train[name] if file.url not in taken], *held[name].values()):
             listing.files += _chained(own)
-    held_urls = {file.url for file in listing.files if file.split}
-    listing.files = [file for file in listing.files if file.split or file.url not in held_urls]
     return listing
 
 
+def _held_out_files(
+    split: Split,
+    sources: list[Source],
+    finders: "dict[str, _Finder]",
+    train: dict[str, list[InputFile]],
+    listing: Listing,
+) -> Iterator[InputFile]:
+    """A named file belongs to the source that lists it, since its texts and ids must match that source's."""
+    for source in sources if split.split else ():
+        yield from finders[source.name].split(split.split or "", split.name)
+    if not (split.files and sources):
+        return
+    owners = {file.url: source.name for source in reversed(sources) for file in train[source.name]}
+    alike = len({source.reading_only(name="-") for source in sources}) == 1 and not sources[0].id_field
+    for entry in finders[sources[0].name].entries(split.files):
+        if entry.url not in owners and len(sources) > 1 and not alike:
+            listing.ownerless.append(entry.url)
+        yield finders[owners.get(entry.url, sources[0].name)].describe(entry, split.name)
+
+
 def root_of(source: Source) -> str:
-    """The folder that a source's file names count from. It follows from the paths alone, not from what exists."""
-    folders = [urls.fixed_part(path) for path in source.paths]
+    """The folder that a source's file names count from. It does not depend on which files match."""
+    folders = [files.fixed_part(path) for path in source.paths]
     return "/".join(posixpath.commonprefix([folder.split("/") for folder in folders]))
 
 
@@ -126,29 +142,34 @@ class _Finder:
         if self._dataset:
             unread = self._listing.unread_splits
             unread[self._source.name] = [other for other in unread[self._source.name] if other != name]
-            return [self._describe(entry, held_out, self._dataset.format) for entry in self._dataset.files(name)]
+            return [self.describe(entry, held_out, self._dataset.format) for entry in self._dataset.files(name)]
         if held_out or name != "train":
             raise UsageError(
                 f'source "{self._source.name}" has no split "{name}": it is not a Hub, save_to_disk or tokenmill '
                 "dataset. Name files instead."
             )
-        return self.paths(self._source.paths, None)
+        return [self.describe(entry, None) for entry in self.entries(self._source.paths)]
 
-    def paths(self, paths: Sequence[str], held_out: str | None) -> list[InputFile]:
+    def entries(self, paths: Sequence[str]) -> list[Entry]:
         found: dict[str, Entry] = {}
         for path in paths:
             entry = files.stat(path)
             entries = [entry] if entry else self._folder(path) or self._glob(path)
             self._listing.unmatched += [] if entries else [path]
             found |= {entry.url: entry for entry in entries}
-        return [self._describe(entry, held_out) for entry in sorted(found.values())]
+        return sorted(found.values())
 
     def _walk(self, folder: str, depth: int | None = None) -> list[Entry]:
         def skip(url: str) -> bool:
             names = url.removeprefix(folder).split("/")
             return f"{url}/".startswith(self._outputs) or any(map(_LITTER.fullmatch, names))
 
-        return files.walk(folder, depth=depth, skip=skip)
+        entries = files.walk(folder, depth=depth, skip=skip)
+        # An export is corpus only for a source that reads token ids.
+        own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
+        self._listing.outputs += own
+        inside = tuple(f"{url}/" for url in own)
+        return [entry for entry in entries if not entry.url.startswith(inside)]
 
     def _folder(self, folder: str) -> list[Entry]:
         entries = self._walk(folder)
@@ -173,10 +194,9 @@ class _Finder:
     def _glob(self, pattern: str) -> list[Entry]:
         from fsspec.utils import glob_translate
 
-        if not urls.is_glob(pattern):
+        folder = files.fixed_part(pattern)
+        if not (rest := pattern.removeprefix(folder).lstrip("/")):
             return []
-        folder = urls.fixed_part(pattern)
-        rest = pattern.removeprefix(folder).lstrip("/")
         try:
             matches = re.compile(glob_translate(rest)).fullmatch
         except (ValueError, re.error) as error:
@@ -184,7 +204,7 @@ class _Finder:
         entries = self._walk(folder, None if "**" in rest else rest.count("/") + 1)
         return [entry for entry in entries if matches(entry.url.removeprefix(folder).lstrip("/"))]
 
-    def _describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
+    def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
         source = self._source
         kind, compression = _extensions(entry.url)
         if not (kind := source.format or dataset_format or kind):

@@ -88,8 +88,7 @@ class Selector:
             text = self._text(record, line)
         if not self._source.id_field:
             return text, None
-        value = self._value(record, self._source.id_field)
-        return text, None if value is None else _id_text(value)
+        return text, _id_text(self._value(record, self._source.id_field))
 
     def _value(self, record: Mapping[str, object], name: str) -> Any:
         value = record.get(name, _ABSENT)
@@ -129,9 +128,12 @@ class Selector:
         return str(values[self._source.text_field])
 
 
-def _id_text(value: object) -> str:
-    """An id as text that any table can hold."""
-    return value.hex() if isinstance(value, bytes) else str(value).encode(errors="backslashreplace").decode()
+def _id_text(value: object) -> str | None:
+    """An id as text that any table can hold. A blank cell or a NaN is no id, or all such rows would share one."""
+    if value is None or value != value:
+        return None
+    text = value.hex() if isinstance(value, bytes) else str(value).encode(errors="backslashreplace").decode()
+    return text if text.strip() else None
 
 
 def _paths(record: Mapping[str, object]) -> Iterable[str]:

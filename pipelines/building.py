@@ -60,6 +60,11 @@ def list_sources(recipe: Recipe) -> Listing:
     listing = list_inputs(recipe)
     if listing.unmatched:
         raise InputError(f"there is no file at {listed(listing.unmatched, 3)}. Check the path.")
+    if listing.ownerless:
+        raise UsageError(
+            f"no source lists the held-out file {listed(listing.ownerless, 3)}, so it is not clear whose fields and "
+            "ids it has. Add it to a source's paths, or name it in that source's own validation in a --recipe."
+        )
     return listing
 
 

@@ -32,11 +32,11 @@ class Engine:
         self._pool: WorkerPool | None = None
 
     def __enter__(self) -> Self:
-        if self.runner.name != "local":
+        if self.runner.name != "local" or self.runner.beam_options:
             from tokenmill.pipelines.remote import check_runner
 
             check_runner(self.runner)
-        elif self._workers > 1:
+        if self.runner.name == "local" and self._workers > 1:
             self._pool = self._stack.enter_context(WorkerPool())
         return self
 

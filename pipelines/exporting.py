@@ -61,7 +61,7 @@ def check_exports(recipe: Recipe) -> None:
     outs = [settings.out for settings in recipe.exports]
     for settings in recipe.exports:
         check_options(settings, LAYOUTS[settings.format].options)
-        _check_place(settings.out, recipe.out, recipe.deciding())
+        _check_place(settings.out, recipe.out)
         if outs.count(settings.out) > 1:
             raise UsageError(f"two exports go to {settings.out}. Give each its own folder.")
 
@@ -111,7 +111,7 @@ def _export(
         raise UsageError(f"the export's settings: {str(error).replace('$.', '')}.") from None
     manifest = read_manifest(root, version)
     layout = LAYOUTS[settings.format](root, manifest, settings)
-    _check_place(layout.out, root, manifest.recipe)
+    _check_place(layout.out, root)
     runner.check_reachable([root, layout.out])
     splits = {name: list(shards_of(root, split)) for name, split in manifest.splits.items()}
     shards = [(name, shard) for name, listed in splits.items() for shard in listed]
@@ -120,7 +120,7 @@ def _export(
     descriptions, warnings = layout.descriptions(splits), list(layout.warnings(splits))
 
     workspace = new_workspace(layout.out, 0)
-    folder = Folder(layout, splits, manifest.fingerprint, workspace.scratch)
+    folder = Folder(layout, splits, manifest, workspace.scratch)
     writes = [not folder.holds(name, shard) for name, shard in shards]
     audits = isinstance(layout, ParameterGolf) and (audit_again or any(writes) or not folder.is_current)
     planned = (Task(*each, write, audits and each[0] == VALIDATION) for each, write in zip(shards, writes, strict=True))
@@ -152,16 +152,9 @@ def _export(
     )
 
 
-def _check_place(out: str, root: str, recipe: dict[str, Any]) -> None:
+def _check_place(out: str, root: str) -> None:
     if f"{root}/".startswith(f"{out}/"):
         raise UsageError(f"{out} holds the dataset itself. Give the export a folder of its own.")
-    if f"{out}/".startswith(f"{root}/"):
-        return
-    for source in recipe.get("sources", ()):
-        if any(f"{out}/".startswith(f"{path}/") for path in source.get("paths", ())):
-            raise UsageError(
-                f'{out} lies inside the source "{source["name"]}", where a refresh would read it. Export elsewhere.'
-            )
 
 
 def _run(

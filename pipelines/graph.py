@@ -11,6 +11,7 @@ from tokenmill.transforms.commit import CommitManifest
 from tokenmill.transforms.deduplicate import Deduplicate
 from tokenmill.transforms.dropped import RecordDrops
 from tokenmill.transforms.grouping import PCollection
+from tokenmill.transforms.held_out_ids import BarIds
 from tokenmill.transforms.hold_out import ChooseHeldOut, MarkHeldOut
 from tokenmill.transforms.inherit import KeepHeldOut, ListDropped, RewriteDropped, RewriteShards, SpentTokens
 from tokenmill.transforms.parts import NumberRows, SkipFinished, WriteParts
@@ -71,6 +72,8 @@ def to_version(written: tuple[PCollection, ...], job: Job, parent: _Parent | Non
 
     keep = KeepHeldOut(workspace, drop_carried=job.drop_carried)
     held_out = parts | "Choose held out" >> (keep if parent else ChooseHeldOut(recipe, fanout=job.units // 1000))
+    if with_ids := [source.name for source in recipe.sources if source.id_field]:
+        held_out = parts | "Bar ids" >> BarIds(held_out, with_ids)
     parts = parts | "Hold out" >> MarkHeldOut(held_out)
     if recipe.dedup:
         parts = parts | "Deduplicate" >> Deduplicate(_buckets(job), parent.copies if parent else ())

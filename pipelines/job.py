@@ -14,7 +14,7 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.pipelines.changes import Changes
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
 from tokenmill.schemas.plan import Intent
-from tokenmill.schemas.recipe import OPERATING, Recipe, Source, plain
+from tokenmill.schemas.recipe import OPERATING, Recipe, plain
 from tokenmill.storage import files, history, plans, urls
 from tokenmill.storage.versions import read_manifest
 from tokenmill.storage.workspace import Workspace
@@ -82,17 +82,10 @@ def source_tokenizers(recipe: Recipe, workspace: Workspace) -> dict[str, PinnedT
 def unit_readers(recipe: Recipe, decoders: dict[str, PinnedTokenizer], max_bad_rows: int) -> dict[str, UnitReader]:
     return {
         source.name: UnitReader(
-            _reading_only(source), recipe.max_document_bytes, max_bad_rows, decoders.get(source.name)
+            source.reading_only(), recipe.max_document_bytes, max_bad_rows, decoders.get(source.name)
         )
         for source in recipe.sources
     }
-
-
-def _reading_only(source: Source) -> Source:
-    """Without what has no bearing on how a file is read. A long list of paths would also swell the graph."""
-    return msgspec.structs.replace(
-        source, paths=("-",), dataset=None, config=None, revision=None, token_budget=None, validation=None
-    )
 
 
 def operating_settings(recipe: Recipe) -> dict[str, object]:
@@ -123,7 +116,7 @@ def prepare(
     for source in recipe.sources:
         decoder = decoders[source.name].entry if source.name in decoders else None
         settings[source.name] = hashlib.sha256(
-            msgspec.json.encode((common, _reading_only(source), decoder))
+            msgspec.json.encode((common, source.reading_only(), decoder))
         ).hexdigest()
     to_read, stale = changes.to_read(), changes.stale()
     if not all(file.stamp for _, file in to_read):

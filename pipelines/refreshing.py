@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokenmill.formats import planning
@@ -19,7 +20,7 @@ from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submitting import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import TRAIN, Recipe, differences
+from tokenmill.schemas.recipe import TRAIN, Recipe, differences, plain
 from tokenmill.schemas.tables import column
 from tokenmill.storage import history, plans, urls
 from tokenmill.storage.versions import read_manifest, shards_of
@@ -34,7 +35,7 @@ def refresh(
     root: str | os.PathLike[str],
     runner: Runner | None = None,
     *,
-    settings: Mapping[str, Any] | None = None,
+    settings: Recipe | Mapping[str, Any] | None = None,
     max_removed: float = 5,
     drop_carried: bool = False,
     dry_run: bool = False,
@@ -42,10 +43,15 @@ def refresh(
 ) -> Outcome:
     """Commit a new version if the sources have changed. `settings` are a recipe's, and go over the stored ones."""
     root, runner = urls.absolute(root), runner or Runner()
-    parent = read_manifest(root)
+    if not 0 <= max_removed <= 100:
+        raise UsageError(f"--max-removed is a percentage from 0 to 100, not {max_removed}.")
+    parent, given = read_manifest(root), plain(settings or {})
     stored = recipes.stored_recipe(root, parent)
-    recipe = recipes.checked(recipes.stored_recipe(root, parent, settings))
-    _check_refreshable(stored, recipe, parent, (settings or {}).get("tokenizer"))
+    if "sources" in given:
+        names = [None, *(source.get("name") for source in given["sources"])]
+        stored = msgspec.structs.replace(stored, splits=tuple(each for each in stored.splits if each.source in names))
+    recipe = recipes.checked(recipes.stored_recipe(root, parent, {"splits": plain(stored.splits)} | given))
+    _check_refreshable(stored, recipe, parent, given.get("tokenizer"))
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
     listing = list_inputs(recipe)
@@ -60,7 +66,7 @@ def refresh(
         input_bytes=sum(file.size for _, file in to_read),
         rewritten_shards=len(at_risk),
         rewritten_bytes=_size(at_risk),
-        notes=listing.notes(),
+        notes=listing.notes() + _notes(stored, recipe, changes),
         **changes.names(),  # type: ignore[arg-type]
     )
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
@@ -115,12 +121,42 @@ def _size(shards: list[Shard]) -> int:
     return sum(file.bytes for shard in shards for file in shard.files)
 
 
+def _notes(stored: Recipe, recipe: Recipe, changes: Changes) -> list[str]:
+    """What a user may expect of this refresh, and it does not do."""
+    budgets = {source.name: source.token_budget for source in stored.sources}
+    notes = [
+        f'the new token_budget of source "{source.name}" applies to new and changed files only. Build anew to resample.'
+        for source in recipe.sources
+        if budgets.get(source.name, source.token_budget) != source.token_budget
+    ]
+    if held := [file.url for _, file in changes.to_read() if file.split]:
+        notes.append(f"held-out splits are frozen, so new rows of {listed(held, 3)} are dropped as held_out_copy.")
+    return notes
+
+
+def _unplaced(settings: Any) -> Any:
+    """Without the places of held-out files, which may move as sources do."""
+    if isinstance(settings, dict):
+        return {key: bool(value) if key == "files" else _unplaced(value) for key, value in settings.items()}
+    return list(map(_unplaced, settings)) if isinstance(settings, list) else settings
+
+
+def _check_names(stored: Recipe, recipe: Recipe) -> None:
+    """Ids count within a source, so under a new name edits of its held-out documents would train."""
+    names = {source.name for source in recipe.sources}
+    for old in (source for source in stored.sources if source.id_field and source.name not in names):
+        for new in recipe.sources:
+            if {*old.paths, old.dataset} & {*new.paths, new.dataset} - {None} and old.config == new.config:
+                raise UsageError(f'source "{new.name}" must keep its name "{old.name}", to which held-out ids belong.')
+
+
 def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokenizer: str | None) -> None:
     if any(source.is_collection for source in stored.sources):
         raise DatasetError(f"{stored.out} was written from a PCollection, which cannot be read again.")
     if limited := [source.name for source in recipe.sources if source.limit_docs]:
         raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
-    old, new = stored.deciding(), recipe.deciding()
+    _check_names(stored, recipe)
+    old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
     known = {source["name"]: source for source in old.pop("sources")}
     found: list[str] = []
     for source in new.pop("sources"):

@@ -18,7 +18,9 @@ _JOB_SERVER_TIMEOUT = f"--job_server_timeout={30 * 24 * 3600}"
 
 def check_runner(runner: Runner) -> None:
     """Refuse what cannot work, before anything is written."""
-    if runner.name == "dataflow":
+    if runner.name == "local":
+        _check_spelling(runner, ())
+    elif runner.name == "dataflow":
         dataflow.check_installed()
         _check_spelling(runner, ())
     elif _submits_to_spark(runner):

@@ -15,10 +15,11 @@ class SplitDifference:
     documents: tuple[int, int]
     tokens: tuple[int, int]
     scored_bytes: tuple[int, int]
+    lossy: tuple[int, int]
     shared_shards: int
     same_texts: bool
     same_scored_bytes: bool
-    """Whether bits per byte on this split can be compared between the two."""
+    """Whether bits per byte on this split count the same bytes. Lossy documents still favour their tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def _split(old: Dataset, new: Dataset, name: str) -> SplitDifference:
         documents=(first.documents, second.documents),
         tokens=(first.tokens, second.tokens),
         scored_bytes=(first.scored_bytes, second.scored_bytes),
+        lossy=(first.lossy, second.lossy),
         shared_shards=len(stems[0] & stems[1]),
         same_texts=same_texts,
         same_scored_bytes=same_texts

@@ -142,6 +142,7 @@ class DroppedPage(msgspec.Struct, frozen=True, kw_only=True):
 class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     files: File
     held_out: File
+    held_out_ids: File
     dropped: list[DroppedPage]
 
 
@@ -151,6 +152,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     version: Positive
     parent: Positive | None
     fingerprint: Hex
+    first_fingerprint: Hex
     recipe: dict[str, Any]
     revisions: dict[str, str] = {}
     tokenizer: TokenizerEntry
@@ -165,7 +167,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def own_files(self) -> Iterator[File]:
         """Every file that this version needs, other than its shards."""
-        yield from (*self.tokenizer.files, self.tokenizer.vocabulary, self.ledger.files, self.ledger.held_out)
+        yield from (*self.tokenizer.files, self.tokenizer.vocabulary)
+        yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))
         for split in self.splits.values():

@@ -117,6 +117,11 @@ class Source(Settings, frozen=True, kw_only=True):
         """Whether the texts came from a user's own pipeline."""
         return self.dataset == COLLECTION
 
+    def reading_only(self, **changes: Any) -> "Source":
+        """Without what has no bearing on how a file is read. A long list of paths would also swell a job's graph."""
+        unset = dict.fromkeys(("dataset", "config", "revision", "token_budget", "validation"))
+        return msgspec.structs.replace(self, paths=("-",), **unset, **changes)
+
     @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")

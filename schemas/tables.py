@@ -79,17 +79,11 @@ DROPPED = pa.schema(
 )
 
 # One row for each document ever held out, in its split's order. `state` is present, carried or withdrawn.
-# `source`, `file` and `row` say where it was last seen; `id` belongs to `id_source`, where it was first.
-HELD_OUT = pa.schema(
-    [
-        ("split", pa.string()),
-        ("hash", _HASH),
-        *_ORIGIN,
-        ("id_source", pa.string()),
-        ("id", pa.string()),
-        ("state", pa.string()),
-    ]
-)
+# `source`, `file`, `row` and `id` say where it was last seen.
+HELD_OUT = pa.schema([("split", pa.string()), ("hash", _HASH), *_ORIGIN, ("id", pa.string()), ("state", pa.string())])
+
+# Every id under which a held-out text has ever been read, a dropped copy's too.
+HELD_OUT_IDS = pa.schema([("source", pa.string()), ("id", pa.string())])
 
 STAMPS = pa.schema([("source", pa.string()), ("file", pa.string()), ("stamp", pa.string()), ("digest", pa.string())])
 

@@ -37,6 +37,9 @@ class Verdict(msgspec.Struct, kw_only=True):
     problems: list[str] = []
     audit: dict[str, Audit] = {}
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def add(self, other: "Verdict") -> "Verdict":
         self.shards += other.shards
         self.documents += other.documents

@@ -15,7 +15,7 @@ from tokenmill.storage.workspace import FRESH_SECONDS, heartbeats
 # Only files that tokenmill names so are ever removed. Whatever else a user keeps in the folder stays.
 _OWN = re.compile(
     r"work/\d{6,}/.+"
-    r"|ledger/(files|held_out|dropped|rejects)-[0-9a-f]{16}\.(parquet|jsonl)"
+    r"|ledger/(files|held_out|held_out_ids|dropped|rejects)-[0-9a-f]{16}\.(parquet|jsonl)"
     r"|[^/]+/(\d{6,}-[0-9a-f]{16}\.((tokens|byte_lengths|text_mask)\.npy|documents\.parquet)|shards-[0-9a-f]{16}\.json)"
 )
 

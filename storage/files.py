@@ -1,6 +1,7 @@
 """Reading and publishing files. A file appears whole or not at all, and every failure is a StorageError."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -148,6 +149,15 @@ def stat(url: str) -> Entry | None:
     with suppress(MissingFileError):
         return attempt("read", url, local) if is_local(url) else _remote("read", url, remote)
     return None
+
+
+def fixed_part(url: str) -> str:
+    """The folder before a glob's first wildcard, or all of any other URL. A name that exists holds no wildcard."""
+    for segment in re.finditer(r"[*?[][^/]*", url):
+        path = url[: segment.end()]
+        if not (os.path.exists(path) if is_local(path) else _remote("read", path, lambda fs, own: fs.exists(own))):
+            return parent(path)
+    return url
 
 
 def walk(

@@ -19,11 +19,6 @@ def is_glob(url: str) -> bool:
     return bool(re.search(r"[*?[]", url))
 
 
-def fixed_part(url: str) -> str:
-    """The folder before a glob's first wildcard. Any other URL is fixed as a whole."""
-    return parent(re.split(r"[*?[]", url)[0]) if is_glob(url) else url
-
-
 def join(folder: str, path: str) -> str:
     return f"{folder.removesuffix('/')}/{path}"
 

@@ -92,7 +92,8 @@ def commit(workspace: Workspace, results: Results) -> None:
         required_features=[SHARD_PAGES] if any(split.shard_pages for split in paged.values()) else [],
         version=workspace.version,
         parent=parent.version if parent else None,
-        fingerprint=fingerprint(shards.items()),
+        fingerprint=(digest := fingerprint(shards.items())),
+        first_fingerprint=parent.first_fingerprint if parent else digest,
         recipe=intent.recipe,
         revisions=intent.revisions,
         tokenizer=intent.tokenizer,
@@ -103,6 +104,7 @@ def commit(workspace: Workspace, results: Results) -> None:
             held_out=workspace.publish(
                 "ledger/held_out-{}.parquet", parquet_bytes(table_of(HELD_OUT, {}, held_out.table))
             ),
+            held_out_ids=workspace.publish("ledger/held_out_ids-{}.parquet", parquet_bytes(held_out.ids)),
             dropped=pages,
         ),
     )

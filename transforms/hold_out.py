@@ -13,7 +13,7 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array, Purpose, among, groups, seeded_keys
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.recipe import Recipe, Split
-from tokenmill.schemas.tables import HELD_OUT, Fate, column, table_of
+from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, Fate, column, table_of
 from tokenmill.storage.parts import rows_of
 from tokenmill.transforms.grouping import PCollection
 
@@ -32,16 +32,16 @@ class HeldOut:
     table: pa.Table = field(default_factory=CANDIDATES.empty_table)
     frozen: bool = False
     """Whether an earlier version already stores these documents."""
+    ids: pa.Table = field(default_factory=HELD_OUT_IDS.empty_table)
 
     @cached_property
     def hashes(self) -> Array:
         return np.sort(column(self.table, "hash"))
 
     @cached_property
-    def ids(self) -> dict[str, pa.Array]:
-        named = self.table.filter(pc.is_valid(self.table["id"]))
-        sources = pc.unique(named["id_source"]).to_pylist()
-        return {name: pc.unique(named.filter(pc.equal(named["id_source"], name))["id"]) for name in sources}
+    def ids_by_source(self) -> dict[str, pa.Array]:
+        sources, ids = self.ids["source"], self.ids["id"].combine_chunks()
+        return {name: ids.filter(pc.equal(sources, name).combine_chunks()) for name in sources.unique().to_pylist()}
 
     @cached_property
     def _by_part(self) -> dict[int, Array]:
@@ -57,7 +57,6 @@ def candidates(part: Part, rows: Array, split: str, keys: Array | None = None) -
     table, _ = rows_of(part)
     columns = {
         "split": pa.repeat(split, len(rows)),
-        "id_source": pa.repeat(part.origin.source, len(rows)),
         "state": pa.repeat("present", len(rows)),
         "position": np.full(len(rows), part.origin.position),
         "index": rows,
@@ -180,8 +179,8 @@ class MarkHeldOut(beam.PTransform):
 def mark(part: Part, held_out: HeldOut) -> Part:
     table, fate = rows_of(part)
     copies = among(column(table, "hash"), held_out.hashes)
-    if part.origin.source in held_out.ids:
-        copies |= pc.is_in(table["id"], held_out.ids[part.origin.source]).to_numpy()
+    if part.origin.source in held_out.ids_by_source:
+        copies |= pc.is_in(table["id"], held_out.ids_by_source[part.origin.source]).to_numpy()
     if part.origin.split:  # No row of a file named for a held-out split ever trains.
         copies[:] = True
     fate[copies & (fate == Fate.TRAIN)] = Fate.HELD_OUT_COPY

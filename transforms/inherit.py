@@ -14,7 +14,7 @@ from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import DroppedPage, Manifest, Shard
 from tokenmill.schemas.part import Part, Run
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import DOCUMENTS, DROPPED, HELD_OUT, Fate, column
+from tokenmill.schemas.tables import DOCUMENTS, DROPPED, HELD_OUT, HELD_OUT_IDS, Fate, column
 from tokenmill.storage import plans
 from tokenmill.storage.listed_tables import read_listed_table
 from tokenmill.storage.parts import rows_of
@@ -96,8 +96,9 @@ def _anchor(_: object, workspace: Workspace, found: list[Pool], drop_carried: bo
         document["state"] = "withdrawn" if drop_carried else "carried"
         if rows := rows_by_hash[document["hash"]]:
             row = rows.pop()
-            document |= {name: row[name] for name in ("source", "file", "row", "state", "position", "index")}
-    return HeldOut(pa.Table.from_pylist(documents, CANDIDATES), frozen=True)
+            document |= {name: row[name] for name in ("source", "file", "row", "id", "state", "position", "index")}
+    ids = read_listed_table(workspace.root, parent_of(workspace).ledger.held_out_ids, HELD_OUT_IDS)
+    return HeldOut(pa.Table.from_pylist(documents, CANDIDATES), frozen=True, ids=ids)
 
 
 class RewriteShards(beam.PTransform):

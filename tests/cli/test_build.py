@@ -180,5 +180,10 @@ def test_an_estimate_from_a_sample_is_near_the_truth(tmp_path, monkeypatch, name
         assert (found.documents, found.tokens) == pytest.approx((documents, documents * 4001), rel=0.15)
 
 
+def test_the_local_runner_refuses_an_option_that_beam_does_not_know(run, tmp_path):
+    status, _, stderr = run(write(tmp_path / "a.jsonl", ["a"]), "--", "--direct_num_worker_s=2")
+    assert (status, "has no option --direct_num_worker_s" in stderr) == (2, True)
+
+
 def test_version_names_the_release_and_its_format(cli):
     assert cli("--version") == (0, f"tokenmill {metadata.version('tokenmill')}, dataset format 1\n", "")

@@ -95,15 +95,17 @@ def test_a_folder_that_holds_anything_else_is_refused_and_left_alone(versions, m
     llmc(dataset, tmp_path / "taken", version=1)
     write(tmp_path / "mine" / "thesis.txt", b"years of work")
     other = build_from(write(tmp_path / "in/a.jsonl", ["other"]), tmp_path / "other")
+    write(tmp_path / "in/a.jsonl", ["other", "later"])
+    refresh(other.root)
     before = digests(tmp_path)
     for action, message in [
         (lambda: llmc(dataset, tmp_path / "mine"), "not empty and is not a tokenmill export"),
         (lambda: llmc(dataset, tmp_path / "mine" / "thesis.txt"), "not empty"),
-        (lambda: llmc(other, tmp_path / "taken"), "another dataset"),
+        (lambda: llmc(other, tmp_path / "taken", version=1), "another dataset"),
+        (lambda: llmc(other, tmp_path / "taken", version=2), "another dataset"),
         (lambda: llmc(masked, tmp_path / "taken"), "unscored_span was unset"),
         (lambda: export(dataset.root, Export(format="hf", out=str(tmp_path / "taken"))), 'format was "llmc"'),
         (lambda: llmc(dataset, dataset.root), "holds the dataset itself"),
-        (lambda: llmc(dataset, Path(dataset.root).parent / "in" / "export"), "a refresh would read it"),
         (lambda: export(dataset.root, Export(format="npy", out=str(tmp_path / "new"))), "format"),
     ]:
         with pytest.raises((DatasetError, UsageError), match=message):

@@ -5,11 +5,12 @@ import re
 
 import pytest
 
+from tokenmill.pipelines import export
 from tokenmill.pipelines.building import list_sources
 from tokenmill.pipelines.recipes import checked
-from tokenmill.schemas import Export, InputError, Quota, StorageError, UsageError
+from tokenmill.schemas import Export, InputError, Quota, Source, StorageError, UsageError
 
-from support import recipe_for, write
+from support import build_from, recipe_for, write
 
 
 def listing(folder, names, path="", **settings):
@@ -99,3 +100,32 @@ def test_a_setting_that_the_format_cannot_honour_is_an_error(tmp_path, name, sou
 def test_an_empty_file_as_a_failed_export_leaves_gets_a_note(tmp_path):
     write(tmp_path / "b.jsonl", b"")
     assert listing(tmp_path, ["a.jsonl"]).notes() == [f"these input files are empty: {tmp_path}/b.jsonl."]
+
+
+def test_a_glob_inside_a_folder_with_brackets_stays_in_that_folder(tmp_path):
+    names = ["p[1]/in/a.jsonl", "p1/in/wrong.jsonl"]
+    for path in ("p[1]/in/*.jsonl", "p[1]/in"):
+        assert names_in(listing(tmp_path, names, path)) == ["a.jsonl"]
+    assert names_in(listing(tmp_path, names, "p[0-9]/in/*")) == ["p1/in/wrong.jsonl"]
+
+
+def test_other_datasets_and_exports_in_a_folder_are_skipped_with_a_note(tmp_path):
+    corpus = write(tmp_path / "in" / "a.txt", b"a book").parent
+    write(corpus / "words" / "vocabulary.parquet", b"")
+    write(corpus / "words" / "b.txt", b"a list")
+    build_from(corpus / "*.txt", corpus / "built")
+    export(corpus / "built", Export(format="llmc", out=str(corpus / "exported")))
+    found = listing(tmp_path, ["in/begun/work/000001/started", "in/begun/a.txt"], "in/**/*.txt")
+    assert names_in(found) == ["a.txt", "words/b.txt"]
+    assert found.notes() == [
+        f"skipped folders that tokenmill wrote: {corpus}/begun, {corpus}/built, {corpus}/exported."
+    ]
+    assert names_in(listing(tmp_path, [], "in/*/*.bin", source={"source_tokenizer": "bytes"})) == [
+        "exported/data_train_000000.bin"
+    ]
+
+
+def test_a_file_that_two_sources_read_gets_a_note(tmp_path):
+    path = str(write(tmp_path / "in" / "a.jsonl", ["a"]))
+    sources = (Source(name="folder", paths=(str(tmp_path / "in"),)), Source(name="file", paths=(path,)))
+    assert listing(tmp_path, [], sources=sources).notes() == [f"more than one source reads: {path}."]

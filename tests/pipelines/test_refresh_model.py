@@ -59,7 +59,9 @@ def test_train_is_what_the_model_says_and_validation_never_changes(tmp_path, mon
     settings = {"dedup": dedup, "shuffle_seed": seed & 2 or None, "shard_tokens": 200, "source": {"id_field": "id"}}
     first = build_from(corpus.folder, out, validation=Quota(docs=4), **settings)
     held = model.by_split_key(row["text"] for row in corpus.rows())[:4]
-    held_ids = {next(row["id"] for row in corpus.rows() if row["text"] == text) for text in held}
+    held_ids = {row["id"] for row in corpus.rows() if row["text"] in held}
+    # A row is judged by the ids that are known when its file is read.
+    barred = dict.fromkeys(corpus.files, frozenset(held_ids))
 
     for _ in range(7):
         before, places = dict(corpus.files), {(d.file, d.row) for d in Dataset.open(out).splits.get("train", ())}
@@ -68,7 +70,14 @@ def test_train_is_what_the_model_says_and_validation_never_changes(tmp_path, mon
         refresh(str(out), max_removed=100)
         gc(str(out), keep=1)
         dataset, rows = Dataset.open(out), corpus.rows()
-        train = [row["text"] for row in rows if row["text"] not in ("", *held) and row["id"] not in held_ids]
+        held_ids |= {row["id"] for row in rows if row["text"] in held}
+        barred |= {name: set(held_ids) for name, own in corpus.files.items() if own != before.get(name)}
+        train = [
+            row["text"]
+            for name, own in corpus.files.items()
+            for row in own
+            if row["text"] not in ("", *held) and row["id"] not in barred[name]
+        ]
         assert Counter(texts_of(dataset)) == Counter(set(train) if dedup else train)
         assert (texts_of(dataset, "validation"), dataset["validation"].entry) == (held, first["validation"].entry)
         counts = dataset.manifest.counts

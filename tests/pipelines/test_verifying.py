@@ -66,7 +66,8 @@ def _tokens(out):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["vocabulary.parquet", "tokenizer/*", "ledger/files*", "ledger/held*", "ledger/drop*"]
+    "pattern",
+    ["vocabulary.parquet", "tokenizer/*", "ledger/files*", "ledger/held_out-*", "ledger/*ids*", "ledger/drop*"],
 )
 def test_damage_to_the_tokenizer_or_the_ledger_is_named(out, pattern):
     (path,) = out.glob(pattern)

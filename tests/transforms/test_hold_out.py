@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 
-from tokenmill.schemas import InputError, Quota, Split
+from tokenmill.schemas import InputError, Quota, Split, UsageError
 
 import model
 from support import assert_sound, build_texts, hub, make_texts, sources_in, texts_of, write
@@ -75,3 +75,24 @@ def test_a_quota_that_the_corpus_cannot_spare_is_an_error(tmp_path, docs, messag
     with pytest.raises(InputError, match=message):
         build_texts(tmp_path, ["a", "b", "a"], validation=Quota(docs=docs))
     assert not (tmp_path / "out" / "versions").exists()
+
+
+def test_the_id_of_a_dropped_copy_is_barred_too_and_a_blank_id_is_none(tmp_path):
+    rows = [("held", 1), ("also held", ""), ("held", 2), ("held, edited", 2), ("no id", ""), ("nor here", " ")]
+    rows = [{"text": text, "id": key} for text, key in rows]
+    dataset = build_texts(tmp_path, rows, source={"id_field": "id"}, validation=Quota(first=2))
+    assert [(document.id, dataset.spell(document)) for document in dataset["train"]] == [
+        (None, b"no id"),
+        (None, b"nor here"),
+    ]
+
+
+def test_a_named_file_is_read_by_the_source_that_lists_it(tmp_path):
+    pairs = [{"q": f"Q{number}", "text": f"A{number}"} for number in range(3)]
+    sources = sources_in(tmp_path, plain=["plain"], pairs=(pairs, {"template": "{q} {text}"}))
+    inside, outside = (str(write(tmp_path / name, pairs[:1])) for name in ("pairs/dev.jsonl", "dev.jsonl"))
+    with pytest.raises(UsageError, match="not clear whose fields and ids it has"):
+        build_texts(tmp_path, [], sources=sources, validation=Quota(files=(outside,)))
+    dataset = build_texts(tmp_path, [], sources=sources, validation=Quota(files=(inside,)))
+    assert (texts_of(dataset, "validation"), texts_of(dataset)) == (["Q0 A0"], ["plain", "Q1 A1", "Q2 A2"])
+    assert dataset["validation"][0].source == "pairs"
