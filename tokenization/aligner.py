@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.kernel import kernel
-from tokenmill.tokenization.spelling import CHARACTER_BYTES, UNKNOWN, Spelling, spell
+from tokenmill.tokenization.spelling import CHARACTER_BYTES, UNKNOWN, Spelling, Tables, spell
 
 _SPACE = 0x20
 _ANCHOR_BYTES = 8
@@ -39,11 +39,9 @@ class Aligner:
             self._learn(np.flatnonzero(_unseen(text, self._sizes)).tolist())
             images = np.frombuffer(bytes(self._images), np.uint8)
         lengths = np.empty(int((stops - starts).sum()), np.uint32)
-        pieces = self._spelling.data, self._spelling.offsets
+        tables = self._spelling.tables
         text_offsets = ragged.offsets_of(list(map(len, texts)))
-        _align(
-            ids, starts, stops, text, text_offsets, *pieces, images, self._starts, self._sizes, self._prefix, lengths
-        )
+        _align(ids, starts, stops, text, text_offsets, tables, images, self._starts, self._sizes, self._prefix, lengths)
         return lengths
 
     def _learn(self, code_points: list[int]) -> None:
@@ -230,20 +228,19 @@ def _align(
     stops: Array,
     texts: Array,
     text_offsets: Array,
-    pieces: Array,
-    piece_offsets: Array,
+    tables: Tables,
     images: Array,
     image_starts: Array,
     image_sizes: Array,
     prefix: bool,
     lengths: Array,
 ) -> None:
-    filled = 0
+    piece_offsets, filled = tables[2], 0
     for document in range(len(starts)):
         tokens = ids[starts[document] : stops[document]]
         text = texts[text_offsets[document] : text_offsets[document + 1]]
         predicted, origin = _predict(text, images, image_starts, image_sizes, prefix)
-        reach = _match(predicted, spell(tokens, pieces, piece_offsets))
+        reach = _match(predicted, spell(tokens, tables))
         s = at = 0
         for token in tokens:
             s += piece_offsets[token + 1] - piece_offsets[token]

@@ -77,22 +77,26 @@ class Codec:
                 encoded = list(self.tokenizer.encode(group))
                 sizes += map(len, encoded)
                 found = list(filter(len, encoded)) or [tokens[:0]]
-                ids = np.asarray(found[0]) if len(found) == 1 else np.concatenate(found)
+                if self.kind == "python":
+                    found = [self._checked(np.concatenate(found))]
+                stop = filled + sum(map(len, found))
+                if stop > len(tokens):
+                    tokens = np.concatenate([tokens[:filled], np.empty(stop, self.dtype)])
+                # The libraries' ids always fit, and are checked faster once they are narrow.
+                self._checked(np.concatenate(found, out=tokens[filled:stop], casting="unsafe"))
             if len(encoded) != len(group):
                 raise InputError(f"the tokenizer gave {len(encoded)} results for {len(group)} texts.")
-            if ids.dtype.kind not in "iu" or ids.ndim != 1:
-                raise InputError("the tokenizer must give a flat sequence of whole numbers for each text.")
-            # Read as unsigned, a negative id is a huge one.
-            wide = ids.astype(np.int64, copy=False).view(np.uint64) if ids.dtype.kind == "i" else ids
-            if int(wide.max(initial=0)) >= len(self.gaps):
-                raise InputError(f"the tokenizer gave ids from {ids.min()} to {ids.max()}, outside its vocabulary.")
-            if filled + len(ids) > len(tokens):
-                tokens = np.concatenate([tokens[:filled], np.empty(filled + len(ids), self.dtype)])
-            tokens[filled : filled + len(ids)] = ids
-            filled += len(ids)
+            filled = stop
         counts = np.zeros(len(texts), np.int64)
         counts[np.fromiter(map(bool, texts), bool, len(texts))] = sizes
         return tokens[:filled], ragged.offsets_of(counts)
+
+    def _checked(self, ids: Array) -> Array:
+        if ids.dtype.kind not in "iu" or ids.ndim != 1:
+            raise InputError("the tokenizer must give a flat sequence of whole numbers for each text.")
+        if int(ids.max(initial=0)) >= len(self.gaps) or (ids.dtype.kind == "i" and ids.min(initial=0) < 0):
+            raise InputError(f"the tokenizer gave ids from {ids.min()} to {ids.max()}, outside its vocabulary.")
+        return ids
 
     def encode_leniently(self, texts: list[str]) -> tuple[Array, Array]:
         """For texts of our own making, which a tokenizer with a small alphabet may refuse: those get no tokens."""
@@ -123,7 +127,7 @@ class Codec:
 
     def measure(self, ids: Array, offsets: Array, texts: list[bytes]) -> tuple[Array, Array]:
         """Each token's byte length, and whether each document's tokens spell its text."""
-        lengths = np.empty(len(ids), ragged.narrowest(int(self.spelling.weights.max())))
+        lengths = np.empty(len(ids), self.spelling.lengths_type)
         spelt = self._in_context(ids, offsets)
         exact = self.spelling.compare(spelt, offsets, texts, self.dummy_prefix, lengths)
         sizes = np.diff(offsets)

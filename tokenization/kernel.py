@@ -4,10 +4,27 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+ROW_BYTES = 16
 
 
 def kernel(function: F) -> F:
     """Kernels check no bounds: their callers check every id against the vocabulary first."""
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def _copy_row(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        arrays = (context.make_array(signature.args[index])(context, builder, values[index]) for index in (0, 2))
+        places = (builder.gep(array.data, [index]) for array, index in zip(arrays, values[1::2], strict=True))
+        cgutils.raw_memcpy(builder, *places, context.get_constant(numba.intp, ROW_BYTES), 1)
+
+    return numba.void(target, to, source, at), generate
+
+
+copy_row = intrinsic(_copy_row)
+"""In a kernel, copies ROW_BYTES from `source[at:]` to `target[to:]` as one move. A slice or a loop takes many."""
