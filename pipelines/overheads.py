@@ -2,9 +2,10 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partialmethod
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -51,12 +52,16 @@ def import_beam() -> None:
 
 @cache
 def trim_beam() -> None:
-    """Remove two costs that add up over a job's many short stages. Neither changes what Beam does."""
-    from apache_beam.runners.worker.statesampler import StateSampler
+    """Remove two costs that add up over a job's many short stages. Beam then does not time the steps."""
+    from apache_beam.runners.worker.statesampler import StateSampler, set_current_tracker
     from apache_beam.transforms import core
 
-    # Each bundle ends by waiting for a sampling thread to wake, which by default takes up to 200 ms.
-    StateSampler.__init__ = partialmethod(StateSampler.__init__, sampling_period_ms=4)
+    # Each bundle would start a thread that times its steps, and end by waiting up to 200 ms for it to wake.
+    def track(sampler: Any) -> None:
+        sampler.tracked_thread = threading.current_thread()
+        set_current_tracker(sampler)
+
+    StateSampler.start, StateSampler.stop_if_still_running = track, lambda _: set_current_tracker(None)
 
     # Every method of every step is inspected eight times over.
     inspect, known = core.get_function_args_defaults, {}
