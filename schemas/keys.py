@@ -55,10 +55,13 @@ def bucket_of(keys: Array, buckets: int) -> Array:
 
 
 def among(values: Array, ordered: Array) -> Array:
-    """Which values occur in a sorted array. Unlike numpy.isin, this does not sort that array again."""
-    if not len(ordered):
-        return np.zeros(len(values), bool)
-    found: Array = ordered[np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)] == values
+    """Which hashes occur in a sorted array of them. Unlike numpy.isin, this does not sort that array again."""
+    # Searching for strings is slow, and a table of their first bits rules out nearly all.
+    seen = np.zeros(16 * len(ordered) + 1, bool)
+    seen[bucket_of(halves(ordered)[0], len(seen))] = True
+    found: Array = seen[bucket_of(halves(values)[0], len(seen))]
+    likely = values[found]
+    found[found] = ordered.take(np.searchsorted(ordered, likely), mode="clip") == likely
     return found
 
 

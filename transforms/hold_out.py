@@ -1,6 +1,6 @@
 """Hold out: choose the held-out documents by their texts alone, and keep every copy of them out of train."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -15,9 +15,8 @@ from tokenmill.schemas.part import Part
 from tokenmill.schemas.recipe import Recipe, Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, Fate, column, table_of
 from tokenmill.storage.parts import rows_of
-from tokenmill.transforms.grouping import PCollection
-
-DEFAULT_MOST = 50_000
+from tokenmill.transforms.grouping import PCollection, Trimming
+from tokenmill.transforms.key_limit import DEFAULT_MOST, NO_LIMIT, KeyLimit, Keys, default_size
 
 # `position` and `index` name a part and a row in it, and are -1 for a document that this run did not read.
 CANDIDATES = pa.schema(
@@ -69,32 +68,14 @@ Pool = tuple[list[pa.Table], int]
 """Candidates, and the number of documents that they were drawn from."""
 
 
-class Shortlist(beam.CombineFn):
+class Shortlist(Trimming):
     """Merges pools. `trim` keeps the candidates that can still be chosen, so no worker holds every key."""
 
     def __init__(self, trim: Callable[[pa.Table], pa.Table]) -> None:
         self._trim = trim
 
-    def create_accumulator(self) -> Pool:
-        return [CANDIDATES.empty_table()], 0
-
-    def add_input(self, accumulator: Pool, element: Pool) -> Pool:
-        tables = [*accumulator[0], *element[0]]
-        merged = tables, accumulator[1] + element[1]
-        crowded = len(tables) > 256 or sum(map(len, tables[1:])) > len(tables[0]) + DEFAULT_MOST
-        return self.compact(merged) if crowded else merged
-
-    def merge_accumulators(self, accumulators: Iterable[Pool]) -> Pool:
-        merged = self.create_accumulator()
-        for accumulator in accumulators:
-            merged = self.add_input(merged, accumulator)
-        return merged
-
-    def compact(self, accumulator: Pool) -> Pool:
-        return [self._trim(pa.concat_tables(accumulator[0]).combine_chunks())], accumulator[1]
-
-    def extract_output(self, accumulator: Pool) -> Pool:
-        return self.compact(accumulator)
+    def trim(self, tables: list[pa.Table]) -> pa.Table:
+        return self._trim(pa.concat_tables(tables).combine_chunks())
 
 
 class ChooseHeldOut(beam.PTransform):
@@ -110,30 +91,52 @@ class ChooseHeldOut(beam.PTransform):
         for number, (split, sources) in enumerate(self._quotas):
             name = f"{split.name} {number}"
             earlier = beam.pvalue.AsSingleton(chosen) if number else HeldOut()
-            shortlist = beam.CombineGlobally(Shortlist(partial(trim, split=split))).without_defaults()
+            drawing, limits = (split, sources, self._seed, earlier), []
+            if not (split.names_files or split.first):
+                keys = parts | f"Keys {name}" >> beam.FlatMap(_keys, *drawing)
+                limits = beam.pvalue.AsList(keys | f"Limit {name}" >> self._combine(KeyLimit(split)))
             pool = (
                 parts
-                | f"Nominate {name}" >> beam.FlatMap(_nominate, split, sources, self._seed, earlier)
-                | f"Shortlist {name}" >> (shortlist.with_fanout(self._fanout) if self._fanout > 1 else shortlist)
+                | f"Nominate {name}" >> beam.FlatMap(_nominate, *drawing, limits)
+                | f"Shortlist {name}" >> self._combine(Shortlist(partial(trim, split=split)))
             )
             chosen = chosen | f"Choose {name}" >> beam.Map(choose, split, beam.pvalue.AsList(pool))
         return chosen
 
+    def _combine(self, function: beam.CombineFn) -> beam.PTransform:
+        combine = beam.CombineGlobally(function).without_defaults()
+        return combine.with_fanout(self._fanout) if self._fanout > 1 else combine
 
-def _nominate(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> Iterator[Pool]:
+
+def _drawn(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> tuple[Array, Array, int]:
+    """The rows that a quota may take, their keys if it chooses by key, and the documents that it draws from."""
     if part.origin.source not in sources or part.origin.split != (split.name if split.names_files else None):
-        return
+        return np.empty(0, np.int64), np.empty(0, np.uint64), 0
     table, fate = rows_of(part)
     hashes, taken = column(table, "hash"), earlier.hashes
     if split.names_files:
         taken = np.sort(column(earlier.table.filter(pc.not_equal(earlier.table["split"], split.name)), "hash"))
     free = (fate == Fate.TRAIN) & ~among(hashes, taken)
     if split.names_files or split.first:
-        nominated = candidates(part, np.flatnonzero(free), split.name)
-    else:
-        rows = np.flatnonzero(free & ~column(table, "blank"))
-        nominated = candidates(part, rows, split.name, seeded_keys(hashes[rows], Purpose.SPLIT, seed))
-    yield [trim(nominated, split) if len(nominated) > DEFAULT_MOST else nominated], int(free.sum())
+        return np.flatnonzero(free), np.zeros(free.sum(), np.uint64), int(free.sum())
+    rows = np.flatnonzero(free & ~column(table, "blank"))
+    return rows, seeded_keys(hashes[rows], Purpose.SPLIT, seed), int(free.sum())
+
+
+def _keys(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> Iterator[Keys]:
+    rows, keys, documents = _drawn(part, split, sources, seed, earlier)
+    if documents:
+        sizes = [column(rows_of(part)[0], "text_bytes")[rows].astype(np.uint64)] if split.bytes else []
+        yield [np.column_stack([keys, *sizes])], documents
+
+
+def _nominate(
+    part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut, limits: list[int]
+) -> Iterator[Pool]:
+    rows, keys, documents = _drawn(part, split, sources, seed, earlier)
+    if documents:
+        low = np.flatnonzero(keys <= np.uint64(min(limits, default=NO_LIMIT)))[: split.first]
+        yield [candidates(part, rows[low], split.name, keys[low])], documents
 
 
 def trim(table: pa.Table, split: Split) -> pa.Table:
@@ -154,7 +157,7 @@ def choose(earlier: HeldOut, split: Split, pools: list[Pool]) -> HeldOut:
     place = f'split "{split.name}"' + (f' of source "{split.source}"' if split.source else "")
     size = int(column(table, "text_bytes").sum())
     if not split.given:
-        table = table[: max(min(-(-documents // 100), DEFAULT_MOST, len(table) - 1), 0)]
+        table = table[: max(min(default_size(documents), len(table) - 1), 0)]
     elif split.names_files and not len(table):
         raise InputError(f"the files named for {place} hold no document.")
     elif len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):
