@@ -17,6 +17,8 @@ from apache_beam.utils.thread_pool_executor import shared_unbounded_instance
 _SLICES_PER_WORKER = 128
 # A bundle costs some milliseconds, so none should be much shorter than this.
 _BUNDLE_SECONDS = 0.1
+# Those milliseconds are the launcher's, so workers join one by one, and a short stage is over before most do.
+_JOIN_SECONDS = 0.015
 
 
 class DealingRunner(FnApiRunner):
@@ -32,12 +34,14 @@ class _Dealer(BundleManager):
         # Both are made on first use, and the copies of the stage below must share them.
         workers, _ = stage.worker_handlers, stage.process_bundle_descriptor
         waiting = deque((name, data) for name, buffer in inputs.items() for data in _slices(buffer, len(workers)))
-        lock, results = threading.Lock(), []
+        lock, dealt, results, joined = threading.Lock(), threading.Event(), [], set[int]()
 
         def take(least: int) -> list[tuple[str, bytes]]:
             """Shares shrink towards the end, so that all finish together."""
             with lock:
-                count = max(len(waiting) // (4 * len(workers)), min(least, -(-len(waiting) // len(workers))), 1)
+                count = max(len(waiting) // (4 * len(workers)), min(least, -(-len(waiting) // len(joined))), 1)
+                if count >= len(waiting):
+                    dealt.set()
                 return [waiting.popleft() for _ in range(min(count, len(waiting)))]
 
         def run(worker: Any, taken: list[tuple[str, bytes]]) -> None:
@@ -47,7 +51,9 @@ class _Dealer(BundleManager):
             manager = BundleManager(own, cache_token_generator=FnApiRunner.get_cache_token_generator(static=False))
             results.append(manager.process_bundle(share, *arguments, **options))
 
-        def serve(worker: Any) -> None:
+        def serve(turn: int, worker: Any) -> None:
+            dealt.wait(max(turn - 1, 0) * _JOIN_SECONDS)
+            joined.add(turn)
             least = 1
             while taken := take(least):
                 began = time.perf_counter()
@@ -57,7 +63,7 @@ class _Dealer(BundleManager):
         if not waiting:
             run(workers[0], [])
         # These threads do not keep the process alive when they wait on a worker that has died.
-        list(shared_unbounded_instance().map(serve, workers))
+        list(shared_unbounded_instance().map(serve, range(len(workers)), workers))
         # The results hold only metrics, which tokenmill does not use. A failure has been raised.
         return results[0]
 

@@ -4,6 +4,7 @@ import importlib
 import logging
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self, TypeVar
@@ -84,11 +85,14 @@ def watching(workspace: Workspace, total: int, watcher: Watcher | None) -> Itera
     stopped = threading.Event()
 
     def watch() -> None:
+        reported: Counter[str] = Counter()
         while not stopped.wait(0.25 if urls.is_local(workspace.root) and watcher else HEARTBEAT_SECONDS / 2):
             with suppress(StorageError):
                 workspace.beat()
                 done = workspace.progress()
-                if watcher:
+                # The commit clears the counts with the rest of the workspace.
+                if watcher and done >= reported:
+                    reported = done
                     watcher(min(done["input_bytes"] + done["reused_bytes"], total), total, done)
 
     workspace.beat()
