@@ -1,4 +1,4 @@
-"""The stages that turn texts into tokens, for a Beam pipeline of your own. docs/architecture.md has an example.
+"""The stages that turn texts into tokens, for a Beam pipeline of your own. docs/runners.md has an example.
 
 The stages after these work on a dataset's folder, and `tokenmill.pipelines.write_dataset` adds them all.
 """

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -66,35 +65,6 @@ def _by_name(group: tuple[Any, Iterable[tuple[str, Any]]], names: list[str]) -> 
     for name, value in group[1]:
         values[name].append(value)
     return group[0], values
-
-
-_Pile = tuple[list[Any], int]
-
-
-class Trimming(beam.CombineFn):
-    """Merges (list of tables or arrays, count). The lists are trimmed to one item as they grow, and at the end."""
-
-    def trim(self, items: list[Any]) -> Any:
-        raise NotImplementedError
-
-    def create_accumulator(self) -> _Pile:
-        return [], 0
-
-    def add_input(self, accumulator: _Pile, element: _Pile) -> _Pile:
-        items = [*accumulator[0], *element[0]]
-        merged = items, accumulator[1] + element[1]
-        # Trimming only once the rest outweighs what was kept makes the whole take linear time.
-        crowded = len(items) > 256 or sum(map(len, items[1:])) > sum(map(len, items[:1])) + 50_000
-        return self.compact(merged) if crowded else merged
-
-    def merge_accumulators(self, accumulators: Iterable[_Pile]) -> _Pile:
-        return reduce(self.add_input, accumulators, self.create_accumulator())
-
-    def compact(self, accumulator: _Pile) -> _Pile:
-        return [self.trim(accumulator[0])] if accumulator[0] else [], accumulator[1]
-
-    def extract_output(self, accumulator: _Pile) -> Any:
-        return self.compact(accumulator)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Hold out: choose the held-out documents by their texts alone, and keep every copy of them out of train."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -15,8 +15,9 @@ from tokenmill.schemas.part import Part
 from tokenmill.schemas.recipe import Recipe, Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, Fate, column, table_of
 from tokenmill.storage.parts import rows_of
-from tokenmill.transforms.grouping import PCollection, Trimming
-from tokenmill.transforms.key_limit import DEFAULT_MOST, NO_LIMIT, KeyLimit, Keys, default_size
+from tokenmill.transforms.grouping import PCollection
+from tokenmill.transforms.key_limit import DEFAULT_MOST, KeyLimit, Keys, default_size
+from tokenmill.transforms.shortlist import Shortlist
 
 # `position` and `index` name a part and a row in it, and are -1 for a document that this run did not read.
 CANDIDATES = pa.schema(
@@ -68,16 +69,6 @@ Pool = tuple[list[pa.Table], int]
 """Candidates, and the number of documents that they were drawn from."""
 
 
-class Shortlist(Trimming):
-    """Merges pools. `trim` keeps the candidates that can still be chosen, so no worker holds every key."""
-
-    def __init__(self, trim: Callable[[pa.Table], pa.Table]) -> None:
-        self._trim = trim
-
-    def trim(self, tables: list[pa.Table]) -> pa.Table:
-        return self._trim(pa.concat_tables(tables).combine_chunks())
-
-
 class ChooseHeldOut(beam.PTransform):
     """Parts → one HeldOut. Each quota chooses among what the quotas before it left."""
 
@@ -94,18 +85,14 @@ class ChooseHeldOut(beam.PTransform):
             drawing, limits = (split, sources, self._seed, earlier), []
             if not (split.names_files or split.first):
                 keys = parts | f"Keys {name}" >> beam.FlatMap(_keys, *drawing)
-                limits = beam.pvalue.AsList(keys | f"Limit {name}" >> self._combine(KeyLimit(split)))
+                limits = beam.pvalue.AsList(keys | f"Limit {name}" >> KeyLimit(split, self._fanout))
             pool = (
                 parts
                 | f"Nominate {name}" >> beam.FlatMap(_nominate, *drawing, limits)
-                | f"Shortlist {name}" >> self._combine(Shortlist(partial(trim, split=split)))
+                | f"Shortlist {name}" >> Shortlist(partial(trim, split=split), self._fanout)
             )
             chosen = chosen | f"Choose {name}" >> beam.Map(choose, split, beam.pvalue.AsList(pool))
         return chosen
-
-    def _combine(self, function: beam.CombineFn) -> beam.PTransform:
-        combine = beam.CombineGlobally(function).without_defaults()
-        return combine.with_fanout(self._fanout) if self._fanout > 1 else combine
 
 
 def _drawn(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> tuple[Array, Array, int]:
@@ -135,12 +122,13 @@ def _nominate(
 ) -> Iterator[Pool]:
     rows, keys, documents = _drawn(part, split, sources, seed, earlier)
     if documents:
-        low = np.flatnonzero(keys <= np.uint64(min(limits, default=NO_LIMIT)))[: split.first]
+        low = np.flatnonzero(keys <= np.uint64(min(limits, default=2**64 - 1)))[: split.first]
         yield [candidates(part, rows[low], split.name, keys[low])], documents
 
 
-def trim(table: pa.Table, split: Split) -> pa.Table:
+def trim(tables: list[pa.Table], split: Split) -> pa.Table:
     """The candidates that fill the quota, in its order. For the default quota, enough to tell its size later."""
+    table = pa.concat_tables(tables).combine_chunks()
     if split.names_files or split.first:
         return table.take(np.lexsort((column(table, "index"), column(table, "position")))[: split.first])
     by = [(name, "ascending") for name in ("key", "hash", "position", "index")]

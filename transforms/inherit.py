@@ -23,8 +23,9 @@ from tokenmill.storage.versions import check_listed, read_manifest
 from tokenmill.storage.workspace import Workspace
 from tokenmill.transforms.dropped import write_page
 from tokenmill.transforms.grouping import Deal, Join, PCollection
-from tokenmill.transforms.hold_out import CANDIDATES, HeldOut, Pool, Shortlist, candidates
+from tokenmill.transforms.hold_out import CANDIDATES, HeldOut, Pool, candidates
 from tokenmill.transforms.shards import Listed
+from tokenmill.transforms.shortlist import Shortlist
 
 Page = tuple[int, DroppedPage]
 
@@ -56,7 +57,7 @@ class KeepHeldOut(beam.PTransform):
         found = (
             parts
             | beam.FlatMap(_find_adrift, self._workspace)
-            | beam.CombineGlobally(Shortlist(partial(_first_copies, workspace=self._workspace))).without_defaults()
+            | Shortlist(partial(_first_copies, workspace=self._workspace))
         )
         anchor = beam.Map(_anchor, self._workspace, beam.pvalue.AsList(found), self._drop_carried)
         return parts.pipeline | beam.Impulse() | anchor
@@ -78,9 +79,9 @@ def _find_adrift(part: Part, workspace: Workspace) -> Iterator[Pool]:
         yield [candidates(part, rows, "")], len(rows)
 
 
-def _first_copies(table: pa.Table, workspace: Workspace) -> pa.Table:
+def _first_copies(tables: list[pa.Table], workspace: Workspace) -> pa.Table:
     """The first rows with each text: as many as documents with that text are adrift."""
-    table = table.sort_by([("hash", "ascending"), ("position", "ascending"), ("index", "ascending")])
+    table = pa.concat_tables(tables).sort_by([("hash", "ascending"), ("position", "ascending"), ("index", "ascending")])
     hashes, wanted = column(table, "hash"), _adrift(workspace)[2]
     earlier_copies = np.arange(len(hashes)) - np.searchsorted(hashes, hashes)
     return table.filter(earlier_copies < np.searchsorted(wanted, hashes, "right") - np.searchsorted(wanted, hashes))

@@ -3,12 +3,13 @@
 import importlib
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
-from tokenmill.pipelines import building
+from tokenmill.pipelines import building, refresh, refreshing
 from tokenmill.reader import Dataset
-from tokenmill.schemas import Quota
+from tokenmill.schemas import Quota, Split
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -49,12 +50,29 @@ def test_past_10_000_shards_a_loader_reads_one_page_of_the_list(suite, gcs, monk
     assert [url for url in reads if "/shards-" in url] == [f"{root}/{entry.shard_pages[1].file.path}"]
 
 
-def test_the_graph_of_a_huge_job_gives_the_files_of_a_small_ones(monkeypatch, tmp_path):
-    """More hash ranges, shuffle levels and a fan-out for the held-out choice, none of which a small job has."""
-    source = write(tmp_path / "in" / "a.jsonl", make_texts(200) + make_texts(20)).parent
-    settings = {"dedup": True, "shuffle_seed": 1, "validation": Quota(docs=9), "shard_tokens": 5000}
-    build_from(source, tmp_path / "small", **settings)
-    prepare = building.prepare
-    monkeypatch.setattr(building, "prepare", lambda *a, **k: replace(prepare(*a, **k), units=200_000, weight=10**14))
-    build_from(source, tmp_path / "huge", **settings)
-    assert digests(tmp_path / "huge") == digests(tmp_path / "small")
+@pytest.mark.parametrize(
+    ("dedup", "budget", "id_field"),
+    [
+        pytest.param(*shape, marks=[] if all(shape) else pytest.mark.slow)
+        for shape in product((True, False), (9000, None), ("id", None))
+    ],
+)
+def test_the_graph_of_a_huge_job_gives_the_files_of_a_small_ones(monkeypatch, tmp_path, dedup, budget, id_field):
+    """More hash ranges, shuffle levels and a fan-out for the held-out choice, none of which a small job has.
+
+    Whether Beam's engine can schedule a graph depends on its shape, so each optional stage is tried in and out.
+    """
+    rows = [{"text": text, "id": number} for number, text in enumerate(make_texts(200) + make_texts(20))]
+    settings = {"dedup": dedup, "shuffle_seed": 1, "validation": Quota(docs=9), "shard_tokens": 5000}
+    settings |= {"splits": (Split(name="test", bytes=300),), "source": {"token_budget": budget, "id_field": id_field}}
+
+    def files_of(out):
+        build_from(write(tmp_path / "in" / "a.jsonl", rows).parent, out, **settings)
+        write(tmp_path / "in" / "a.jsonl", rows[5:])
+        assert refresh(out, max_removed=100).status == "committed"
+        return digests(out)
+
+    small, prepare = files_of(tmp_path / "small"), building.prepare
+    for module in (building, refreshing):
+        monkeypatch.setattr(module, "prepare", lambda *a, **k: replace(prepare(*a, **k), units=200_000, weight=10**14))
+    assert files_of(tmp_path / "huge") == small
