@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.errors import UsageError, counted
 from tokenmill.schemas.recipe import Quota, Recipe, Source, parse_recipe
 from tokenmill.storage import files, urls
 
@@ -104,6 +104,8 @@ def report(outcome: "Outcome", seconds: float, as_json: bool) -> None:
         text.say(f"{outcome.root} is up to date at version {manifest.version}: nothing to do")
     elif outcome.status == "committed":
         speed = f"{text.size(outcome.input_bytes)} in {seconds:.1f} s, {outcome.input_bytes / 1e6 / seconds:,.1f} MB/s"
+        if any(source["limit_docs"] for source in manifest.recipe["sources"]):
+            speed = f"{seconds:.1f} s"  # Only some of the files' bytes were read.
         text.say(f"committed version {manifest.version} of {outcome.root} ({speed})")
         text.say(*text.summary(manifest), *text.warnings(manifest))
 
@@ -117,7 +119,7 @@ def _dry_run(recipe: Recipe, as_json: bool) -> None:
         text.print_json(found)
         return
     for source in found.sources:
-        count = f"{len(source.files):,} file{'s' * (len(source.files) != 1)}"
+        count = counted(len(source.files), "file")
         text.say(f"{source.name}: {count}, {text.size(sum(file.size for file in source.files))}")
         for file in source.files[:10]:
             facts = (file.format, file.compression, text.size(file.size), file.split and f"for {file.split}")

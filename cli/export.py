@@ -6,7 +6,7 @@ import sys
 from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import UsageError, printable
+from tokenmill.schemas.errors import UsageError, counted, printable
 from tokenmill.schemas.recipe import Export
 
 
@@ -36,14 +36,14 @@ def command(arguments: argparse.Namespace) -> None:
         text.print_json(done)
         return
     text.say(
-        f"exported version {done.version} to {done.out}: wrote {done.written_shards:,} shards, "
-        f"{done.skipped_shards:,} were there" + f", pruned {done.pruned_files:,} files" * arguments.prune,
+        f"exported version {done.version} to {done.out}: wrote {counted(done.written_shards, 'shard')}, "
+        f"kept {done.skipped_shards:,}" + f", pruned {counted(done.pruned_files, 'file')}" * arguments.prune,
         *(f"{split} is listed in {path}" for split, path in done.lists.items()),
         f"the model needs a vocabulary of at least {done.vocab_size:,}",
         *done.usage,
     )
     if audit := done.audit:
         text.say(
-            f"audit of {audit.source_docs:,} validation documents: {audit.source_bytes:,} bytes in the sources, "
-            f"{audit.meta_bytes:,} by the table, {audit.decoded_bytes:,} decoded; {audit.bad_docs:,} bad"
+            f"audit of {counted(audit.source_docs, 'validation document')}: {audit.source_bytes:,} bytes in the "
+            f"sources, {audit.meta_bytes:,} by the table, {audit.decoded_bytes:,} decoded; {audit.bad_docs:,} bad"
         )

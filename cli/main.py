@@ -56,6 +56,12 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> in
         if getattr(arguments, "json", False):
             text.print_json({"status": "failed", "error": str(error)})
         return 2 if isinstance(error, UsageError) else 1
+    except ModuleNotFoundError as error:
+        print(
+            f"error: this command needs the package {error.name}. Install tokenmill with its dependencies.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("\nerror: interrupted. The same command resumes from the finished parts.", file=sys.stderr)
         return 130

@@ -7,7 +7,7 @@ from tokenmill.cli import flags, text
 from tokenmill.cli.build import report
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import listed
+from tokenmill.schemas.errors import counted, listed
 from tokenmill.schemas.recipe import Recipe
 
 
@@ -51,7 +51,7 @@ def command(arguments: argparse.Namespace) -> None:
         for how in ("added", "changed", "removed"):
             if names := getattr(outcome, how):
                 text.say(f"{how} {len(names):,}: {listed(names, 20)}")
-        cost = f"{outcome.rewritten_shards:,} train shards ({text.size(outcome.rewritten_bytes)})"
+        cost = f"{counted(outcome.rewritten_shards, 'train shard')} ({text.size(outcome.rewritten_bytes)})"
         if outcome.status == "committed":
             text.say(f"rewrote or removed {cost}")
         else:
@@ -68,7 +68,7 @@ def collect(arguments: argparse.Namespace) -> None:
         return
     text.say(*found.removed_files if arguments.dry_run else ())
     text.say(
-        f"{'would remove' if arguments.dry_run else 'removed'} {len(found.removed_versions):,} versions and "
-        f"{len(found.removed_files):,} files ({text.size(found.removed_bytes)}); "
-        f"kept version {listed(map(str, found.kept_versions))}"
+        f"{'would remove' if arguments.dry_run else 'removed'} {counted(len(found.removed_versions), 'version')} and "
+        f"{counted(len(found.removed_files), 'file')} ({text.size(found.removed_bytes)}); "
+        f"kept version{'s' * (len(found.kept_versions) > 1)} {listed(map(str, found.kept_versions))}"
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tokenmill.cli import flags, text
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.errors import UsageError, counted
 from tokenmill.schemas.recipe import TRAIN
 
 if TYPE_CHECKING:
@@ -69,11 +69,11 @@ def _describe(split: str, excerpt: "Excerpt", marked: int | None) -> list[str]:
         for at, piece in enumerate(pieces, first)
     ]
     table = text.table(("", "position", "id", "bytes", "scored"), rows)
-    spellings = ["token", *(f'"{piece.spelling}"' for piece in pieces)]
+    spellings = ["token", *('"' + piece.spelling.replace('"', '\\"') + '"' for piece in pieces)]
     before, after = first - excerpt.start, excerpt.start + excerpt.tokens - first - len(pieces)
     inline = _EDGE.join(piece.text.replace(_EDGE, "\\u2502") for piece in pieces)
     return [
-        f"{split} document {excerpt.document:,}: {excerpt.tokens:,} tokens from position {excerpt.start:,}, "
+        f"{split} document {excerpt.document:,}: {counted(excerpt.tokens, 'token')} from position {excerpt.start:,}, "
         f"{excerpt.text_bytes:,} bytes, " + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
         f"from {excerpt.origin}; stored in {excerpt.shard}",
         "",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from tokenmill.schemas.errors import printable
+from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.manifest import Manifest
 
 
@@ -47,13 +47,13 @@ def summary(manifest: Manifest) -> list[str]:
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.dropped.items())
     lines = [
         *table(("split", "documents", "tokens", "text bytes", "lossy", "shards"), rows),
-        f"read {counts.read:,} rows"
+        f"read {counted(counts.read, 'row')}"
         + (f", carried {counts.carried:,}" if counts.carried else "")
         + f": kept {counts.kept:,}, "
         f"dropped {sum(counts.dropped.values()):,}" + (f" ({reasons})" if reasons else ""),
     ]
     if counts.nul_stripped:
-        lines.append(f"NUL was removed from {counts.nul_stripped:,} documents")
+        lines.append(f"NUL was removed from {counted(counts.nul_stripped, 'document')}")
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]
 
 

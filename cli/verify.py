@@ -6,7 +6,7 @@ import sys
 from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import printable
+from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.verdict import Audit
 
 
@@ -37,6 +37,6 @@ def command(arguments: argparse.Namespace) -> int:
         text.say(*text.table(("", *splits), ([f"{c:.6f}" if type(c) is float else c for c in row] for row in rows)))
     for problem in verdict.problems:
         print(f"error: {printable(problem)}", file=sys.stderr)
-    checked = f"{verdict.shards:,} shards, {verdict.documents:,} documents, {verdict.tokens:,} tokens"
+    checked = ", ".join(counted(getattr(verdict, f"{noun}s"), noun) for noun in ("shard", "document", "token"))
     text.say(f"version {verdict.version} " + (f"is sound: {checked}" if verdict.ok else "FAILED verification"))
     return int(not verdict.ok)

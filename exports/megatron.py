@@ -12,6 +12,7 @@ from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.storage.files import Draft
 
 _TYPE_CODES = {"<u2": 8, "<i4": 4}
+_READ_COMMANDS = {"gs": "gcloud storage cat {}", "s3": "aws s3 cp {} -"}
 
 
 class Megatron(Layout):
@@ -39,5 +40,10 @@ class Megatron(Layout):
 
     def usage(self, splits: Splits) -> list[str]:
         flags = {TRAIN: "--train-data-path", VALIDATION: "--valid-data-path"}
-        given = [f"{flag} $(cat {shlex.quote(self.list_path(name))})" for name, flag in flags.items() if name in splits]
+        cat = _READ_COMMANDS.get(self.out.partition("://")[0], "cat {}")
+        given = [
+            f"{flag} $({cat.format(shlex.quote(self.list_path(name)))})"
+            for name, flag in flags.items()
+            if name in splits
+        ]
         return [f"Megatron: {' '.join(given)}", f"its tokenizer's end-of-document id must be {self.eos_id}"]

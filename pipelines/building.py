@@ -119,6 +119,8 @@ def _already_built(recipe: Recipe, listing: Listing) -> Outcome:
     entry, _ = pin(find_tokenizer(recipe.tokenizer), recipe)
     stored = recipes.stored_recipe(root, manifest).deciding()
     if found := list(differences(identity(stored, manifest.tokenizer), identity(recipe.deciding(), entry))):
+        if entry.sha256 != manifest.tokenizer.sha256 and stored["tokenizer"] != recipe.tokenizer:
+            found = list(differences(stored, recipe.deciding()))  # Two names say more than two digests.
         raise DatasetError(
             f"{root} holds a dataset with other settings: {listed(found, 5, width=500)}. Choose another --out; "
             "or, to add sources, run `tokenmill refresh --recipe`."

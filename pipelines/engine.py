@@ -57,6 +57,8 @@ class Engine:
     def _import_beam(self) -> None:
         if self.runner.name == "local" and self.runner.owns_process:
             overheads.import_beam()
+        else:
+            overheads.import_beam_quietly()
 
     def run(self, construct: Construct) -> str | None:
         """Run the job, and return its id if the runner gives one."""

@@ -10,7 +10,7 @@ import msgspec
 from tokenmill.pipelines.engine import Engine, Watcher, watching
 from tokenmill.pipelines.job import new_workspace
 from tokenmill.pipelines.runners import Runner
-from tokenmill.schemas.errors import JobError, TokenmillError, UsageError
+from tokenmill.schemas.errors import JobError, TokenmillError, UsageError, counted
 from tokenmill.schemas.recipe import VALIDATION, Export, Recipe, plain
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.storage import files, urls
@@ -80,7 +80,7 @@ def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
             done = _export(recipe.out, settings, runner, None, False, None, audit_again=False)
         except TokenmillError as error:
             raise type(error)(f"{recipe.out} is committed, but {about} failed: {error}") from error
-        notes.append(f"{about} is at version {done.version}: wrote {done.written_shards:,} shards")
+        notes.append(f"{about} is at version {done.version}: wrote {counted(done.written_shards, 'shard')}")
         if done.written_shards:
             notes += [f"{about} needs a vocabulary of {done.vocab_size:,}", *done.usage]
         notes += [f"{about}: {warning}" for warning in done.warnings]

@@ -1,5 +1,6 @@
 """The local runner: Beam's Python engine, which needs no Java and downloads nothing, over a WorkerPool."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,7 +11,7 @@ from unittest.mock import patch
 import apache_beam as beam
 import grpc
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import worker_handlers
+from apache_beam.runners.portability.fn_api_runner import fn_runner, worker_handlers
 from apache_beam.transforms import environments
 
 from tokenmill.pipelines.dealing import DealingRunner
@@ -49,6 +50,8 @@ class _PoolWorker(worker_handlers.GrpcWorkerHandler):
 
 
 worker_handlers.WorkerHandler.register_environment(_URN, bytes)(_PoolWorker)
+# Beam does not know that this environment has processes, and warns that the workers will not run side by side.
+logging.getLogger(fn_runner.__name__).addFilter(lambda record: not (_pools and "direct_num_workers" in str(record.msg)))
 
 
 def _loopback_server(*arguments: Any, **options: Any) -> Any:

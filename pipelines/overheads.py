@@ -17,20 +17,20 @@ _CONNECTORS = (
 
 @contextmanager
 def _hidden(*names: str) -> Iterator[None]:
-    """Make packages look absent for now. Whatever needs one later can still import it."""
+    """Make packages look absent for now, with no warning about any that is. Whatever needs one later can import it."""
 
     class Finder:
         def find_spec(self, name: str, *_: object) -> None:
             if name in names:
                 raise ModuleNotFoundError(name, name=name)
 
-    finder = Finder()
+    finder, disabled = Finder(), logging.root.manager.disable
     sys.meta_path.insert(0, finder)
-    logging.disable(logging.WARNING)
+    logging.disable(max(disabled, logging.WARNING))
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
         sys.meta_path.remove(finder)
 
 
@@ -40,6 +40,12 @@ def import_arrow() -> None:
         import pyarrow
 
         pyarrow.array([])
+
+
+def import_beam_quietly() -> None:
+    """For a process that is the user's. Beam would warn of connectors that no job here uses."""
+    with _hidden():
+        import apache_beam  # noqa: F401
 
 
 def import_beam() -> None:

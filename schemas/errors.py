@@ -16,6 +16,10 @@ def listed(names: Iterable[str], most: int = 12, width: int = 160) -> str:
     return ", ".join(name[:width] for name in shown[:most]) + more
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(wrong, list(known), n=1)
     return f' Did you mean "{close[0]}"?' if close else ""

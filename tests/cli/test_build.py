@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from importlib import metadata
 
 import pytest
@@ -13,7 +14,7 @@ from tokenmill.pipelines.estimating import estimate
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 
-from support import build_from, build_texts, joined, jsonl, make_texts, recipe_for, texts_of, write
+from support import build_from, build_texts, hub, joined, jsonl, make_texts, recipe_for, texts_of, write
 
 
 def parsed(*words):
@@ -183,6 +184,23 @@ def test_an_estimate_from_a_sample_is_near_the_truth(tmp_path, monkeypatch, name
 def test_the_local_runner_refuses_an_option_that_beam_does_not_know(run, tmp_path):
     status, _, stderr = run(write(tmp_path / "a.jsonl", ["a"]), "--", "--direct_num_worker_s=2")
     assert (status, "has no option --direct_num_worker_s" in stderr) == (2, True)
+
+
+def test_another_tokenizer_is_refused_by_its_name(run, tmp_path):
+    corpus = write(tmp_path / "a.jsonl", ["a"])
+    assert "read 1 row: kept 1" in run(corpus)[1]
+    assert (
+        f'settings: tokenizer was "bytes", and is now "{hub("gpt2")}". ' in run(corpus, "--tokenizer", hub("gpt2"))[2]
+    )
+
+
+def test_a_missing_dependency_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenmill.pipelines", None)
+    assert run("a") == (
+        1,
+        "",
+        "error: this command needs the package tokenmill.pipelines. Install tokenmill with its dependencies.\n",
+    )
 
 
 def test_version_names_the_release_and_its_format(cli):

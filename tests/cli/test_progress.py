@@ -33,6 +33,6 @@ def test_a_build_ends_with_a_summary_that_info_repeats(tmp_path, cli):
     assert (status, stderr) == (0, "")
     assert built.splitlines()[-2:] == [
         "read 8 rows: kept 6, dropped 2 (1 missing, 1 empty)",
-        "NUL was removed from 1 documents",
+        "NUL was removed from 1 document",
     ]
     assert cli("info", tmp_path / "out")[1].endswith(built.partition("\n")[2])

@@ -126,3 +126,8 @@ def test_a_pipeline_of_ones_own(session, program):
     session.python(program)
     assert all_texts("tokens") == reviews
     assert_sound("tokens")
+
+
+@runs("runners.md", program="pin_tokenizer")
+def test_tokens_without_a_dataset(session, program):
+    assert session.python(program) == "first [50256 15496   995] [0 5 6]\n"

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -98,3 +99,14 @@ def test_a_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process_behind(stuc
     os.killpg(process.pid, signal.SIGINT)
     assert messages(process) == ["error: interrupted. The same command resumes from the finished parts."]
     assert process.returncode == 130
+
+
+def test_a_build_from_python_prints_nothing(tmp_path):
+    write(tmp_path / "a.jsonl", ["text"])
+    program = """
+from tokenmill.pipelines import Runner, build
+from tokenmill.schemas import Recipe, Source
+build(Recipe(sources=(Source(name="a", paths=("a.jsonl",)),), tokenizer="bytes", out="out"), Runner(workers=2))
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
