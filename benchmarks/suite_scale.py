@@ -10,6 +10,7 @@ from harness import Bench, files_in, print_table
 from tokenmill.reader import Dataset
 
 COPIES = 10
+MANY = 64
 
 
 class Watch(threading.Thread):
@@ -18,15 +19,19 @@ class Watch(threading.Thread):
     def __init__(self, bench: Bench) -> None:
         super().__init__(daemon=True)
         self.folder, self.done = bench.scratch, threading.Event()
-        self.disk, self.cpu = 0, dict[int, float]()
+        self.disk, self.cpu, self.alone = 0, dict[int, float](), 0.0
 
     def run(self) -> None:
         before = shutil.disk_usage(self.folder).used
         while not self.done.wait(0.1):
             self.disk = max(self.disk, shutil.disk_usage(self.folder).used - before)
+            earlier = dict(self.cpu)
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     self.cpu[process.pid] = sum(process.cpu_times()[:2])
+            # The launcher and the workers' parent come first.
+            *others, busiest = sorted([0.0, *(now - earlier.get(pid, 0) for pid, now in list(self.cpu.items())[2:])])
+            self.alone += max(busiest - sum(others), 0) if sum(others) < busiest / 4 else 0
 
 
 def run(bench: Bench) -> None:
@@ -37,29 +42,30 @@ def run(bench: Bench) -> None:
             distinct = path.read_bytes().replace(b'"text": "', b'"text": "%d ' % copy)
             (folder / f"{number:04d}.jsonl").write_bytes(distinct)
     rows, first = [], 0.0
-    for inputs in (copies[:1], copies):
+    for inputs, options in ((copies[:1], ()), (copies, ()), (copies[:1], ("--workers", MANY))):
         shutil.rmtree(bench.out, ignore_errors=True)
         watch = Watch(bench)
         watch.start()
-        (result,) = bench.race({"": bench.build(inputs, "--dedup", "--shuffle-seed", 0)}).values()
+        (result,) = bench.race({"": bench.build(inputs, "--dedup", "--shuffle-seed", 0, *options)}, 1).values()
         watch.done.set()
         watch.join()
         first = first or result.wall
-        # Each run is a launcher, the workers' parent, and the workers. The first two work alone.
         seconds = list(watch.cpu.values())
-        per_run = len(seconds) // bench.repeats
-        serial = sum(each for index, each in enumerate(seconds) if index % per_run < 2)
+        serial = sum(seconds[:2]) + watch.alone
         rows.append(
             (
                 f"{result.input_bytes / 1e6:,.0f}",
+                len(seconds) - 2,
                 f"{Dataset.open(bench.out).manifest.counts.kept:,}",
                 f"{result.wall:.1f}",
                 f"{result.wall / first:.2f}",
                 f"{result.peak_bytes / 1e6:,.0f}",
                 f"{sum(file.stat().st_size for file in files_in([bench.out])) / 1e9:.1f}",
                 f"{watch.disk / 1e9:.1f}",
-                f"{serial / bench.repeats:.1f} ({serial / sum(seconds):.1%})",
+                f"{seconds[0]:.1f}",
+                f"{serial:.1f} ({serial / sum(seconds):.1%})",
             )
         )
-    header = ("Input MB", "Documents", "Seconds", "Time ratio", "Peak MB", "Dataset GB", "Peak disk GB", "Serial CPU s")
+    header = ("Input MB", "Workers", "Documents", "Seconds", "Time ratio", "Peak MB", "Dataset GB", "Peak disk GB")
+    header += ("Launcher CPU s", "Serial CPU s")
     print_table("Ten times the size", header, rows)
