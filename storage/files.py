@@ -300,6 +300,17 @@ def write(url: str, data: bytes, scratch: str | None = None) -> None:
         draft.write(data)
 
 
+def overwrite(path: str, data: bytes) -> None:
+    """Write over a local file's start, in place. Replacing or deleting it would wait behind all else on the disk."""
+
+    def write_at_start() -> None:
+        os.makedirs(parent(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(data)
+
+    attempt("write", path, write_at_start)
+
+
 def create(url: str, data: bytes, scratch: str | None = None) -> bool:
     """Write a file unless it exists. True if it now holds these bytes, whoever wrote them."""
     try:

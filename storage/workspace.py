@@ -19,6 +19,7 @@ from tokenmill.storage.versions import describe
 
 HEARTBEAT_SECONDS = 20
 FRESH_SECONDS = 900
+_HEARTBEAT_BYTES = 256
 
 
 class Heartbeat(msgspec.Struct):
@@ -73,10 +74,11 @@ class Workspace(NamedTuple):
             now = time.time()
             if now - pulse.written >= (0.2 if is_local(url) else HEARTBEAT_SECONDS):
                 pulse.written = now
-                # ext4 flushes a file that is renamed over another, which would stall behind the parts' own writes.
+                data = msgspec.json.encode(Heartbeat(now, pulse.done))
                 if is_local(url):
-                    files.remove([url])
-                files.write(url, msgspec.json.encode(Heartbeat(now, pulse.done)), self.scratch)
+                    files.overwrite(url, data.ljust(_HEARTBEAT_BYTES))
+                else:
+                    files.write(url, data)
 
     def progress(self) -> Counter[str]:
         """The work that this run's processes have reported. Retries count twice: it serves display only."""
