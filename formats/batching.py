@@ -164,5 +164,6 @@ def _origin(unit: Unit, sequence: int, input_bytes: int = 0, tallies: list[Piece
         split=first.file.split,
         files=[piece.number for piece in unit.pieces],
         input_bytes=input_bytes,
+        revived=unit.only_rows is not None,
         tallies=tallies,
     )

@@ -61,11 +61,14 @@ def write_dataset(
         raise UsageError("a PCollection has no files and no order, so the recipe must name no sources, files or first.")
     if recipe.exports:
         raise UsageError("write_dataset writes no exports. Run `tokenmill export` once the pipeline has finished.")
+    options = texts.pipeline.options.get_all_options(drop_default=True)
+    if options.get("runtime_type_check") or options.get("performance_runtime_type_check"):
+        raise UsageError("Beam's type checks at run time cannot check arrays. Switch them off for write_dataset.")
     if groups < 1:
         raise UsageError(f"groups must be at least 1, not {groups}.")
     recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
     runner = runners.short_name(type(texts.pipeline.runner).__name__)
-    if not shared_paths and runners.is_remote(runner, texts.pipeline.options.get_all_options(drop_default=True).get):
+    if not shared_paths and runners.is_remote(runner, options.get):
         runners.refuse_local(runner, [recipe.out], "shared_paths=True")
     if versions(recipe.out):
         raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")

@@ -143,11 +143,13 @@ def _unplaced(settings: Any) -> Any:
 
 def _check_names(stored: Recipe, recipe: Recipe) -> None:
     """Ids count within a source, so under a new name edits of its held-out documents would train."""
-    names = {source.name for source in recipe.sources}
-    for old in (source for source in stored.sources if source.id_field and source.name not in names):
-        for new in recipe.sources:
-            if {*old.paths, old.dataset} & {*new.paths, new.dataset} - {None} and old.config == new.config:
-                raise UsageError(f'source "{new.name}" must keep its name "{old.name}", to which held-out ids belong.')
+    old, new = ({source.name for source in each.sources if source.id_field} for each in (stored, recipe))
+    gone, added = sorted(old - {s.name for s in recipe.sources}), sorted(new - {s.name for s in stored.sources})
+    if gone and added and stored.held_out():
+        raise UsageError(
+            f'if source "{added[0]}" is "{gone[0]}", it must keep that name, to which its held-out ids belong. '
+            "If it is another corpus, add it in one refresh and remove the old one in the next."
+        )
 
 
 def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokenizer: str | None) -> None:

@@ -89,6 +89,8 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     files: list[int] = []
     """The file number of each of the unit's pieces. Texts from a user's own PCollection have none."""
     input_bytes: int = 0
+    revived: bool = False
+    """Whether these are duplicates that a refresh reads again, in place of copies that leave."""
     tallies: list[PieceTally] | None = None
     """Set on a unit's last batch."""
 

@@ -54,8 +54,10 @@ def read_documents_table(root: str, shard: Shard) -> pa.Table:
     """A shard's table, whose rows must cover its arrays end to end."""
     url = join(root, shard.files.documents.path)
     table = read_listed_table(root, shard.files.documents, DOCUMENTS)
+    if empty := [name for name in DOCUMENTS.names if table[name].null_count and name not in ("file", "row", "id")]:
+        raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
     sizes = column(table, "tokens")
-    offsets = ragged.offsets_of(sizes) if not table["tokens"].null_count else np.array([-1])
+    offsets = ragged.offsets_of(sizes)
     if not (
         (len(table), offsets[-1]) == (shard.documents, shard.tokens)
         and ((sizes > 0) & (sizes <= shard.tokens)).all()

@@ -170,7 +170,8 @@ class MarkHeldOut(beam.PTransform):
 def mark(part: Part, held_out: HeldOut) -> Part:
     table, fate = rows_of(part)
     copies = among(column(table, "hash"), held_out.hashes)
-    if part.origin.source in held_out.ids_by_source:
+    # A revived row was judged when it was first read. Dropping it now would lose a text that has other copies.
+    if part.origin.source in held_out.ids_by_source and not part.origin.revived:
         copies |= pc.is_in(table["id"], held_out.ids_by_source[part.origin.source]).to_numpy()
     if part.origin.split:  # No row of a file named for a held-out split ever trains.
         copies[:] = True

@@ -31,7 +31,7 @@ class Unbatch(beam.PTransform):
         return batches | beam.FlatMap(_documents)
 
 
-def _documents(batch: CountedBatch) -> Iterator[object]:
+def _documents(batch: CountedBatch) -> Iterator[TokenizedText]:
     rows, offsets, mask = batch.text, batch.offsets, batch.text_mask
     if mask is None:
         mask = boundary_mask(offsets, batch.boundaries == 2) if batch.boundaries else np.ones(offsets[-1], bool)

@@ -36,9 +36,10 @@ def test_edits_of_a_held_out_text_stay_out_of_train_in_a_source_that_it_moved_to
     rows, out = [{"text": "held", "id": 1}, {"text": "train", "id": 2}], tmp_path / "out"
     old, moved = sources_in(tmp_path, old=(rows, {"id_field": "id"}), moved=(rows, {"id_field": "id"}))
     build_from("-", out, sources=(old,), validation=Quota(first=1))
-    with pytest.raises(UsageError, match='must keep its name "old"'):
-        refresh(out, settings={"sources": [Source(name="renamed", paths=old.paths, id_field="id")]})
-    refresh(out, settings={"sources": [moved]})
+    with pytest.raises(UsageError, match='if source "moved" is "old", it must keep that name'):
+        refresh(out, settings={"sources": [moved]})
+    refresh(out, settings={"sources": [old, moved]})
+    refresh(out, settings={"sources": [moved]}, max_removed=100)
     write(tmp_path / "moved/a.jsonl", [row | {"text": f"{row['text']}, edited"} for row in rows])
     refresh(out)
     assert texts_of(Dataset.open(out)) == ["train, edited"]

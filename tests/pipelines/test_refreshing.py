@@ -179,3 +179,12 @@ def test_new_documents_are_shuffled_among_themselves_and_a_budget_never_evicts(t
     refresh(str(tmp_path / "out"))
     expected = model.shuffled(first, 2) + model.shuffled(model.within_budget(second, 1500), 2)
     assert texts_of(Dataset.open(tmp_path / "out")) == expected
+
+
+def test_a_duplicate_takes_a_lost_copys_place_even_if_its_id_has_since_been_barred(tmp_path):
+    for name, text in (("0", "held"), ("a", "kept"), ("b", "kept"), ("c", "kept")):
+        write(tmp_path / "in" / f"{name}.jsonl", [{"text": text, "id": name}])
+    build_from(tmp_path / "in", tmp_path / "out", source={"id_field": "id"}, validation=Quota(first=1), dedup=True)
+    write(tmp_path / "in" / "a.jsonl", [{"text": "held", "id": "b"}])
+    refresh(tmp_path / "out", max_removed=100)
+    assert texts_of(Dataset.open(tmp_path / "out")) == ["kept"]

@@ -99,6 +99,15 @@ def test_wrong_arrays_are_found_though_their_checksums_are_right(out):
         assert any(problem.startswith(f"{path}: document 0") and fault in problem for problem in problems), fault
 
 
+def test_a_null_in_a_table_is_named(out):
+    manifest = manifest_in(out)
+    path = out / manifest["splits"]["train"]["shards"][0]["files"]["documents"]["path"]
+    table = pq.read_table(path)
+    pq.write_table(table.set_column(table.column_names.index("exact"), "exact", pa.nulls(len(table), pa.bool_())), path)
+    forge(out, manifest)
+    assert verify(out).problems == [f"{path} is damaged: it has nulls in exact."]
+
+
 def test_a_held_out_text_in_train_is_found(out):
     manifest = manifest_in(out)
     train, held = (

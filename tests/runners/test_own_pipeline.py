@@ -10,7 +10,15 @@ from apache_beam.testing.util import assert_that, equal_to
 from tokenmill.pipelines import pin_tokenizer, refresh, verify, write_dataset
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Quota, Recipe, Source, UsageError
-from tokenmill.transforms import AttachByteLengths, BatchTexts, CleanText, InsertBoundaries, Tokenize, Unbatch
+from tokenmill.transforms import (
+    AttachByteLengths,
+    BatchTexts,
+    CleanText,
+    InsertBoundaries,
+    Tokenize,
+    TokenizedText,
+    Unbatch,
+)
 
 from support import ROOT, build_texts, digests, hub, make_texts, texts_of, write
 
@@ -69,6 +77,7 @@ def test_a_collection_without_texts_commits_nothing(tmp_path, elements, message)
     [
         ([], {"sources": (Source(name="a", paths=("a",)),)}, "must name no sources"),
         ([], {"validation": Quota(first=3)}, "no order"),
+        (["--runtime_type_check"], {}, "cannot check arrays"),
         (["--runner=SparkRunner", "--spark_master_url=yarn"], {}, "shared_paths=True"),
     ],
 )
@@ -79,7 +88,7 @@ def test_what_cannot_work_is_refused_while_the_graph_is_made(tmp_path, options, 
     assert not (tmp_path / "out").exists()
 
 
-def described(document):
+def described(document: TokenizedText):
     arrays = document.tokens, document.byte_lengths, document.text_mask
     return document.id, document.exact, *(array.tolist() for array in arrays)
 
@@ -104,7 +113,6 @@ def test_the_public_transforms_give_the_documents_that_a_build_does(tmp_path, na
         | AttachByteLengths(tokenizer, span)
         | InsertBoundaries(tokenizer, eos=eos)
         | Unbatch()
-        | beam.Reshuffle()
     )
     assert_that(documents | beam.Map(described), equal_to(list(map(described, built["train"]))))
     counters = own.run().metrics().query(beam.metrics.MetricsFilter().with_namespace("tokenmill"))["counters"]
@@ -116,7 +124,7 @@ def test_bare_texts_need_no_boundaries(tmp_path):
     tokenizer = pin_tokenizer("bytes", tmp_path)
     with pipeline() as own:
         batches = own | beam.Create(["é!"]) | BatchTexts() | CleanText() | Tokenize(tokenizer)
-        documents = batches | AttachByteLengths(tokenizer) | Unbatch() | beam.Map(described)
+        documents = batches | AttachByteLengths(tokenizer) | Unbatch() | beam.Reshuffle() | beam.Map(described)
         assert_that(documents, equal_to([(None, True, [195, 169, 33], [2, 0, 1], [True] * 3)]))
 
 
