@@ -6,7 +6,6 @@ It is packed from the imported files, so it does not matter whether they came fr
 import base64
 import hashlib
 import os
-import pkgutil
 import zipfile
 from collections.abc import Iterator
 from importlib import metadata, resources
@@ -16,8 +15,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-import tokenmill
-
+# An editable install cannot list its packages. A test compares these with the checkout's.
+_FOLDERS = ("cli", "exports", "formats", "pipelines", "reader", "schemas", "storage", "tokenization", "transforms")
 # Beam's worker images have what the `dataflow` extra adds.
 _EXTRAS = ("", "s3", "sentencepiece", "tiktoken", "tokenmonster")
 _WORKER = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
@@ -41,7 +40,7 @@ def pinned_requirements() -> list[str]:
 
 
 def source_files() -> Iterator[tuple[str, bytes]]:
-    for folder in sorted(module.name for module in pkgutil.iter_modules(tokenmill.__path__)):
+    for folder in _FOLDERS:
         root = Path(str(resources.files(f"tokenmill.{folder}")))
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
