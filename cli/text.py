@@ -61,12 +61,12 @@ def warnings(manifest: Manifest) -> list[str]:
     found = []
     if manifest.counts.lossy:
         found.append(
-            f"warning: {manifest.counts.lossy:,} documents are lossy: their tokens do not spell their text. "
-            "Their bytes are still counted in full. `tokenmill check-tokenizer` shows what is lost."
+            f"warning: {counted(manifest.counts.lossy, 'lossy document')}, whose tokens do not spell the text. "
+            "The bytes are still counted in full. `tokenmill check-tokenizer` shows what is lost."
         )
     if straddling := sum(split.straddling_tokens for split in manifest.splits.values()):
         found.append(
-            f"warning: {straddling:,} tokens straddle the edge of an unscored span, so the scored bytes depend on "
-            "the tokenizer."
+            f"warning: the edges of unscored spans fall inside {counted(straddling, 'token')}, so the scored bytes "
+            "depend on the tokenizer."
         )
     return found

@@ -19,7 +19,7 @@ from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.engine import Engine, Watcher, watching
 from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
 from tokenmill.pipelines.runners import Runner
-from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
 from tokenmill.schemas.plan import Intent
 from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, column
@@ -70,7 +70,7 @@ def verify(
     if verdict.shards != sum(map(len, shards.values())):
         verdict.add(Verdict(problems=[f"the runner checked {verdict.shards:,} shards, which is not each one once."]))
     if strict and manifest.counts.lossy:
-        verdict.add(Verdict(problems=[f"{manifest.counts.lossy:,} documents are lossy, and --strict allows none."]))
+        verdict.add(Verdict(problems=[f"{counted(manifest.counts.lossy, 'lossy document')}; --strict allows none."]))
     return verdict
 
 

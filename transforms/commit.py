@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.formats.batching import bad_row_error
-from tokenmill.schemas.errors import InputError, JobError, MissingFileError
+from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
 from tokenmill.schemas.manifest import (
     SHARD_PAGES,
     SHARDS_PER_PAGE,
@@ -156,7 +156,7 @@ def _check_usable(
     if not counts.kept or (intent.needs_train and TRAIN not in splits):
         fates = counts.dropped | {name: split.documents for name, split in splits.items()}
         detail = ", ".join(f"{count:,} {fate}" for fate, count in fates.items()) or "the files are empty"
-        raise InputError(f"no document is left for train, of {counts.read:,} rows read ({detail}).")
+        raise InputError(f"no document is left for train, of {counted(counts.read, 'row')} read ({detail}).")
 
 
 def _paged(workspace: Workspace, name: str, split: SplitEntry) -> SplitEntry:
