@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 # These must be set before the clients are imported. They keep every test away from cloud and metadata addresses.
 os.environ.update(
@@ -19,6 +20,8 @@ from tokenmill.pipelines import overheads
 
 gc.set_threshold(200_000, 20, 100)
 overheads.trim_beam()
+# A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
