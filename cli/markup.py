@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tokenmill.schemas.errors import printable
+from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.keys import Array
 
 
@@ -45,7 +45,9 @@ def histogram(title: str, counts: Array, edges: Array, ticks: dict[int, str]) ->
     for index in np.flatnonzero(counts).tolist():
         size = max(height * counts[index] / highest, 1)
         box = {"x": left + index * step + 0.5, "y": top + height - size, "width": step - 1, "height": size}
-        hint = tag("title", f"{edges[index]:,.6g} to {edges[index + 1]:,.6g}: {counts[index]:,} documents")
+        hint = tag(
+            "title", f"{edges[index]:,.6g} to {edges[index + 1]:,.6g}: {counted(int(counts[index]), 'document')}"
+        )
         parts.append(tag("rect", hint, **{name: f"{value:.1f}" for name, value in box.items()}))
     parts += [tag("text", label, x=f"{left + at * step:.1f}", y=top + height + 16) for at, label in ticks.items()]
     return tag(

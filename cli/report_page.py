@@ -10,6 +10,7 @@ from tokenmill.cli.excerpts import Excerpt
 from tokenmill.cli.markup import Markup, histogram, table, tag
 from tokenmill.cli.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, samples, survey
 from tokenmill.reader import Dataset, SplitReader
+from tokenmill.schemas.errors import counted
 from tokenmill.schemas.manifest import Manifest, Totals
 from tokenmill.storage import urls
 from tokenmill.storage.versions import read_manifest, versions
@@ -158,6 +159,6 @@ def _excerpt(split: str, excerpt: Excerpt, marked: int | None = None) -> Markup:
     ]
     before = excerpt.first_shown > excerpt.start
     after = excerpt.first_shown + len(spans) < excerpt.start + excerpt.tokens
-    size = f"{excerpt.tokens:,} tokens, {excerpt.text_bytes:,} bytes"
+    size = f"{counted(excerpt.tokens, 'token')}, {counted(excerpt.text_bytes, 'byte')}"
     caption = tag("figcaption", tag("b", f"{split} document {excerpt.document:,}"), f" · {size} · {excerpt.origin}")
     return tag("figure", caption, tag("p", "… " * before, *spans, " …" * after, class_="tokens"))

@@ -74,7 +74,8 @@ def _describe(split: str, excerpt: "Excerpt", marked: int | None) -> list[str]:
     inline = _EDGE.join(piece.text.replace(_EDGE, "\\u2502") for piece in pieces)
     return [
         f"{split} document {excerpt.document:,}: {counted(excerpt.tokens, 'token')} from position {excerpt.start:,}, "
-        f"{excerpt.text_bytes:,} bytes, " + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
+        f"{counted(excerpt.text_bytes, 'byte')}, "
+        + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
         f"from {excerpt.origin}; stored in {excerpt.shard}",
         "",
         f"({before:,} more) " * bool(before) + f"{_EDGE}{inline}{_EDGE}" + f" ({after:,} more)" * bool(after),

@@ -10,7 +10,7 @@ import xxhash
 from tokenmill.exports.llmc import header
 from tokenmill.exports.parameter_golf import ParameterGolf
 from tokenmill.formats.token_files import LLMC_HEADER_BYTES
-from tokenmill.schemas.errors import DatasetError, listed
+from tokenmill.schemas.errors import DatasetError, counted, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import VALIDATION
@@ -100,9 +100,9 @@ def conclude(layout: ParameterGolf, audit: Audit, scratch: str) -> list[str]:
         )
     if audit.bad_docs > audit.lossy_docs:
         raise DatasetError(
-            f"the audit failed on {audit.bad_docs - audit.lossy_docs:,} documents that are not lossy: {totals} (see "
-            f"{url}). If {urls.join(layout.out, 'shards/validation')} may be damaged, delete it and export again. "
-            "Otherwise no table of ids can count this tokenizer's bytes: use --format llmc."
+            f"the audit failed on {counted(audit.bad_docs - audit.lossy_docs, 'document')} marked exact: {totals} "
+            f"(see {url}). If {urls.join(layout.out, 'shards/validation')} may be damaged, delete it and export "
+            "again. Otherwise no table of ids can count this tokenizer's bytes: use --format llmc."
         )
     if audit.bad_docs:
         return [

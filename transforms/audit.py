@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.batch import TextBatch
-from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.errors import DatasetError, counted
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
 from tokenmill.schemas.manifest import DroppedPage
 from tokenmill.schemas.recipe import TRAIN
@@ -155,15 +155,17 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], subject: Subject) -> Verd
         verdict.audit.setdefault(file.split or TRAIN, Audit()).add(absent)
 
     faults = {
-        "are not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
-        "are in the dataset, and are absent or different in the source": claims["row"][~same_row],
-        "have byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
-        "are marked exact, and the tokenizer's decoder gives another text": claims["row"][
+        "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
+        "in the dataset, and absent or different in the source": claims["row"][~same_row],
+        "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
+        "marked exact, for which the tokenizer's decoder gives another text": claims["row"][
             same_row & ~same_decoding & claims["exact"]
         ],
     }
     place = file.url if file else "input files that are gone"
     verdict.problems = [
-        f"{place}: {len(at):,} rows {fault} (first: row {at.min()})." for fault, at in faults.items() if len(at)
+        f"{place}: {counted(len(at), 'row')} {fault} (first: row {at.min()})."
+        for fault, at in faults.items()
+        if len(at)
     ]
     return verdict

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.errors import InputError, counted
 from tokenmill.schemas.keys import Array, Purpose, among, groups, seeded_keys
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.recipe import Recipe, Split
@@ -149,10 +149,9 @@ def choose(earlier: HeldOut, split: Split, pools: list[Pool]) -> HeldOut:
     elif split.names_files and not len(table):
         raise InputError(f"the files named for {place} hold no document.")
     elif len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):
-        wanted = f"{split.bytes:,} bytes" if split.bytes else f"{split.docs or split.first:,} documents"
-        raise InputError(
-            f"{place} asks for {wanted}, and only {len(table):,} documents of {size:,} bytes qualify. Ask for less."
-        )
+        wanted = counted(split.bytes, "byte") if split.bytes else counted(split.docs or split.first or 0, "document")
+        found = f"{counted(len(table), 'document')} of {counted(size, 'byte')}"
+        raise InputError(f"{place} asks for {wanted}, and only {found} can be held out. Ask for less.")
     return HeldOut(pa.concat_tables([earlier.table, table]).combine_chunks())
 
 

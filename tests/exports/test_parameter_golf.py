@@ -72,7 +72,7 @@ def test_a_changed_token_or_sidecar_value_fails_the_audit(masked, tmp_path, name
     with open(tmp_path / "datasets/mill" / name, "r+b") as file:
         file.seek(-2, 2)
         file.write(b"x")
-    with pytest.raises(DatasetError, match="failed on 1 documents that are not lossy"):
+    with pytest.raises(DatasetError, match="failed on 1 document marked exact"):
         bundle(masked, tmp_path)
 
 
