@@ -2,15 +2,19 @@
 
 import shutil
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
-from harness import Bench, files_in, print_table
+from harness import Bench, Result, files_in, print_table
 
 from tokenmill.reader import Dataset
 
 COPIES = 10
 MANY = 64
+STATES = {"Program": "user", "Kernel": "system", "Waiting for the disk": "iowait", "Idle": "idle"}
 
 
 class Watch(threading.Thread):
@@ -20,18 +24,48 @@ class Watch(threading.Thread):
         super().__init__(daemon=True)
         self.folder, self.done = bench.scratch, threading.Event()
         self.disk, self.cpu, self.alone = 0, dict[int, float](), 0.0
+        self.machine: list[tuple[float, ...]] = []
+        """The whole machine's CPU times, in each sample at which the child was running."""
 
     def run(self) -> None:
         before = shutil.disk_usage(self.folder).used
         while not self.done.wait(0.1):
             self.disk = max(self.disk, shutil.disk_usage(self.folder).used - before)
-            earlier = dict(self.cpu)
-            for process in psutil.Process().children(recursive=True):
+            earlier, children = dict(self.cpu), psutil.Process().children(recursive=True)
+            self.machine += [psutil.cpu_times()] * bool(children)
+            for process in children:
                 with suppress(psutil.Error):
                     self.cpu[process.pid] = sum(process.cpu_times()[:2])
             # The launcher and the workers' parent come first.
             *others, busiest = sorted([0.0, *(now - earlier.get(pid, 0) for pid, now in list(self.cpu.items())[2:])])
             self.alone += max(busiest - sum(others), 0) if sum(others) < busiest / 4 else 0
+
+
+@dataclass
+class Trial:
+    result: Result
+    watch: Watch
+    documents: int
+    dataset_bytes: int
+
+    @property
+    def wall(self) -> float:
+        return self.result.wall
+
+
+def trial(bench: Bench, inputs: list[Path], *options: object) -> Trial:
+    shutil.rmtree(bench.out, ignore_errors=True)
+    watch = Watch(bench)
+    watch.start()
+    (result,) = bench.race({"": bench.build(inputs, "--dedup", "--shuffle-seed", 0, *options)}, 1).values()
+    watch.done.set()
+    watch.join()
+    size = sum(file.stat().st_size for file in files_in([bench.out]))
+    return Trial(result, watch, Dataset.open(bench.out).manifest.counts.kept, size)
+
+
+def median(trials: Sequence[Trial]) -> Trial:
+    return sorted(trials, key=lambda each: each.wall)[len(trials) // 2]
 
 
 def run(bench: Bench) -> None:
@@ -41,31 +75,29 @@ def run(bench: Bench) -> None:
         for number, path in enumerate(files_in(bench.main_corpus)):
             distinct = path.read_bytes().replace(b'"text": "', b'"text": "%d ' % copy)
             (folder / f"{number:04d}.jsonl").write_bytes(distinct)
-    rows, first = [], 0.0
-    for inputs, options in ((copies[:1], ()), (copies, ()), (copies[:1], ("--workers", MANY))):
-        shutil.rmtree(bench.out, ignore_errors=True)
-        watch = Watch(bench)
-        watch.start()
-        (result,) = bench.race({"": bench.build(inputs, "--dedup", "--shuffle-seed", 0, *options)}, 1).values()
-        watch.done.set()
-        watch.join()
-        first = first or result.wall
+    tenths, wholes = zip(*((trial(bench, copies[:1]), trial(bench, copies)) for _ in range(bench.repeats)), strict=True)
+    rows, shares, first = [], [], median(tenths).wall
+    for trials in (tenths, wholes, [trial(bench, copies[:1], "--workers", MANY)]):
+        middle, walls = median(trials), [each.wall for each in trials]
+        watch, size = middle.watch, f"{middle.result.input_bytes / 1e6:,.0f}"
         seconds = list(watch.cpu.values())
-        serial = sum(seconds[:2]) + watch.alone
+        workers, serial = len(seconds) - 2, sum(seconds[:2]) + watch.alone
         rows.append(
             (
-                f"{result.input_bytes / 1e6:,.0f}",
-                len(seconds) - 2,
-                f"{Dataset.open(bench.out).manifest.counts.kept:,}",
-                f"{result.wall:.1f}",
-                f"{result.wall / first:.2f}",
-                f"{result.peak_bytes / 1e6:,.0f}",
-                f"{sum(file.stat().st_size for file in files_in([bench.out])) / 1e9:.1f}",
-                f"{watch.disk / 1e9:.1f}",
-                f"{seconds[0]:.1f}",
-                f"{serial:.1f} ({serial / sum(seconds):.1%})",
+                size,
+                workers,
+                f"{middle.documents:,}",
+                f"{middle.wall:.1f} ({min(walls):.1f} to {max(walls):.1f})",
+                f"{middle.wall / first:.2f}",
+                f"{max(each.result.peak_bytes for each in trials) / 1e6:,.0f}",
+                f"{middle.dataset_bytes / 1e9:.1f}",
+                f"{max(each.watch.disk for each in trials) / 1e9:.1f}",
             )
         )
+        states = (getattr(watch.machine[-1], state) - getattr(watch.machine[0], state) for state in STATES.values())
+        shares.append(
+            (size, workers, *(f"{spent:.1f}" for spent in states), f"{serial:.1f} ({serial / sum(seconds):.1%})")
+        )
     header = ("Input MB", "Workers", "Documents", "Seconds", "Time ratio", "Peak MB", "Dataset GB", "Peak disk GB")
-    header += ("Launcher CPU s", "Serial CPU s")
     print_table("Ten times the size", header, rows)
+    print_table("CPU-seconds of the median run", ("Input MB", "Workers", *STATES, "Serial"), shares)
