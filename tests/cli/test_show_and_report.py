@@ -121,7 +121,7 @@ def test_the_report_has_the_datasets_figures(cli, pythia, tmp_path):
     assert f"<b>train</b></td><td>23</td><td>{train.tokens:,}</td><td>{train.text_bytes:,}</td>" in page.source
     assert re.search(r"empty[^%]*13\.85%held_out_copy[^%]*13\.85%", page.text)
     plots = re.findall(r"<svg.*?</svg>", page.source)
-    assert [sum(map(int, re.findall(r": (\d+) documents", plot))) for plot in plots] == [23, 23, 1, 1]
+    assert [sum(map(int, re.findall(r": (\d+) document", plot))) for plot in plots] == [23, 23, 1, 1]
     assert re.findall(r'class="marked"[^>]*>([^<]*)', page.source) == [" café"]
     assert all(Dataset.open(pythia.root, n).manifest.fingerprint[:16] in page.text for n in (1, 2))
     assert "<|endoftext|>held out" in page.text
