@@ -72,6 +72,12 @@ def measure(command: Sequence[object]) -> tuple[float, int]:
     return seconds, peak
 
 
+def spread(seconds: Sequence[float]) -> str:
+    """The median of some times, with their range if there are several."""
+    middle = f"{statistics.median(seconds):.1f}"
+    return f"{middle} ({min(seconds):.1f} to {max(seconds):.1f})" if len(seconds) > 1 else middle
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = (header, ["---", *["--:"] * (len(header) - 1)], *rows)
     print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)
@@ -135,7 +141,7 @@ class Bench:
             (
                 name,
                 f"{result.input_bytes / 1e6:,.0f}",
-                f"{result.wall:.1f} ({min(result.seconds):.1f} to {max(result.seconds):.1f})",
+                spread(result.seconds),
                 f"{result.wall / first.wall:.2f}",
                 f"{result.rate:,.1f}",
                 f"{result.peak_bytes / 1e6:,.0f}",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from harness import Bench, Result, files_in, print_table
+from harness import Bench, Result, files_in, print_table, spread
 
 from tokenmill.reader import Dataset
 
@@ -78,7 +78,7 @@ def run(bench: Bench) -> None:
     tenths, wholes = zip(*((trial(bench, copies[:1]), trial(bench, copies)) for _ in range(bench.repeats)), strict=True)
     rows, shares, first = [], [], median(tenths).wall
     for trials in (tenths, wholes, [trial(bench, copies[:1], "--workers", MANY)]):
-        middle, walls = median(trials), [each.wall for each in trials]
+        middle = median(trials)
         watch, size = middle.watch, f"{middle.result.input_bytes / 1e6:,.0f}"
         seconds = list(watch.cpu.values())
         workers, serial = len(seconds) - 2, sum(seconds[:2]) + watch.alone
@@ -87,7 +87,7 @@ def run(bench: Bench) -> None:
                 size,
                 workers,
                 f"{middle.documents:,}",
-                f"{middle.wall:.1f} ({min(walls):.1f} to {max(walls):.1f})",
+                spread([each.wall for each in trials]),
                 f"{middle.wall / first:.2f}",
                 f"{max(each.result.peak_bytes for each in trials) / 1e6:,.0f}",
                 f"{middle.dataset_bytes / 1e9:.1f}",
