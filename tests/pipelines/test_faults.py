@@ -1,7 +1,6 @@
 """However a run is cut short, readers see a whole version or none, and the same command finishes it cleanly."""
 
 import errno
-import itertools
 import random
 import re
 import shutil
@@ -19,7 +18,7 @@ from tokenmill.storage.versions import check_listed
 
 from support import TOKENMILL, assert_gone, digests, family_of, make_texts, write
 
-pytestmark = pytest.mark.slow
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 class Scenario:
@@ -69,37 +68,53 @@ class Scenario:
         return frozenset(re.sub(r"\d{8}T\w+-\w+.*|\.draft-.*", "", path) for path in paths)
 
 
-@pytest.mark.parametrize("share", range(2))
+def by_kind(number, verb, url):
+    return verb, re.sub(r"/[0-9a-f]$|[0-9a-f]{8,}|\d+", "", url)
+
+
+def by_number(number, verb, url):
+    return number
+
+
+@pytest.mark.parametrize(
+    ("key", "least"), [pytest.param(by_kind, 40, marks=SLOW), pytest.param(by_number, 200, marks=EXHAUSTIVE)]
+)
 @pytest.mark.parametrize("command", ["build", "refresh"])
-def test_an_outage_from_any_storage_operation_on(tmp_path, monkeypatch, capsys, command, share):
-    scenario, attempt, resumed = Scenario(tmp_path, command, documents=9), files.attempt, set()
+def test_an_outage_from_any_storage_operation_on(tmp_path, monkeypatch, capsys, command, key, least):
+    scenario, attempt = Scenario(tmp_path, command, documents=9), files.attempt
+    tried, resumed, calls, outage = set(), set(), [], []
 
     def full_disk():
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    for first_failure in itertools.count(share, 2):
+    def failing(verb, url, action):
+        calls.append(key(len(calls), verb, url))
+        if not outage and calls[-1] not in tried:
+            tried.add(calls[-1])
+            outage.append((len(calls), verb, url))
+        return attempt(verb, url, full_disk if outage else action)
+
+    while True:
         scenario.reset()
-        calls = itertools.count()
-
-        def failing(verb, url, action, calls=calls, first_failure=first_failure):
-            return attempt(verb, url, full_disk if next(calls) >= first_failure else action)
-
+        calls.clear()
+        outage.clear()
         with monkeypatch.context() as patch:
             patch.setattr(files, "attempt", failing)
             status = main(scenario.words)
-        if next(calls) <= first_failure:
+        if not outage:
             break
-        assert (status, capsys.readouterr().err.count("No space left on device")) == (1, 1), first_failure
+        assert (status, capsys.readouterr().err.count("No space left on device")) == (1, 1), outage
         scenario.check_readable()
         if (state := scenario.state()) not in resumed:
             resumed.add(state)
             scenario.check_resumes()
     assert (status, digests(scenario.out)) == (0, scenario.clean)
-    assert first_failure > 100 and len(resumed) > 10
+    assert len(tried) > least and len(resumed) > 10
 
 
+@pytest.mark.parametrize("wanted", [pytest.param(4, marks=SLOW), pytest.param(10, marks=EXHAUSTIVE)])
 @pytest.mark.parametrize("command", ["build", "refresh"])
-def test_ten_kills_at_random_moments(tmp_path, command):
+def test_kills_at_random_moments_all_through_a_run(tmp_path, command, wanted):
     scenario, rng = Scenario(tmp_path, command, documents=3000, words=1500), random.Random(command)
 
     def start():
@@ -113,8 +128,8 @@ def test_ten_kills_at_random_moments(tmp_path, command):
     process, began = start(), time.monotonic()
     assert process.wait() == 0
     seconds, kills, states = time.monotonic() - began, 0, set()
-    while kills < 10:
-        process, deadline = start(), time.monotonic() + rng.uniform(0, seconds)
+    while kills < wanted:
+        process, deadline = start(), time.monotonic() + seconds * (kills + rng.random()) / wanted
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
         family = family_of(process)

@@ -103,7 +103,14 @@ def mutate(manifest, rng):
         holder[key] = rng.choice(VALUES)
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(40),
+        pytest.param(range(40, 200), marks=pytest.mark.slow),
+        pytest.param(range(200, 600), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
     secret, touched, attempt = write(tmp_path / "secret", b"secret"), set(), files.attempt
     monkeypatch.setattr(files, "attempt", lambda verb, url, action: touched.add(url) or attempt(verb, url, action))
