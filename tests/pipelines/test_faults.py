@@ -1,12 +1,13 @@
 """However a run is cut short, readers see a whole version or none, and the same command finishes it cleanly."""
 
 import errno
+import math
+import os
 import random
 import re
 import shutil
 import subprocess
 import time
-from contextlib import suppress
 
 import pytest
 
@@ -64,7 +65,7 @@ class Scenario:
 
     def state(self):
         """The files that are left, apart from the names of runs and drafts."""
-        paths = (str(path.relative_to(self.out)) for path in self.out.rglob("*") if path.is_file())
+        paths = (f"{folder}/{name}" for folder, _, names in os.walk(self.out) for name in names)
         return frozenset(re.sub(r"\d{8}T\w+-\w+.*|\.draft-.*", "", path) for path in paths)
 
 
@@ -117,25 +118,29 @@ def test_an_outage_from_any_storage_operation_on(tmp_path, monkeypatch, capsys, 
 def test_kills_at_random_moments_all_through_a_run(tmp_path, command, wanted):
     scenario, rng = Scenario(tmp_path, command, documents=3000, words=1500), random.Random(command)
 
-    def start():
-        """A run on two workers that has just begun to write."""
+    def run_until(count):
+        """A run on two workers that has made `count` files since it began on its parts, or has ended."""
         scenario.reset()
         process = subprocess.Popen([TOKENMILL, *scenario.words, "--workers", "2"], stdout=subprocess.DEVNULL)
         while process.poll() is None and not any(scenario.out.glob("work/*/parts")):
             time.sleep(0.005)
-        return process
+        before, made = scenario.state(), set()
+        while process.poll() is None and len(made) < count:
+            time.sleep(0.005)
+            made |= scenario.state() - before
+        return process, len(made)
 
-    process, began = start(), time.monotonic()
+    # Files, not seconds, measure the way through the run, since most of its time changes nothing in storage.
+    process, total = run_until(math.inf)
     assert process.wait() == 0
-    seconds, kills, states = time.monotonic() - began, 0, set()
+    kills, states = 0, set()
     while kills < wanted:
-        process, deadline = start(), time.monotonic() + seconds * (kills + rng.random()) / wanted
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(deadline - time.monotonic(), 0))
+        process, _ = run_until(total * kills / wanted)
+        time.sleep(rng.uniform(0, 0.05))
         family = family_of(process)
         process.kill()
         if process.wait() == 0:
-            seconds *= 0.9
+            total *= 0.9
             continue
         kills += 1
         assert_gone(family)
