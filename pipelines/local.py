@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from tokenmill.schemas.errors import JobError, recovered
 
 # Checking the stages' type hints takes longer than a small job does.
 COMMON_OPTIONS = ("--no_pipeline_type_check", "--no_save_main_session")
+_CAUSE_SECONDS = 3
 _LOOPBACK = "127.0.0.1"
 _URN = "tokenmill:env:pool:v1"
 _pools: dict[bytes, WorkerPool] = {}
@@ -90,6 +92,8 @@ def run_locally(
             pipeline.run(test_runner_api=False)
         except BaseException as error:
             raised.append(error)
+            # Beam may see a dead worker's channel close before the pool, which knows the cause, sees the death.
+            time.sleep(_CAUSE_SECONDS)
         pool.events.put(None)
 
     # Beam waits for ever on a worker that has died, so this thread waits on the pool instead.

@@ -1,16 +1,20 @@
 """The local runner's worker processes."""
 
 import os
+import queue
 import signal
 import subprocess
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tokenmill.pipelines import Runner
-from tokenmill.schemas import InputError, Quota
+from tokenmill.pipelines.local import run_locally
+from tokenmill.schemas import InputError, JobError, Quota
 from tokenmill.storage import files
 
 from support import TOKENMILL, assert_gone, build_from, digests, family_of, jsonl, make_texts, write
@@ -80,6 +84,19 @@ def stuck(tmp_path):
 def messages(process):
     lines = process.communicate(timeout=120)[1].splitlines()
     return [line for line in lines if line and not line.startswith("tokenizing:")]
+
+
+def test_a_death_is_named_though_beam_notices_the_closed_channel_first(monkeypatch):
+    pool = SimpleNamespace(events=queue.SimpleQueue())
+
+    def run(*_, **__):
+        threading.Timer(0.1, pool.events.put, ["worker process 7 was killed by SIGKILL."]).start()
+        raise RuntimeError("Channel closed prematurely.")
+
+    monkeypatch.setattr("apache_beam.Pipeline.run", run)
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
+    with pytest.raises(JobError, match="worker process 7 was killed"):
+        run_locally(lambda pipeline: None, [], pool, 2)
 
 
 def test_a_killed_worker_ends_the_job_with_a_message(stuck):
