@@ -72,8 +72,8 @@ def add_settings(group: Any, settings: type[Settings], names: Collection[str], p
                 options["type"] = unescaped
             if isinstance(kind, msgspec.inspect.VarTupleType):
                 options |= {"action": "extend", "nargs": "+"} if field.name == "files" else {"action": "append"}
-            elif isinstance(kind, msgspec.inspect.TupleType):
-                options["nargs"] = len(kind.item_types)
+            if isinstance(options["metavar"], tuple):
+                options["nargs"] = len(options["metavar"])
         group.add_argument(f"--{prefix}{field.name}".replace("_", "-"), **options)
 
 

@@ -41,7 +41,7 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         with claiming(workspace, recipe, entry, runner.wait):
             tokenizer = stage_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
             changes = Changes.from_nothing(listing.files)
-            job = prepare(recipe, workspace, tokenizer, changes, runner=runner.name, revisions=listing.revisions)
+            job = prepare(recipe, workspace, tokenizer, changes, runner=runner.name, listing=listing)
             manifest, job_id = submit(job, engine, watcher)
     return Outcome(
         status="committed" if manifest else "submitted",

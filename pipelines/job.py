@@ -11,6 +11,7 @@ import msgspec
 
 from tokenmill.formats import batching, planning, split_files
 from tokenmill.formats.batching import UnitReader
+from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
 from tokenmill.schemas.plan import Intent
@@ -63,7 +64,7 @@ def stage_tokenizer(
 ) -> PinnedTokenizer:
     """Put a tokenizer's files where workers find them, so that none of them calls the Hub."""
     for path, data in contents.items():
-        files.write(workspace.own(f"{name}/{path}"), data, workspace.scratch)
+        files.write(workspace.own(f"{name}/{path}"), data, workspace.scratch, durable=False)
     return PinnedTokenizer(workspace.own(name), entry, allow_special)
 
 
@@ -99,7 +100,7 @@ def prepare(
     changes: Changes,
     *,
     runner: str,
-    revisions: dict[str, str] | None = None,
+    listing: Listing | None = None,
     parent: Manifest | None = None,
     max_removed: float = 100,
     drop_carried: bool = False,
@@ -127,7 +128,7 @@ def prepare(
         recipe=recipe.deciding() | ({"tokenizer": parent.recipe["tokenizer"]} if parent else {}),
         operating=operating_settings(recipe),
         tokenizer=entry,
-        revisions=revisions or {},
+        revisions=listing.revisions if listing else {},
         needs_train=not parent and not any(split.names_files or split.first for split in recipe.held_out()),
         max_removed=max_removed,
         environment={

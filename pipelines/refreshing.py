@@ -92,7 +92,7 @@ def refresh(
             tokenizer,
             changes,
             runner=runner.name,
-            revisions=listing.revisions,
+            listing=listing,
             parent=parent,
             max_removed=max_removed,
             drop_carried=drop_carried,

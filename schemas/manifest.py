@@ -12,7 +12,8 @@ from tokenmill.schemas.recipe import Count, Positive
 
 FORMAT_VERSION = 1
 SHARD_PAGES = "shard_pages"
-FEATURES = frozenset({SHARD_PAGES})
+SPAN_PAIRS = "span_pairs"
+FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS})
 SHARDS_PER_PAGE = 10_000
 
 # No segment starts with a dot or holds a colon or a backslash, so no path can leave the dataset's folder.
@@ -78,7 +79,7 @@ class Shard(Summary, kw_only=True):
 
     @property
     def stem(self) -> str:
-        return self.files.tokens.path.rpartition("/")[2].removesuffix(".tokens.npy")
+        return self.files.tokens.path.rpartition("/")[2].partition(".")[0]
 
 
 class ShardPage(msgspec.Struct, frozen=True, kw_only=True):
@@ -144,6 +145,24 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     held_out: File
     held_out_ids: File
     dropped: list[DroppedPage]
+    skipped: File | None = None
+    """The files in the sources' folders that were not read, if there are any."""
+
+
+class QuotaResult(msgspec.Struct, frozen=True, kw_only=True):
+    """What a held-out quota did about texts with too many copies."""
+
+    split: str
+    source: str | None
+    wanted: Count
+    """Documents, or bytes if the quota is in bytes."""
+    taken: Count
+    too_common: Count
+    """Texts that were passed over for their own number of copies."""
+    too_costly: Count
+    """Texts that were passed over because train had lost enough rows to the copies of others."""
+    taken_anyway: Count
+    """Those of them that were needed after all, to reach a number that the user gave."""
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -159,6 +178,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     counts: Counts
     splits: dict[SplitName, SplitEntry]
     ledger: Ledger
+    quotas: list[QuotaResult] = []
+    """Only those that passed over a text."""
 
     @property
     def has_eos(self) -> bool:
@@ -169,6 +190,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Every file that this version needs, other than its shards."""
         yield from (*self.tokenizer.files, self.tokenizer.vocabulary)
         yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
+        yield from filter(None, [self.ledger.skipped])
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))
         for split in self.splits.values():
@@ -190,7 +212,7 @@ class _Settings(msgspec.Struct):
     tokenizer: str
     eos: bool
     allow_special: list[str]
-    unscored_span: tuple[str, str] | None
+    unscored_span: list[str | list[str]] | None
     shuffle_seed: Count | None
     shard_tokens: Positive
 

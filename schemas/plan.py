@@ -107,6 +107,8 @@ class Intent(msgspec.Struct, frozen=True, kw_only=True):
     operating: dict[str, Any]
     tokenizer: TokenizerEntry
     revisions: dict[str, str] = {}
+    skipped: list[tuple[str, str, str]] = []
+    """The source, name and reason of each file that the listing passed over."""
     needs_train: bool = True
     max_removed: float = 100
     environment: dict[str, Any] = {}

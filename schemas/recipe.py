@@ -5,7 +5,7 @@ import re
 import string
 import typing
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -138,6 +138,14 @@ def parse_template(template: str) -> list[tuple[str, str | None]]:
     return [(literal, name) for literal, name, _, _ in parsed]
 
 
+def marker_pairs(spans: Sequence[str | Sequence[str]] | None) -> tuple[tuple[str, str], ...]:
+    """The distinct (OPEN, CLOSE) pairs of an `unscored_span`, which is one pair or a list of pairs, sorted."""
+    pairs: Any = [spans] if spans and all(isinstance(marker, str) for marker in spans) else spans or ()
+    if any(isinstance(pair, str) or len(pair) != 2 or not all(pair) for pair in pairs):
+        raise UsageError(f"unscored_span takes two markers, neither empty, or a list of such pairs, not {spans!r}.")
+    return tuple(sorted({(opening, closing) for opening, closing in pairs}))
+
+
 class Export(Settings, frozen=True, kw_only=True):
     """A copy of the dataset in another tool's format."""
 
@@ -164,7 +172,8 @@ class Recipe(Settings, frozen=True, kw_only=True):
         Literal["keep", "drop", "fail"], _about("What to do with a document whose tokens do not spell its text.")
     ] = "keep"
     unscored_span: Annotated[
-        tuple[Word, Word] | None, _about("Mask the text after OPEN, through the next CLOSE.", ("OPEN", "CLOSE"))
+        tuple[str | tuple[str, ...], ...] | None,
+        _about("Mask the text after OPEN, through the next CLOSE. There may be several pairs.", ("OPEN", "CLOSE")),
     ] = None
     validation: Annotated[Quota, _about("The validation split, for sources that have no quota of their own.")] = Quota()
     splits: Annotated[tuple[Split, ...], _about("More held-out splits, chosen after validation, in order.")] = ()
@@ -180,6 +189,9 @@ class Recipe(Settings, frozen=True, kw_only=True):
     exports: Annotated[tuple[Export, ...], _about("Exports that every build and refresh keeps up to date.")] = ()
 
     def __post_init__(self) -> None:
+        # A single pair has one stored form, so that recipes with the same meaning compare equal.
+        pairs = marker_pairs(self.unscored_span)
+        msgspec.structs.force_setattr(self, "unscored_span", pairs[0] if len(pairs) == 1 else pairs or None)
         names = Counter(source.name for source in self.sources)
         for name, count in names.items():
             if count > 1:

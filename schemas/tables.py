@@ -67,6 +67,9 @@ FILES = pa.schema(
     ]
 )
 
+# Files and folders in a source's folder that its listing passed over.
+SKIPPED = pa.schema([("source", pa.string()), ("file", pa.string()), ("reason", pa.string())])
+
 DROPPED = pa.schema(
     [
         *_ORIGIN,

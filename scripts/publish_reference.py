@@ -49,8 +49,8 @@ def commands() -> dict[str, argparse.ArgumentParser]:
 def type_name(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return type_name(next(option for option in schema["anyOf"] if option.get("type") != "null"))
-    if "prefixItems" in schema:
-        return "two strings"
+    if "anyOf" in schema.get("items", ()):
+        return "two strings, or a list of such pairs"
     if schema.get("type") == "array":
         return f"list of {type_name(schema['items'])}s"
     return TYPES.get(schema.get("type", ""), "table")

@@ -1,14 +1,17 @@
 """Reading and publishing files. A file appears whole or not at all, and every failure is a StorageError."""
 
+import errno
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import PurePath
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from tokenmill.schemas.errors import MissingFileError, StorageError, TokenmillError, UsageError
@@ -17,6 +20,7 @@ from tokenmill.storage.urls import is_glob, is_local, join, parent, redacted
 T = TypeVar("T")
 
 RETRY_SECONDS: tuple[float, ...] = (0.5, 2, 8)
+_FLUSH_BYTES = 1 << 23
 _FINAL = (PermissionError, IsADirectoryError, NotImplementedError, ValueError)
 _CONTENT_STAMPS = ("crc32c", "md5Hash", "ETag", "etag", "blob_id")
 _TIME_STAMPS = ("mtime", "ctime", "updated", "LastModified", "last_modified", "Last-Modified", "created")
@@ -229,17 +233,49 @@ def remove_folder(folder: str) -> None:
         remove([entry.url for entry in walk(folder)])
 
 
+def sync(path: str) -> None:
+    """Wait until a local file's content, or a local folder's list of names, would survive a power cut."""
+
+    def flush() -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network mounts cannot sync a folder. Their servers keep its names.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
+                raise
+        finally:
+            os.close(descriptor)
+
+    attempt("sync", path, flush)
+
+
+def sync_tree(root: str, paths: Iterable[str]) -> None:
+    """Sync these files below a folder, and every folder on the way to them. A bucket needs none of that."""
+    if not is_local(root):
+        return
+    names = [PurePath(root, path) for path in paths]
+    folders = {folder for each in {name.parent for name in names} for folder in (each, *each.parents)}
+    # A folder above the root may be new too. One that cannot be read was not made by this user.
+    for path in map(str, (*names, *(folder for folder in folders if os.access(folder, os.R_OK | os.W_OK)))):
+        sync(path)
+
+
 class Draft:
     """A local file that is being written, to be published under a name once it is complete.
 
     gcsfs publishes whatever was written when a handle closes, so only finished files are ever uploaded.
     `scratch` is a folder on the same disk as that name, and is not used for remote storage.
+
+    A `durable` file is synced before it gets its name, so that after a power cut the name has the whole file or is
+    absent. Whoever relies on the name syncs its folder, with `sync_tree`.
     """
 
-    def __init__(self, scratch: str, digest: Callable[[], Any] | None = None) -> None:
+    def __init__(self, scratch: str, digest: Callable[[], Any] | None = None, *, durable: bool = True) -> None:
         self._path = join(scratch if is_local(scratch) else tempfile.gettempdir(), f".draft-{uuid.uuid4().hex}")
         self._digest = digest() if digest else None
-        self.size = 0
+        self._durable = durable and is_local(scratch)
+        self.size = self._flushed = 0
 
     def __enter__(self) -> Self:
         def create() -> BinaryIO:
@@ -260,6 +296,11 @@ class Draft:
         if self._digest:
             self._digest.update(data)
         self.size += written
+        if self._durable and self.size - self._flushed >= _FLUSH_BYTES and sys.platform == "linux":
+            # This advice starts the write to disk without waiting for it, so the final sync finds little left to do.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+            self._flushed = self.size
         return written
 
     @property
@@ -282,6 +323,8 @@ class Draft:
             fs.put_file(self._path, path, **({"mode": "create"} if create_only else {}))
 
         attempt("write", self._path, self._file.close)
+        if self._durable:
+            sync(self._path)
         if is_local(url):
             attempt("write", url, local)
         else:
@@ -289,14 +332,16 @@ class Draft:
 
 
 @contextmanager
-def publishing(url: str, scratch: str | None = None, *, create_only: bool = False) -> Iterator[Draft]:
-    with Draft(scratch or parent(url)) as draft:
+def publishing(
+    url: str, scratch: str | None = None, *, create_only: bool = False, durable: bool = True
+) -> Iterator[Draft]:
+    with Draft(scratch or parent(url), durable=durable) as draft:
         yield draft
         draft.publish(url, create_only=create_only)
 
 
-def write(url: str, data: bytes, scratch: str | None = None) -> None:
-    with publishing(url, scratch) as draft:
+def write(url: str, data: bytes, scratch: str | None = None, *, durable: bool = True) -> None:
+    with publishing(url, scratch, durable=durable) as draft:
         draft.write(data)
 
 

@@ -24,7 +24,7 @@ def _url(workspace: Workspace, name: str, sequence: int) -> str:
 def write_part(workspace: Workspace, origin: Origin, documents: Documents) -> Part:
     url = _url(workspace, origin.name, origin.sequence)
     # After a power cut a local file may have its size and not its data. A bucket checks what it is sent.
-    with files.Draft(workspace.scratch, xxhash.xxh3_64 if is_local(url) else None) as draft:
+    with files.Draft(workspace.scratch, xxhash.xxh3_64 if is_local(url) else None, durable=False) as draft:
         segment = append_segment(draft, url, documents)
         footer = msgspec.msgpack.encode((origin, segment, draft.checksum))
         draft.write(footer + len(footer).to_bytes(4, "little"))

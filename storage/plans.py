@@ -27,12 +27,12 @@ def write_plan(workspace: Workspace, intent: Intent, units: list[Unit], inputs: 
         "stale.parquet": parquet_bytes(stale),
     }
     for name, data in contents.items():
-        files.write(workspace.own(name), data, workspace.scratch)
+        files.write(workspace.own(name), data, workspace.scratch, durable=False)
     # The local runner deals units in turn, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
     for page, start in enumerate(range(0, len(units), _UNITS_PER_PAGE)):
         data = msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE])
-        files.write(workspace.own(f"units/{page:06d}"), data, workspace.scratch)
+        files.write(workspace.own(f"units/{page:06d}"), data, workspace.scratch, durable=False)
 
 
 def read_units(workspace: Workspace) -> Iterator[Unit]:

@@ -1,16 +1,26 @@
 """Unscored spans: stretches of a text whose tokens are read but not scored."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from tokenmill.schemas.keys import Array
 
 
-def find_spans(text: bytes, opening: bytes, closing: bytes) -> Array:
-    """The edges of the spans, as start, stop, start, … A span starts after OPEN and runs through the next CLOSE."""
-    pattern = re.compile(re.escape(opening) + rb"(.*?(?:" + re.escape(closing) + rb"|\Z))", re.DOTALL)
-    return np.array([edge for match in pattern.finditer(text) for edge in match.span(1)], np.int64)
+def find_spans(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> Array:
+    """The edges of the spans, as start, stop, start, … A span starts after OPEN and runs through the next CLOSE.
+
+    Each pair of markers is searched for on its own, and spans that overlap or touch are merged.
+    """
+    patterns = (re.escape(opening) + rb"(.*?(?:" + re.escape(closing) + rb"|\Z))" for opening, closing in pairs)
+    edges: list[int] = []
+    for start, stop in sorted(match.span(1) for each in patterns for match in re.finditer(each, text, re.DOTALL)):
+        if edges and start <= edges[-1]:
+            edges[-1] = max(edges[-1], stop)
+        else:
+            edges += start, stop
+    return np.array(edges, np.int64)
 
 
 def mask_spans(edges: Array, lengths: Array) -> tuple[Array, int]:

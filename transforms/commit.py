@@ -16,6 +16,7 @@ from tokenmill.schemas.errors import InputError, JobError, MissingFileError, cou
 from tokenmill.schemas.manifest import (
     SHARD_PAGES,
     SHARDS_PER_PAGE,
+    SPAN_PAIRS,
     Counts,
     DroppedPage,
     Ledger,
@@ -26,8 +27,8 @@ from tokenmill.schemas.manifest import (
     fingerprint,
 )
 from tokenmill.schemas.plan import Intent
-from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import HELD_OUT, REASONS, column, parquet_bytes, table_of
+from tokenmill.schemas.recipe import TRAIN, marker_pairs
+from tokenmill.schemas.tables import HELD_OUT, REASONS, SKIPPED, column, parquet_bytes, table_of
 from tokenmill.storage import files, history, plans
 from tokenmill.storage.urls import join
 from tokenmill.storage.versions import read_listed, shards_of
@@ -88,8 +89,13 @@ def commit(workspace: Workspace, results: Results) -> None:
         check_removals(workspace, inputs, intent.max_removed, parent)
 
     paged = {name: _paged(workspace, name, split) for name, split in splits.items()}
+    features = {
+        SHARD_PAGES: any(split.shard_pages for split in paged.values()),
+        SPAN_PAIRS: len(marker_pairs(intent.recipe["unscored_span"])) > 1,
+    }
+    skipped = table_of(SKIPPED, {name: [row[at] for row in intent.skipped] for at, name in enumerate(SKIPPED.names)})
     manifest = Manifest(
-        required_features=[SHARD_PAGES] if any(split.shard_pages for split in paged.values()) else [],
+        required_features=[feature for feature, used in features.items() if used],
         version=workspace.version,
         parent=parent.version if parent else None,
         fingerprint=(digest := fingerprint(shards.items())),
@@ -106,6 +112,7 @@ def commit(workspace: Workspace, results: Results) -> None:
             ),
             held_out_ids=workspace.publish("ledger/held_out_ids-{}.parquet", parquet_bytes(held_out.ids)),
             dropped=pages,
+            skipped=workspace.publish("ledger/skipped-{}.parquet", parquet_bytes(skipped)) if len(skipped) else None,
         ),
     )
     for file in [] if parent else (*intent.tokenizer.files, intent.tokenizer.vocabulary):

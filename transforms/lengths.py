@@ -1,10 +1,12 @@
 """Count bytes: compare each document's tokens with its text, and attach their byte lengths and the text mask."""
 
+from collections.abc import Sequence
+
 import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas.batch import CountedBatch, TokenBatch
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.recipe import marker_pairs
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.tokenization.spans import find_spans, mask_spans
 from tokenmill.transforms.batch_coder import coded
@@ -14,17 +16,16 @@ from tokenmill.transforms.grouping import PCollection
 class AttachByteLengths(beam.PTransform):
     """TokenBatches → CountedBatches."""
 
-    def __init__(self, tokenizer: PinnedTokenizer, unscored_span: tuple[str, str] | None = None) -> None:
+    def __init__(self, tokenizer: PinnedTokenizer, unscored_span: Sequence[str | Sequence[str]] | None = None) -> None:
         super().__init__()
-        if unscored_span is not None and (len(unscored_span) != 2 or not all(unscored_span)):
-            raise UsageError(f"unscored_span takes two markers, neither empty, not {unscored_span!r}.")
-        self._tokenizer, self._span = tokenizer, unscored_span
+        self._tokenizer = tokenizer
+        self._markers = [(opening.encode(), closing.encode()) for opening, closing in marker_pairs(unscored_span)]
 
     def expand(self, batches: PCollection) -> PCollection:
-        return coded(batches | beam.Map(count_bytes, self._tokenizer, self._span), CountedBatch)
+        return coded(batches | beam.Map(count_bytes, self._tokenizer, self._markers), CountedBatch)
 
 
-def count_bytes(batch: TokenBatch, tokenizer: PinnedTokenizer, span: tuple[str, str] | None = None) -> CountedBatch:
+def count_bytes(batch: TokenBatch, tokenizer: PinnedTokenizer, markers: list[tuple[bytes, bytes]]) -> CountedBatch:
     texts, offsets, codec = batch.text.utf8, batch.offsets, tokenizer.load()
     lengths, exact = codec.measure(batch.tokens, offsets, texts)
     counted = CountedBatch(
@@ -39,12 +40,11 @@ def count_bytes(batch: TokenBatch, tokenizer: PinnedTokenizer, span: tuple[str, 
         straddling_tokens=np.zeros(len(texts), np.int64),
         id_lengths=codec.id_lengths if exact[np.diff(offsets) > 0].all() else None,
     )
-    if span:
-        opening, closing = (marker.encode() for marker in span)
+    if markers:
         counted.text_mask = np.ones(len(lengths), bool)
-        for row in (row for row, text in enumerate(texts) if opening in text):
+        for row in (row for row, text in enumerate(texts) if any(opening in text for opening, _ in markers)):
             tokens = slice(offsets[row], offsets[row + 1])
-            mask, counted.straddling_tokens[row] = mask_spans(find_spans(texts[row], opening, closing), lengths[tokens])
+            mask, counted.straddling_tokens[row] = mask_spans(find_spans(texts[row], markers), lengths[tokens])
             counted.text_mask[tokens] = mask
             counted.scored_tokens[row], counted.scored_bytes[row] = mask.sum(), lengths[tokens][mask].sum()
     return counted

@@ -58,7 +58,7 @@ def _put_down(unit: Unit, readers: Mapping[str, UnitReader], workspace: Workspac
         return
     for batch in _unfinished(unit, readers):
         url = workspace.own(f"texts/{unit.name}-{batch.origin.sequence}")
-        files.write(url, msgspec.msgpack.encode(batch), workspace.scratch)
+        files.write(url, msgspec.msgpack.encode(batch), workspace.scratch, durable=False)
         workspace.beat()
         yield url
 

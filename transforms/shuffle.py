@@ -85,7 +85,7 @@ def _scatter(
     loaded = Gather(run, eos).documents()
     start, cells = 0, []
     url = workspace.own(f"piles/{level}-{stretch}-{key_range}")
-    with files.publishing(url, workspace.scratch) as draft:
+    with files.publishing(url, workspace.scratch, durable=False) as draft:
         for narrower, cell in run.cut(bucket_of(run.key, fan_out**level)):
             segment = append_segment(draft, url, loaded[start : start + len(cell)])
             cells.append((narrower, Run.of(stretch, segment, np.arange(len(cell)), cell.tokens, cell.key)))

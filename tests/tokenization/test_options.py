@@ -102,6 +102,16 @@ def test_the_mask_is_that_of_a_walk_through_the_text(tokens):
         unscored.append(inside)
         inside = character != "]" if inside else character == "["
     ends = np.cumsum(lengths := np.array(list(map(len, tokens))))
-    mask, straddling = mask_spans(find_spans(text.encode(), b"[", b"]"), lengths)
+    mask, straddling = mask_spans(find_spans(text.encode(), [(b"[", b"]")]), lengths)
     assert mask.tolist() == [not (end and unscored[end - 1]) for end in ends]
     assert straddling == sum(len(set(unscored[end - size : end])) > 1 for end, size in zip(ends, lengths, strict=True))
+
+
+def test_each_pair_of_markers_masks_its_spans_and_spans_may_overlap(cli, tmp_path):
+    corpus = write(tmp_path / "in" / "a.jsonl", ["a[b]c<d>e[f<g]h>i"])
+    pairs = ["--unscored-span", "[", "]", "--unscored-span", "<", ">"]
+    assert cli("build", corpus, "--tokenizer", "bytes", "--out", tmp_path / "out", *pairs)[0] == 0
+    dataset = Dataset.open(tmp_path / "out")
+    (document,) = dataset["train"]
+    assert bytes(document.tokens[document.text_mask].tolist()) == b"a[c<e[i"
+    assert dataset.manifest.required_features == ["span_pairs"]
