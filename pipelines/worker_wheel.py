@@ -15,8 +15,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-# An editable install cannot list its packages. A test compares these with the checkout's.
-_FOLDERS = ("cli", "exports", "formats", "pipelines", "reader", "schemas", "storage", "tokenization", "transforms")
 # Beam's worker images have what the `dataflow` extra adds.
 _EXTRAS = ("", "s3", "sentencepiece", "tiktoken", "tokenmonster")
 _WORKER = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
@@ -40,11 +38,13 @@ def pinned_requirements() -> list[str]:
 
 
 def source_files() -> Iterator[tuple[str, bytes]]:
-    for folder in _FOLDERS:
-        root = Path(str(resources.files(f"tokenmill.{folder}")))
-        for path in sorted(root.rglob("*")):
+    """Yield the path in a wheel and the content of each of tokenmill's files."""
+    root = Path(str(resources.files("tokenmill.pipelines"))).parent
+    # After `pip install -e` the root is the clone, where py.typed tells the source folders from the others.
+    for marker in sorted(root.glob("*/py.typed")):
+        for path in sorted(marker.parent.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
-                yield f"tokenmill/{folder}/{path.relative_to(root).as_posix()}", path.read_bytes()
+                yield f"tokenmill/{path.relative_to(root).as_posix()}", path.read_bytes()
 
 
 def worker_wheel(folder: str | os.PathLike[str]) -> str:

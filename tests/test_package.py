@@ -6,14 +6,17 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from tokenmill.pipelines.worker_wheel import source_files
+
 from support import ROOT, build_texts, make_texts, write
 
-LAYERS = ["cli", "pipelines", "transforms", "exports", "formats", "tokenization", "reader", "storage", "schemas"]
+LAYERS = list(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values())
 
 
 def output(*command, **options):
@@ -22,13 +25,19 @@ def output(*command, **options):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down_only(layer):
-    modules = list((ROOT / layer).glob("*.py"))
+    modules = list((ROOT / layer).rglob("*.py"))
     assert modules
     for path in modules:
         nodes = ast.walk(ast.parse(path.read_text()))
         imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         layers = {name.split(".")[1] for name in imported if name.startswith("tokenmill.")}
         assert layers <= set(LAYERS[LAYERS.index(layer) :]), path
+
+
+def test_every_source_file_is_installed():
+    assert {marker.parent.name for marker in ROOT.glob("*/py.typed")} == set(LAYERS)
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.*") if "__pycache__" not in path.parts]
+    assert {name for name, _ in source_files()} == {f"tokenmill/{path.relative_to(ROOT)}" for path in files}
 
 
 def test_info_loads_no_heavy_library(tmp_path):
