@@ -95,6 +95,8 @@ def manifest(root: Path, files: int) -> str:
     row = {"split": "validation", "source": "web", "file": "0/crawl-segment-00000000.jsonl", "state": "present"}
     rows = [row | {"row": number, "hash": np.int64(number).tobytes() * 2} for number in range(HELD_OUT)]
     held_out = [HeldOut(pa.Table.from_pylist(rows, CANDIDATES))]
+    for split in ("train", "validation"):
+        (root / split).mkdir()
     results = commit.Results(held_out=held_out, tallies=arriving(tallies), shards=arriving(shards), pages=[])
     commit.commit(workspace, results)
     return f"side inputs {sent / 1e6:,.0f} MB, manifest {(root / 'manifest.json').stat().st_size / 1e3:,.0f} KB"

@@ -22,8 +22,8 @@ from tokenmill.schemas.errors import DatasetError, InputError, UsageError, liste
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import TRAIN, Recipe, differences, plain
 from tokenmill.schemas.tables import column
-from tokenmill.storage import history, plans, urls
-from tokenmill.storage.versions import read_manifest, shards_of
+from tokenmill.storage import files, history, plans, urls
+from tokenmill.storage.versions import listed_files, read_manifest, shards_of
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
 
@@ -72,7 +72,9 @@ def refresh(
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
     if same_recipe and not (to_read or len(stale) or (drop_carried and parent.counts.carried)):
         if not dry_run:
-            history.remember(root, changes.inputs() if changes.digested else None, operating_settings(recipe))
+            history.remember(
+                root, changes.inputs() if changes.digested else None, operating_settings(recipe), parent.version
+            )
             history.tidy(root, parent.version)
             outcome.notes.extend(update_exports(recipe, runner))
         return replace(outcome, status="unchanged")
@@ -86,6 +88,8 @@ def refresh(
     with Engine(runner, weight) as engine, leaving_parts(workspace, runner.wait):
         engine.load(tokenizer.read(), warm_up, recipe.allow_special)
         history.tidy(root, parent.version)
+        # The parent may be a copy, or of a release that synced nothing.
+        files.sync_tree(root, [file.path for file in listed_files(root, parent)])
         job = prepare(
             recipe,
             workspace,

@@ -42,12 +42,16 @@ def submit(job: Job, engine: Engine, watcher: Watcher | None) -> tuple[Manifest 
     try:
         with watching(workspace, job.input_bytes, watcher):
             job_id = engine.run(construct)
-    except TokenmillError:
+    except TokenmillError as error:
         # The run that commits a version clears the work towards it, which makes any other run fail.
-        if workspace.version <= max(versions(workspace.root), default=0) and not history.committed(workspace):
+        if workspace.version > max(versions(workspace.root), default=0):
+            raise
+        if not history.committed(workspace):
             workspace.clear()
             raise history.conflict(workspace) from None
-        raise
+        raise type(error)(
+            f"version {workspace.version} is committed, but tidying up after it failed: {error}"
+        ) from error
     if not engine.runner.wait:
         return None, job_id
     history.tidy(workspace.root, workspace.version)

@@ -214,7 +214,8 @@ def remove(urls: Sequence[str]) -> None:
         if not any(map(is_glob, urls)):
             with suppress(FileNotFoundError):
                 fs.rm(paths)
-                return
+                # S3 answers a bulk delete with success even if it refused some keys. Deleted singly, those raise.
+                paths = _still_there(fs, paths) if urls[0].startswith("s3") else []
         for path in paths:
             with suppress(FileNotFoundError):
                 fs.rm_file(path)
@@ -225,10 +226,21 @@ def remove(urls: Sequence[str]) -> None:
         _remote("delete", urls[0], remote)
 
 
+def _still_there(fs: Any, paths: list[str]) -> list[str]:
+    present = {name for folder in set(map(parent, paths)) for name in fs.find(folder, maxdepth=1)}
+    return [path for path in paths if path in present]
+
+
 def remove_folder(folder: str) -> None:
     """Delete a folder with all that it holds. A link is deleted, never followed."""
+
+    def refused(_: object, __: object, raised: Any) -> None:
+        # Another run may be clearing the same folder, or still be writing to it.
+        if raised[1].errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY):
+            raise raised[1]
+
     if is_local(folder):
-        attempt("delete", folder, lambda: shutil.rmtree(folder, ignore_errors=True))
+        attempt("delete", folder, lambda: shutil.rmtree(folder, onerror=refused))
     else:
         remove([entry.url for entry in walk(folder)])
 

@@ -1,5 +1,6 @@
 """Adding a version to a dataset, and the notes in runs/ that one run leaves for the next."""
 
+import hashlib
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.schemas.errors import ConflictError, InputError, MissingFileError, listed
+from tokenmill.schemas.errors import ConflictError, DatasetError, InputError, MissingFileError, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN
@@ -29,38 +30,66 @@ def _record(workspace: Workspace) -> str:
     return join(workspace.root, f"runs/{workspace.version:06d}-{workspace.run}.json")
 
 
+def _sha256(root: str, version: int) -> str:
+    return hashlib.sha256(files.read(version_url(root, version))).hexdigest()
+
+
+def _settings_url(root: str, manifest_sha256: str) -> str:
+    """Settings belong to one manifest, so a run that loses a race cannot replace those of the winner."""
+    return join(root, f"runs/settings-{manifest_sha256[:16]}.json")
+
+
+def _write_json(url: str, value: object) -> None:
+    files.write(url, msgspec.json.format(msgspec.json.encode(value)))
+
+
 def committed(workspace: Workspace) -> bool:
-    """Whether this very run has committed its version."""
-    return files.stat(_record(workspace)) is not None
+    """Whether the version that this run aims at exists, with the manifest that this run made."""
+    with suppress(MissingFileError):
+        made = msgspec.json.decode(files.read(_record(workspace)))["manifest_sha256"]
+        return made == _sha256(workspace.root, workspace.version) and workspace.version in versions(workspace.root)
+    return False
 
 
-def create_version(workspace: Workspace, manifest: Manifest, record: dict[str, Any]) -> None:
-    # After a gc, the file of a version long since overtaken may be gone. Its number is still taken.
-    overtaken = max(versions(workspace.root), default=0) > manifest.version
-    if overtaken or not files.create(
-        version_url(workspace.root, manifest.version), manifest.encode(), workspace.scratch
-    ):
+def create_version(workspace: Workspace, manifest: Manifest, record: dict[str, Any], operating: dict[str, Any]) -> None:
+    """Commit a manifest whose files are all written, with the run's record and the settings that it leaves out."""
+    root, data = workspace.root, manifest.encode()
+    sha256 = hashlib.sha256(data).hexdigest()
+    _write_json(_settings_url(root, sha256), operating)
+    _write_json(_record(workspace), record | {"manifest_sha256": sha256})
+    # Each file was synced before it got its name, which leaves the names.
+    files.sync_tree(root, ["runs", "ledger", "tokenizer", *manifest.splits])
+    files.create(version_url(root, manifest.version), data, workspace.scratch)
+    if not committed(workspace):
+        files.remove([_record(workspace)])
         raise conflict(workspace)
-    files.write(_record(workspace), msgspec.json.format(msgspec.json.encode(record)), workspace.scratch)
     workspace.clear_parts()
-    tidy(workspace.root, manifest.version)
+    tidy(root, manifest.version)
 
 
 def tidy(root: str, version: int) -> None:
     """Finish what follows a commit, which a crash may have cut short."""
-    workspace, copy = Workspace(root, version, ""), join(root, "manifest.json")
-    current = files.read(version_url(root, versions(root)[-1]))
-    if not files.stat(copy) or files.read(copy) != current:
-        files.write(copy, current, workspace.scratch)
-    workspace.clear()
+    files.sync_tree(root, ["versions"])
+    copy, copied = join(root, "manifest.json"), None
+    # Another version may come while the copy is being written.
+    while copied != (newest := versions(root)[-1]):
+        with suppress(MissingFileError):
+            current = files.read(version_url(root, newest))
+            if not files.stat(copy) or files.read(copy) != current:
+                files.write(copy, current, join(root, "runs"))
+        copied = newest
+    Workspace(root, version, "").clear()
 
 
-def remember(root: str, inputs: pa.Table | None = None, operating: dict[str, Any] | None = None) -> None:
-    """Note the stamps under which files had their digests, and the settings that the manifest leaves out."""
+def remember(
+    root: str, inputs: pa.Table | None = None, operating: dict[str, Any] | None = None, version: int | None = None
+) -> None:
+    """Note the stamps under which files had their digests, and new settings for a version that exists."""
     if inputs is not None:
         files.write(join(root, "runs/stamps.parquet"), parquet_bytes(table_of(STAMPS, {}, inputs)))
     if operating is not None and operating != recall_settings(root):
-        files.write(join(root, "runs/settings.json"), msgspec.json.format(msgspec.json.encode(operating)))
+        _write_json(_settings_url(root, _sha256(root, version or versions(root)[-1])), operating)
+        files.sync_tree(root, ["runs"])
 
 
 def recall_stamps(root: str) -> pa.Table:
@@ -71,8 +100,16 @@ def recall_stamps(root: str) -> pa.Table:
 
 
 def recall_settings(root: str) -> dict[str, Any]:
-    with suppress(MissingFileError, msgspec.DecodeError):
-        return msgspec.json.decode(files.read(join(root, "runs/settings.json")), type=dict[str, Any])
+    """The current version's limits and exports. Datasets of release 0.1 have one file of them for all versions."""
+    for url in (_settings_url(root, _sha256(root, versions(root)[-1])), join(root, "runs/settings.json")):
+        try:
+            return msgspec.json.decode(files.read(url), type=dict[str, Any])
+        except MissingFileError:
+            continue
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise DatasetError(
+                f"{url} is damaged: {error}. Delete it, and give the limits and exports again with `refresh --recipe`."
+            ) from None
     return {}
 
 

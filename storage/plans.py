@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import count
 
 import msgspec
 import pyarrow as pa
@@ -30,14 +31,17 @@ def write_plan(workspace: Workspace, intent: Intent, units: list[Unit], inputs: 
         files.write(workspace.own(name), data, workspace.scratch, durable=False)
     # The local runner deals units in turn, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
-    for page, start in enumerate(range(0, len(units), _UNITS_PER_PAGE)):
+    # An empty page ends the list, so that a page that has been deleted is missed.
+    for page, start in enumerate(range(0, len(units) + _UNITS_PER_PAGE, _UNITS_PER_PAGE)):
         data = msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE])
         files.write(workspace.own(f"units/{page:06d}"), data, workspace.scratch, durable=False)
 
 
 def read_units(workspace: Workspace) -> Iterator[Unit]:
-    for entry in files.walk(workspace.own("units")):
-        yield from msgspec.msgpack.decode(files.read(entry.url), type=list[Unit])
+    for page in count():
+        if not (units := msgspec.msgpack.decode(files.read(workspace.own(f"units/{page:06d}")), type=list[Unit])):
+            return
+        yield from units
 
 
 def read_intent(workspace: Workspace) -> Intent:

@@ -71,9 +71,9 @@ def write_shard(workspace: Workspace, split: str, number: int, runs: Sequence[Ru
         drafts["documents"].write(tables.getbuffer())
 
         content = hashlib.sha256(" ".join(draft.checksum for draft in drafts.values()).encode()).hexdigest()
-        listed = {}
+        stem, listed = f"{split}/{number:06d}-{workspace.content_name(content)}", {}
         for name, draft in drafts.items():
-            path = f"{split}/{number:06d}-{content[:16]}.{name}.{'npy' if name in dtypes else 'parquet'}"
+            path = f"{stem}.{name}.{'npy' if name in dtypes else 'parquet'}"
             draft.publish(join(workspace.root, path))
             listed[name] = File(path, draft.size, draft.checksum)
     files = ShardFiles(**listed)

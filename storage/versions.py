@@ -3,22 +3,34 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
 from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.manifest import File, Manifest, Shard, ShardPage, SplitEntry, parse_manifest
 from tokenmill.storage import files
-from tokenmill.storage.urls import base_name, join
+from tokenmill.storage.urls import base_name, join, parent
 
 
 def version_url(root: str, version: int) -> str:
     return join(root, f"versions/{version:06d}.json")
 
 
+def oldest_marker(root: str, version: int) -> str:
+    """The empty file by which `gc` says that no version below this one exists."""
+    return join(root, f"versions/{version:06d}.oldest")
+
+
 def versions(root: str) -> list[int]:
-    names = (base_name(entry.url) for entry in files.walk(join(root, "versions"), depth=1))
-    return sorted(int(name[:-5]) for name in names if re.fullmatch(r"[0-9]{6,}\.json", name))
+    """The versions that a dataset has, in ascending order.
+
+    A stalled run may create the file of a version that `gc` has already removed. The marker keeps that from counting.
+    """
+    names = [base_name(entry.url) for entry in files.walk(join(root, "versions"), depth=1)]
+    numbered = [(int(found[1]), found[2]) for name in names if (found := re.fullmatch(r"([0-9]{6,})\.(\w+)", name))]
+    oldest = max((number for number, kind in numbered if kind == "oldest"), default=0)
+    return sorted(number for number, kind in numbered if kind == "json" and number >= oldest)
 
 
 def read_manifest(root: str, version: int | None = None) -> Manifest:
@@ -32,11 +44,41 @@ def read_manifest(root: str, version: int | None = None) -> Manifest:
         version = known[-1]
     if version not in known:
         raise DatasetError(f"{root} has no version {version} (found: {listed(map(str, reversed(known)))}).")
+    try:
+        return _parse_version(root, version)
+    except DatasetError as error:
+        raise DatasetError(f"{error}{last_whole_version(root, version)}") from None
+
+
+def _parse_version(root: str, version: int) -> Manifest:
     url = version_url(root, version)
     manifest = parse_manifest(files.read(url), url)
     if manifest.version != version:
         raise DatasetError(f"{url} is not a valid manifest: it says that it is version {manifest.version}.")
     return manifest
+
+
+def last_whole_version(root: str, before: int) -> str:
+    """For the end of an error about a damaged version: the newest earlier one that has all its files, if any does."""
+    for version in reversed(versions(root)):
+        with suppress(DatasetError):
+            if version < before and not missing_files(root, _parse_version(root, version)):
+                return f" The last whole version is {version}, and --version {version} opens it."
+    return ""
+
+
+def listed_files(root: str, manifest: Manifest) -> list[File]:
+    """Every file that a version needs."""
+    shards = (shard for split in manifest.splits.values() for shard in shards_of(root, split))
+    return [*manifest.own_files(), *(file for shard in shards for file in shard.files)]
+
+
+def missing_files(root: str, manifest: Manifest) -> list[str]:
+    """The paths of the version's files that are absent or have the wrong size."""
+    wanted = listed_files(root, manifest)
+    folders = {parent(join(root, file.path)) for file in wanted}
+    sizes = {entry.url: entry.size for folder in folders for entry in files.walk(folder, depth=1)}
+    return [file.path for file in wanted if sizes.get(join(root, file.path)) != file.bytes]
 
 
 def describe(path: str, data: bytes) -> File:

@@ -58,10 +58,17 @@ class Workspace(NamedTuple):
     def own(self, name: str) -> str:
         return self.url(f"runs/{self.run}/{name}")
 
+    def content_name(self, sha256: str) -> str:
+        """What makes a file's name unique: a digest of its content and, after the first, the version that wrote it.
+
+        No later version writes a name again, so `gc` can never delete a file that a run is about to commit.
+        """
+        return sha256[:16] + (f".v{self.version}" if self.version > 1 else "")
+
     def publish(self, path: str, data: bytes) -> File:
-        """Write one of the dataset's own files. A "{}" in its path stands for a digest of its content."""
+        """Write one of the dataset's own files. A "{}" in its path stands for its `content_name`."""
         file = describe(path, data)
-        file = msgspec.structs.replace(file, path=path.format(file.sha256[:16]))
+        file = msgspec.structs.replace(file, path=path.format(self.content_name(file.sha256)))
         files.write(join(self.root, file.path), data, self.scratch)
         return file
 

@@ -119,8 +119,8 @@ def commit(workspace: Workspace, results: Results) -> None:
         data = read_listed(workspace.own("pinned"), file)
         if not files.create(join(workspace.root, file.path), data, workspace.scratch):
             raise history.conflict(workspace)
-    history.remember(workspace.root, inputs, intent.operating)
-    history.create_version(workspace, manifest, intent.environment | {"committed": time.time()})
+    history.remember(workspace.root, inputs)
+    history.create_version(workspace, manifest, intent.environment | {"committed": time.time()}, intent.operating)
 
 
 def _shards(workspace: Workspace, parent: Manifest | None, results: Results, held: HeldOut) -> dict[str, list[Shard]]:

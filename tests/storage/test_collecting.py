@@ -2,7 +2,7 @@ import pytest
 
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
-from tokenmill.schemas import ConflictError, DatasetError
+from tokenmill.schemas import DatasetError
 from tokenmill.storage.collecting import gc
 from tokenmill.storage.workspace import Workspace
 
@@ -21,8 +21,7 @@ def test_gc_removes_only_what_no_kept_version_needs(tmp_path, cli, monkeypatch):
     (out / "linked").symlink_to(outside.parent)
 
     Workspace(str(out), 4, "another run").beat()
-    with pytest.raises(ConflictError, match="another run was writing"):
-        gc(str(out), 2)
+    assert not any(path.startswith("work/") for path in gc(str(out), 2, dry_run=True).removed_files)
     monkeypatch.setattr("tokenmill.storage.collecting.FRESH_SECONDS", 0)
     before = digests(out)
     status, listed, _ = cli("gc", out, "--keep", 2, "--dry-run")
@@ -30,7 +29,7 @@ def test_gc_removes_only_what_no_kept_version_needs(tmp_path, cli, monkeypatch):
 
     assert cli("gc", out, "--keep", 2)[0] == 0
     removed = before.keys() - digests(out).keys()
-    assert removed == {*listed.splitlines()[:-1], "versions/000001.json"}
+    assert removed == set(listed.splitlines()[:-1]) > {"versions/000001.json"}
     assert {path for path in removed if path.startswith("train")} == {
         file.path for file in first["train"].entry.shards[0].files
     }
