@@ -121,7 +121,9 @@ def load(root: Path, files: int) -> str:
 def replan(root: Path, files: int) -> str:
     """Launcher of a refresh with 1% more files"""
     synthetic.mount(files + files // 100, FILE_BYTES)
-    return launch(lambda runner: refresh(str(root), runner))
+    # The shards exist only in the manifest.
+    with patch("tokenmill.pipelines.changes.missing_files", return_value=[]), patch("tokenmill.storage.files.sync"):
+        return launch(lambda runner: refresh(str(root), runner))
 
 
 STEPS = (imports, plan, deal, table, sums, manifest, clear, load, replan)

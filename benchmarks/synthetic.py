@@ -70,8 +70,8 @@ def part_tallies(unit: Unit) -> Iterator[PartTally]:
                 PieceTally(p.number, p.file.url, _rows(p.start, p.stop), 0, digest(p.number)[:32], True, {})
                 for p in (unit.pieces if last else ())
             ]
-            train = np.array([[piece.number, rows, rows * DOCUMENT_TOKENS]], np.int64)
-            yield PartTally(unit.number << 28 | sequence, rows, pieces, train)
+            by_file = np.array([[piece.number, rows, rows * DOCUMENT_TOKENS, rows * DOCUMENT_BYTES, 0, 0]], np.int64)
+            yield PartTally(unit.number << 28 | sequence, rows, pieces, by_file)
             sequence += 1
 
 

@@ -17,7 +17,11 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument("--recipe", metavar="FILE", help="A recipe that adds, moves or removes sources.")
     parser.add_argument("--dry-run", action="store_true", help="Show what has changed, and what it would cost.")
     parser.add_argument(
-        "--max-removed", type=float, default=5, metavar="PERCENT", help="Stop if train would lose more. Default: 5."
+        "--max-removed",
+        type=float,
+        default=5,
+        metavar="PERCENT",
+        help="Stop if train would lose more of its documents or bytes. Default: 5.",
     )
     parser.add_argument(
         "--drop-carried", action="store_true", help="For a takedown: remove held-out documents whose source is gone."
@@ -50,7 +54,11 @@ def command(arguments: argparse.Namespace) -> None:
     if outcome.status != "unchanged" and not arguments.json:
         for how in ("added", "changed", "removed"):
             if names := getattr(outcome, how):
-                text.say(f"{how} {len(names):,}: {listed(names, 20)}")
+                text.say(f"{how} {len(names):,}: {listed(names, len(names) if arguments.dry_run else 20)}")
+        for each in outcome.removals:
+            rows = f", row{'s' * (len(each.rows) > 1)} {', '.join(map(str, each.rows))}" * bool(each.rows)
+            place = f"{each.source}/{each.file}{rows}"
+            text.say(f"{each.split} loses {counted(each.documents, 'document')} of {place} ({each.reason})")
         cost = f"{counted(outcome.rewritten_shards, 'train shard')} ({text.size(outcome.rewritten_bytes)})"
         if outcome.status == "committed":
             text.say(f"rewrote or removed {cost}")

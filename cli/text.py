@@ -1,12 +1,13 @@
 """Numbers, tables and summaries for the terminal."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from tokenmill.schemas.errors import counted, printable
-from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.manifest import Manifest, QuotaResult, Totals
+from tokenmill.schemas.recipe import TRAIN
 
 
 def say(*lines: str) -> None:
@@ -54,7 +55,30 @@ def summary(manifest: Manifest) -> list[str]:
     ]
     if counts.nul_stripped:
         lines.append(f"NUL was removed from {counted(counts.nul_stripped, 'document')}")
+    lines += [*map(_quota, manifest.quotas), *_budgets(manifest)]
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]
+
+
+def _quota(result: QuotaResult) -> str:
+    causes = {
+        "with more than 100 copies, by text or by id": result.too_common,
+        "whose copies would have taken more than 5% of the rows from train": result.too_costly,
+    }
+    passed = " and ".join(f"{counted(count, 'text')} {cause}" for cause, count in causes.items() if count)
+    ending = "they stay in train"
+    if result.taken_anyway:
+        ending = f"too few were left, so it took {result.taken_anyway:,} of them after all, and their copies left train"
+    elif result.taken < result.wanted:
+        ending += f", and it has {counted(result.taken, 'document')} in place of {result.wanted:,}"
+    return f"{result.split}{f' of {result.source}' * bool(result.source)} passed over {passed}: {ending}"
+
+
+def _budgets(manifest: Manifest) -> Iterator[str]:
+    shares = manifest.splits[TRAIN].sources if TRAIN in manifest.splits else {}
+    for source in manifest.recipe["sources"]:
+        tokens, budget = shares.get(source["name"], Totals()).tokens, source["token_budget"]
+        if budget and tokens < budget:
+            yield f'source "{source["name"]}" fills {tokens:,} of its budget of {budget:,} tokens'
 
 
 def warnings(manifest: Manifest) -> list[str]:

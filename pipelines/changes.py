@@ -1,19 +1,21 @@
 """How the sources differ now from what a version was made of."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile, Piece
-from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import FILES, table_of
 from tokenmill.storage import history, plans
 from tokenmill.storage.input_stream import InputStream
 from tokenmill.storage.listed_tables import read_listed_table
+from tokenmill.storage.versions import last_whole_version, missing_files, shards_of
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Changes:
     unchanged: Array
     digested: int = 0
     """How many files had to be read to tell."""
+    missing: list[str] = field(default_factory=list)
+    """The version's files that are absent or cut. The input files of their shards count as changed."""
 
     @classmethod
     def from_nothing(cls, files: list[InputFile]) -> "Changes":
@@ -82,11 +86,28 @@ def find_changes(recipe: Recipe, manifest: Manifest, files: list[InputFile]) -> 
         for number, digest in zip(suspects, threads.map(lambda n: _digest(files[n]), suspects), strict=True):
             unchanged[number] = digest == digests[previous[number]]
 
-    changes = Changes(files, ledger, previous, unchanged, len(suspects))
+    missing = missing_files(recipe.out, manifest)
+    for shard in _damaged_train_shards(recipe.out, manifest, set(missing)):
+        unchanged &= ~np.append(plans.in_range(ledger, shard), False)[previous]
+
+    changes = Changes(files, ledger, previous, unchanged, len(suspects), missing)
     # A document runs on from one llm.c file into the next, so that they change together.
     touched = {file.source for _, file in changes.to_read()} | set(changes.stale()["source"].to_pylist())
     unchanged[[number for number, file in enumerate(files) if file.format == "llmc" and file.source in touched]] = False
     return changes
+
+
+def _damaged_train_shards(root: str, manifest: Manifest, missing: set[str]) -> list[Shard]:
+    """These can be made again from the sources. Any other missing file is an error."""
+    train = shards_of(root, manifest.splits[TRAIN]) if missing and TRAIN in manifest.splits else ()
+    damaged = [shard for shard in train if any(file.path in missing for file in shard.files)]
+    if others := sorted(missing - {file.path for shard in damaged for file in shard.files}):
+        raise DatasetError(
+            f"version {manifest.version} of {root} is damaged: it lacks all or part of {listed(others, 3)}, which "
+            "the sources cannot replace. Restore it from a copy, or build anew."
+            + last_whole_version(root, manifest.version)
+        )
+    return damaged
 
 
 _NAMES = pa.schema([FILES.field("source"), FILES.field("file")])

@@ -16,6 +16,7 @@ from tokenmill.pipelines.changes import Changes, find_changes
 from tokenmill.pipelines.engine import Engine, Watcher
 from tokenmill.pipelines.exporting import check_exports, update_exports
 from tokenmill.pipelines.job import locations, new_workspace, operating_settings, prepare
+from tokenmill.pipelines.removals import find_removals
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submitting import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
@@ -23,6 +24,7 @@ from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import TRAIN, Recipe, differences, plain
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files, history, plans, urls
+from tokenmill.storage.loss import check_loss
 from tokenmill.storage.versions import listed_files, read_manifest, shards_of
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
@@ -81,7 +83,7 @@ def refresh(
     if not recipe.dedup:
         _check_certain_loss(changes, max_removed, parent)
     if dry_run:
-        return outcome
+        return replace(outcome, removals=find_removals(recipe, parent, changes, drop_carried))
 
     tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
@@ -89,7 +91,7 @@ def refresh(
         engine.load(tokenizer.read(), warm_up, recipe.allow_special)
         history.tidy(root, parent.version)
         # The parent may be a copy, or of a release that synced nothing.
-        files.sync_tree(root, [file.path for file in listed_files(root, parent)])
+        files.sync_tree(root, {file.path for file in listed_files(root, parent)} - set(changes.missing))
         job = prepare(
             recipe,
             workspace,
@@ -135,6 +137,10 @@ def _notes(stored: Recipe, recipe: Recipe, changes: Changes) -> list[str]:
     ]
     if held := [file.url for _, file in changes.to_read() if file.split]:
         notes.append(f"held-out splits are frozen, so new rows of {listed(held, 3)} are dropped as held_out_copy.")
+    if changes.missing:
+        notes.append(
+            f"the dataset lacks all or part of {listed(changes.missing, 3)}, so its input files are read again."
+        )
     return notes
 
 
@@ -199,4 +205,4 @@ def _check_certain_loss(changes: Changes, max_removed: float, parent: Manifest) 
     stale, readable = changes.stale(), [file for _, file in changes.to_read() if file.size]
     names, sizes = {(file.source, file.name) for file in readable}, {file.size for file in readable}
     gone = [(row["source"], row["file"]) not in names and row["size"] not in sizes for row in stale.to_pylist()]
-    history.check_loss(stale, column(stale, "train_documents") * np.array(gone, bool), 0, max_removed, parent)
+    check_loss(stale, column(stale, "train_documents") * np.array(gone, bool), 0, "documents", max_removed, parent)

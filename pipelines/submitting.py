@@ -5,6 +5,7 @@ from typing import Literal
 
 from tokenmill.pipelines.engine import Engine, Watcher, watching
 from tokenmill.pipelines.job import Job
+from tokenmill.pipelines.removals import Removal
 from tokenmill.schemas.errors import TokenmillError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.storage import history
@@ -26,6 +27,8 @@ class Outcome:
     rewritten_shards: int = 0
     """In a dry run, the most that could be."""
     rewritten_bytes: int = 0
+    removals: list[Removal] = field(default_factory=list)
+    """In a dry run, the stored documents that a real run would remove."""
     notes: list[str] = field(default_factory=list)
     job_id: str | None = None
 

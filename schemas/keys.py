@@ -70,3 +70,11 @@ def groups(labels: Array) -> Iterable[tuple[int, Array]]:
     order = np.argsort(labels, kind="stable")
     distinct, firsts = np.unique(labels[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
+
+
+def summed(arrays: list[Array]) -> Array:
+    """Merge rows of integers that agree in all but their last column, by adding that up. The result is sorted."""
+    rows = np.concatenate(arrays)
+    rows = rows[np.lexsort(rows.T[-2::-1])]
+    firsts = np.flatnonzero(np.concatenate([[True], (rows[1:, :-1] != rows[:-1, :-1]).any(axis=1)])[: len(rows)])
+    return np.column_stack([rows[firsts, :-1], np.add.reduceat(rows[:, -1], firsts)])

@@ -5,11 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
-from tokenmill.schemas.errors import ConflictError, DatasetError, InputError, MissingFileError, listed
-from tokenmill.schemas.keys import Array
+from tokenmill.schemas.errors import ConflictError, DatasetError, MissingFileError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import STAMPS, parquet_bytes, parse_parquet, table_of
@@ -118,16 +116,3 @@ def next_shard_number(root: str, parent: Manifest | None) -> int:
     if not train:
         return 0
     return (read_page(root, train.shard_pages[-1]) if train.shard_pages else train.shards)[-1].number + 1
-
-
-def check_loss(stale: pa.Table, lost: Array, regained: int, max_removed: float, parent: Manifest) -> None:
-    """Stop a refresh in which the `stale` files lose too many of the parent's train documents."""
-    total = parent.splits[TRAIN].documents if TRAIN in parent.splits else 0
-    loss = int(lost.sum()) - regained
-    if 100 * loss > max_removed * total:
-        worst = stale["file"].take(np.argsort(-lost, kind="stable")[: np.count_nonzero(lost)]).to_pylist()
-        raise InputError(
-            f"this refresh would lose {loss:,} of {total:,} train documents ({loss / total:.1%}), which is more than "
-            f"--max-removed {max_removed:g}. These files are gone or shorter: {listed(worst, 5)}. Check that the "
-            "sources are mounted and whole, or raise --max-removed."
-        )

@@ -80,8 +80,13 @@ def is_stale(workspace: Workspace, rows: pa.Table) -> Array:
     return file_index(rows, read_stale(workspace)) >= 0
 
 
-def may_hold(ledger: pa.Table, shard: Shard) -> bool:
-    """Whether a train shard lies in the range of shards of any of these files."""
+def in_range(ledger: pa.Table, shard: Shard) -> Array:
+    """Which of these input files may have documents in a train shard."""
     number = shard.number
     within = pc.and_(pc.less_equal(ledger["first_shard"], number), pc.greater_equal(ledger["last_shard"], number))
-    return bool(pc.any(within).as_py())
+    found: Array = within.fill_null(False).to_numpy()
+    return found
+
+
+def may_hold(ledger: pa.Table, shard: Shard) -> bool:
+    return bool(in_range(ledger, shard).any())

@@ -47,3 +47,21 @@ def shards(texts, shard_tokens):
         found.setdefault(before // shard_tokens, []).append(text)
         before += tokens(text)
     return list(found.values())
+
+
+def held_out(rows, docs=None):
+    """The texts that a quota of `docs`, or the default one, takes of these (text, id) rows, in key order."""
+
+    def leaving(texts):
+        ids = {identity for text, identity in rows if text in texts and identity is not None}
+        return sum(text in texts or identity in ids for text, identity in rows) - len(texts)
+
+    ordered, taken, passed = by_split_key(text for text, _ in rows), set(), []
+    wanted = docs or min(-(-len(rows) // 100), len(ordered) - 1)
+    for text in ordered:
+        if len(taken) < wanted:
+            fits = leaving({text}) <= 100 and leaving({*taken, text}) <= max(100, len(rows) / 20)
+            taken.add(text) if fits else passed.append(text)
+    if docs:
+        taken.update(sorted(passed, key=lambda text: leaving({text}))[: docs - len(taken)])
+    return [text for text in ordered if text in taken]

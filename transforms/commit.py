@@ -13,6 +13,7 @@ import numpy as np
 
 from tokenmill.formats.batching import bad_row_error
 from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import (
     SHARD_PAGES,
     SHARDS_PER_PAGE,
@@ -33,10 +34,11 @@ from tokenmill.storage import files, history, plans
 from tokenmill.storage.urls import join
 from tokenmill.storage.versions import read_listed, shards_of
 from tokenmill.storage.workspace import Workspace
-from tokenmill.transforms.file_ledger import check_removals, file_ledger
+from tokenmill.transforms.file_ledger import file_ledger
 from tokenmill.transforms.grouping import PCollection
 from tokenmill.transforms.hold_out import HeldOut
 from tokenmill.transforms.inherit import parent_of
+from tokenmill.transforms.loss_guard import guard_against_loss
 from tokenmill.transforms.settle import PartTally
 
 
@@ -48,6 +50,9 @@ class Results:
     pages: Iterable[tuple[int, DroppedPage]]
     inherited_pages: Iterable[tuple[int, DroppedPage]] = ()
     retired: Iterable[tuple[str, int]] = ()
+    evicted: Iterable[Array] = ()
+    old_bytes: Iterable[Array] = ()
+    old_excluded: Iterable[Array] = ()
 
 
 class CommitManifest(beam.PTransform):
@@ -81,12 +86,14 @@ def commit(workspace: Workspace, results: Results) -> None:
     pages = [page for _, page in sorted((*results.inherited_pages, *results.pages), key=itemgetter(0))]
 
     tallies = sorted(results.tallies, key=attrgetter("position"))
-    inputs = file_ledger(workspace, intent, tallies, history.next_shard_number(workspace.root, parent))
+    inputs = file_ledger(workspace, intent, tallies, history.next_shard_number(workspace.root, parent), results.evicted)
     read = int(column(inputs, "rows").sum()) if len(plans.read_inputs(workspace)) else sum(t.rows for t in tallies)
     counts = _counts(read, held_out, splits, pages)
     _check_usable(workspace, intent, counts, splits, pages)
     if parent:
-        check_removals(workspace, inputs, intent.max_removed, parent)
+        guard_against_loss(
+            workspace, inputs, tallies, results.old_bytes, results.old_excluded, intent.max_removed, parent
+        )
 
     paged = {name: _paged(workspace, name, split) for name, split in splits.items()}
     features = {
@@ -105,6 +112,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         tokenizer=intent.tokenizer,
         counts=counts,
         splits=paged,
+        quotas=parent.quotas if parent else held_out.quotas,
         ledger=Ledger(
             files=workspace.publish("ledger/files-{}.parquet", parquet_bytes(inputs.drop_columns("stamp"))),
             held_out=workspace.publish(

@@ -13,14 +13,15 @@ from tokenmill.schemas.tables import Fate, column
 from tokenmill.storage.parts import rows_of
 from tokenmill.transforms.grouping import GroupByKey, Join, PCollection
 
-# The copies of a text sort by `file`, `batch` and `index`. A copy that the dataset already has is in file -1.
-COPY = np.dtype([("hash", HASH), ("file", "<i4"), ("batch", "<i8"), ("index", "<i8")])
+# The copies of a text sort by `file`, `batch` and `index`. A copy that train already has is in file KEPT.
+COPY = np.dtype([("hash", HASH), ("source", "<u4"), ("file", "<i4"), ("batch", "<i8"), ("index", "<i8")])
+KEPT = -1
 
 
 def bucketed(hashes: Array, buckets: int, **fields: Array | int) -> Iterator[tuple[int, bytes]]:
     """Copies, as raw records under the bucket of their hash."""
     copies = np.zeros(len(hashes), COPY)
-    copies["hash"], copies["file"] = hashes, -1
+    copies["hash"], copies["file"] = hashes, KEPT
     for name, values in fields.items():
         copies[name] = values
     for bucket, rows in groups(bucket_of(halves(hashes)[0], buckets)):
@@ -32,11 +33,11 @@ def ranked(records: Iterable[bytes]) -> tuple[Array, Array]:
     copies = np.frombuffer(b"".join(records), COPY)
     high, low = halves(copies["hash"])
     copies = copies[np.lexsort((copies["index"], copies["batch"], copies["file"], low, high))]
-    return copies, np.concatenate([[True], copies["hash"][1:] != copies["hash"][:-1]])
+    return copies, np.concatenate([[True], copies["hash"][1:] != copies["hash"][:-1]])[: len(copies)]
 
 
 class Deduplicate(beam.PTransform):
-    """Parts → Parts with their duplicates marked. `existing` holds the bucketed copies that a parent version has."""
+    """Parts → Parts with their duplicates marked. `existing` holds the bucketed copies that train already has."""
 
     def __init__(self, buckets: int, existing: tuple[PCollection, ...] = ()) -> None:
         super().__init__()
@@ -48,11 +49,25 @@ class Deduplicate(beam.PTransform):
         return {"part": parts | beam.Map(_by_position), "repeats": repeats} | Join() | beam.Map(_mark)
 
 
+def first_rows(hashes: Array, chosen: Array) -> Array:
+    """Of the chosen rows, the first that has each text."""
+    rows = np.flatnonzero(chosen)
+    firsts: Array = rows[np.unique(hashes[rows], return_index=True)[1]]
+    return firsts
+
+
 def _copies(part: Part, buckets: int) -> Iterator[tuple[int, bytes]]:
+    """A part sends each text once, so that a text with millions of copies does not fill one worker's memory."""
     table, fate = rows_of(part)
-    rows = np.flatnonzero(fate == Fate.TRAIN)
+    rows = first_rows(column(table, "hash"), fate == Fate.TRAIN)
     files = part.file_numbers(table)[rows]
     return bucketed(column(table, "hash")[rows], buckets, file=files, batch=part.origin.position, index=rows)
+
+
+def kept_copies(part: Part, buckets: int) -> Iterator[tuple[int, bytes]]:
+    """The texts that later sources must not add again: all that got this far, unless they are over budget."""
+    table, fate = rows_of(part)
+    return bucketed(column(table, "hash")[np.isin(fate, (Fate.TRAIN, Fate.NO_TOKENS, Fate.LOSSY))], buckets)
 
 
 def _repeats(bucket: tuple[int, Iterable[bytes]]) -> Iterator[tuple[int, bytes]]:
@@ -68,6 +83,9 @@ def _by_position(part: Part) -> tuple[int, Part]:
 
 def _mark(joined: tuple[int, dict[str, list[Any]]]) -> Part:
     part: Part = joined[1]["part"][0]
-    _, fate = rows_of(part)
+    table, fate = rows_of(part)
+    firsts = first_rows(column(table, "hash"), fate == Fate.TRAIN)
+    fate[fate == Fate.TRAIN] = Fate.DUPLICATE
+    fate[firsts] = Fate.TRAIN
     fate[np.frombuffer(b"".join(joined[1]["repeats"]), "<u4")] = Fate.DUPLICATE
     return replace(part, fate=fate)

@@ -1,15 +1,15 @@
 """The ledger's table of input files, from the plan and the parts' tallies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.plan import Intent
-from tokenmill.schemas.tables import FILES, column, table_of
-from tokenmill.storage import history, plans
+from tokenmill.schemas.tables import FILES, table_of
+from tokenmill.storage import plans
 from tokenmill.storage.input_stream import add_digests
 from tokenmill.storage.workspace import Workspace
 from tokenmill.transforms.settle import PartTally
@@ -17,8 +17,13 @@ from tokenmill.transforms.settle import PartTally
 _NONE = 2**62
 
 
-def file_ledger(workspace: Workspace, intent: Intent, tallies: Sequence[PartTally], first_number: int) -> pa.Table:
-    """One row for each file read by this run or taken over, with its stamp. `tallies` are in input order."""
+def file_ledger(
+    workspace: Workspace, intent: Intent, tallies: Sequence[PartTally], first_number: int, evicted: Iterable[Array]
+) -> pa.Table:
+    """One row for each file read by this run or taken over, with its stamp.
+
+    `tallies` are in input order. `evicted` has the file number of each document that left an unchanged file.
+    """
     inputs = plans.read_inputs(workspace)
     known = pc.is_valid(inputs["rows"]).to_numpy().copy()
     rows, documents, first, last = (
@@ -32,7 +37,8 @@ def file_ledger(workspace: Workspace, intent: Intent, tallies: Sequence[PartTall
         known[piece.number] = True
 
     if len(inputs) and tallies:
-        numbers, counts, tokens = np.concatenate([tally.train for tally in tallies]).T
+        by_file = np.concatenate([tally.by_file for tally in tallies])
+        numbers, counts, tokens = by_file[by_file[:, 1] > 0, :3].T
         ends, size = np.cumsum(tokens), intent.recipe["shard_tokens"]
         starts = ends - tokens
         if intent.recipe["shuffle_seed"] is not None:
@@ -40,6 +46,9 @@ def file_ledger(workspace: Workspace, intent: Intent, tallies: Sequence[PartTall
         np.add.at(documents, numbers, counts)
         np.minimum.at(first, numbers, first_number + starts // size)
         np.maximum.at(last, numbers, first_number + (ends - 1) // size)
+
+    for numbers in evicted:
+        np.subtract.at(documents, numbers, 1)
 
     columns = {
         "digest": digests,
@@ -49,18 +58,3 @@ def file_ledger(workspace: Workspace, intent: Intent, tallies: Sequence[PartTall
         "last_shard": pa.array(last, mask=last < 0),
     }
     return table_of(pa.schema([*FILES, ("stamp", pa.string())]), columns, inputs).filter(known)
-
-
-def check_removals(workspace: Workspace, ledger: pa.Table, max_removed: float, parent: Manifest) -> None:
-    """Count what each changed or removed file has fewer of. New files make up for nothing, unless they are a
-    removed file under another name; a duplicate that takes a lost document's place does."""
-    stale, inputs = plans.read_stale(workspace), plans.read_inputs(workspace)
-    now = np.append(column(ledger, "train_documents"), 0)
-    same_name = plans.file_index(stale, ledger)
-    planned = inputs.take(plans.file_index(ledger, inputs))
-    fresh = pc.is_null(planned["rows"]).to_numpy()
-    fresh_digests = pc.if_else(fresh, ledger["digest"], "").combine_chunks()
-    same_content = pc.index_in(stale["digest"], fresh_digests).fill_null(-1).to_numpy()
-    lost = np.maximum(column(stale, "train_documents") - np.maximum(now[same_name], now[same_content]), 0)
-    revived = (now[:-1] - planned["train_documents"].fill_null(0).to_numpy())[~fresh].sum()
-    history.check_loss(stale, lost, int(revived), max_removed, parent)

@@ -37,7 +37,9 @@ class Deal(beam.PTransform):
         self._key = key
 
     def expand(self, elements: PCollection) -> PCollection:
-        return elements | beam.Map(_keyed, self._key) | GroupByKey() | beam.FlatMap(_values)
+        inputs = elements if isinstance(elements, tuple) else (elements,)
+        keyed = tuple(each | f"Key {index}" >> beam.Map(_keyed, self._key) for index, each in enumerate(inputs))
+        return keyed | GroupByKey() | beam.FlatMap(_values)
 
 
 def _keyed(element: Any, key: Callable[[Any], Any]) -> tuple[Any, Any]:

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas.errors import InputError, counted
-from tokenmill.schemas.keys import Array, Purpose, among, groups, seeded_keys
+from tokenmill.schemas.keys import Array, among, groups
+from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.recipe import Recipe, Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, Fate, column, table_of
 from tokenmill.storage.parts import rows_of
 from tokenmill.transforms.grouping import PCollection
-from tokenmill.transforms.key_limit import DEFAULT_MOST, KeyLimit, Keys, default_size
+from tokenmill.transforms.quotas import Choice, ChooseKeys, described, free_rows
 from tokenmill.transforms.shortlist import Shortlist
 
 # `position` and `index` name a part and a row in it, and are -1 for a document that this run did not read.
@@ -33,6 +34,7 @@ class HeldOut:
     frozen: bool = False
     """Whether an earlier version already stores these documents."""
     ids: pa.Table = field(default_factory=HELD_OUT_IDS.empty_table)
+    quotas: list[QuotaResult] = field(default_factory=list)
 
     @cached_property
     def hashes(self) -> Array:
@@ -42,6 +44,14 @@ class HeldOut:
     def ids_by_source(self) -> dict[str, pa.Array]:
         sources, ids = self.ids["source"], self.ids["id"].combine_chunks()
         return {name: ids.filter(pc.equal(sources, name).combine_chunks()) for name in sources.unique().to_pylist()}
+
+    def has_id_of(self, table: pa.Table) -> Array:
+        """Which rows have an id under which their source has had a held-out text."""
+        found = np.zeros(len(table), bool)
+        for source in self.ids_by_source.keys() & set(table["source"].unique().to_pylist()):
+            has_id = pc.is_in(table["id"], self.ids_by_source[source])
+            found |= pc.and_(pc.equal(table["source"], source), has_id).to_numpy()
+        return found
 
     @cached_property
     def _by_part(self) -> dict[int, Array]:
@@ -74,85 +84,68 @@ class ChooseHeldOut(beam.PTransform):
 
     def __init__(self, recipe: Recipe, fanout: int = 1) -> None:
         super().__init__()
-        self._quotas = [(split, [source.name for source in recipe.sources_of(split)]) for split in recipe.held_out()]
-        self._seed, self._fanout = recipe.split_seed, fanout
+        self._recipe, self._fanout = recipe, fanout
 
     def expand(self, parts: PCollection) -> PCollection:
-        chosen = parts.pipeline | beam.Create([HeldOut()])
-        for number, (split, sources) in enumerate(self._quotas):
-            name = f"{split.name} {number}"
-            earlier = beam.pvalue.AsSingleton(chosen) if number else HeldOut()
-            drawing, limits = (split, sources, self._seed, earlier), []
+        recipe, chosen = self._recipe, parts.pipeline | beam.Create([HeldOut()])
+        for number, split in enumerate(recipe.held_out()):
+            name, sources = f"{split.name} {number}", [source.name for source in recipe.sources_of(split)]
+            held, choices = HeldOut().hashes, []
+            if number:
+                held = beam.pvalue.AsSingleton(chosen | f"Held before {name}" >> beam.Map(_unavailable, split))
             if not (split.names_files or split.first):
-                keys = parts | f"Keys {name}" >> beam.FlatMap(_keys, *drawing)
-                limits = beam.pvalue.AsList(keys | f"Limit {name}" >> KeyLimit(split, self._fanout))
+                choices = beam.pvalue.AsList(parts | f"Keys {name}" >> ChooseKeys(recipe, split, held, self._fanout))
             pool = (
                 parts
-                | f"Nominate {name}" >> beam.FlatMap(_nominate, *drawing, limits)
-                | f"Shortlist {name}" >> Shortlist(partial(trim, split=split), self._fanout)
+                | f"Nominate {name}" >> beam.FlatMap(_nominate, split, sources, recipe.split_seed, held, choices)
+                | f"Shortlist {name}" >> Shortlist(partial(_in_order, split=split), self._fanout)
             )
-            chosen = chosen | f"Choose {name}" >> beam.Map(choose, split, beam.pvalue.AsList(pool))
+            chosen = chosen | f"Choose {name}" >> beam.Map(_choose, split, beam.pvalue.AsList(pool), choices)
         return chosen
 
 
-def _drawn(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> tuple[Array, Array, int]:
-    """The rows that a quota may take, their keys if it chooses by key, and the documents that it draws from."""
-    if part.origin.source not in sources or part.origin.split != (split.name if split.names_files else None):
-        return np.empty(0, np.int64), np.empty(0, np.uint64), 0
-    table, fate = rows_of(part)
-    hashes, taken = column(table, "hash"), earlier.hashes
-    if split.names_files:
-        taken = np.sort(column(earlier.table.filter(pc.not_equal(earlier.table["split"], split.name)), "hash"))
-    free = (fate == Fate.TRAIN) & ~among(hashes, taken)
-    if split.names_files or split.first:
-        return np.flatnonzero(free), np.zeros(free.sum(), np.uint64), int(free.sum())
-    rows = np.flatnonzero(free & ~column(table, "blank"))
-    return rows, seeded_keys(hashes[rows], Purpose.SPLIT, seed), int(free.sum())
-
-
-def _keys(part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut) -> Iterator[Keys]:
-    rows, keys, documents = _drawn(part, split, sources, seed, earlier)
-    if documents:
-        sizes = [column(rows_of(part)[0], "text_bytes")[rows].astype(np.uint64)] if split.bytes else []
-        yield [np.column_stack([keys, *sizes])], documents
+def _unavailable(earlier: HeldOut, split: Split) -> Array:
+    """The sorted hashes of the texts that a quota cannot take. Files named for one split may repeat each other."""
+    table = earlier.table.filter(pc.field("split") != split.name) if split.names_files else earlier.table
+    return np.sort(column(table, "hash"))
 
 
 def _nominate(
-    part: Part, split: Split, sources: list[str], seed: int, earlier: HeldOut, limits: list[int]
+    part: Part, split: Split, sources: list[str], seed: int, held: Array, choices: list[Choice]
 ) -> Iterator[Pool]:
-    rows, keys, documents = _drawn(part, split, sources, seed, earlier)
-    if documents:
-        low = np.flatnonzero(keys <= np.uint64(min(limits, default=2**64 - 1)))[: split.first]
-        yield [candidates(part, rows[low], split.name, keys[low])], documents
-
-
-def trim(tables: list[pa.Table], split: Split) -> pa.Table:
-    """The candidates that fill the quota, in its order. For the default quota, enough to tell its size later."""
-    table = pa.concat_tables(tables).combine_chunks()
+    if part.origin.source not in sources or part.origin.split != (split.name if split.names_files else None):
+        return
     if split.names_files or split.first:
-        return table.take(np.lexsort((column(table, "index"), column(table, "position")))[: split.first])
-    by = [(name, "ascending") for name in ("key", "hash", "position", "index")]
-    order = pc.sort_indices(table, by).to_numpy()
-    hashes = column(table, "hash")[order]
-    order = order[np.concatenate([[True], hashes[1:] != hashes[:-1]])[: len(order)]]
-    if split.bytes:
-        return table.take(order[: np.searchsorted(np.cumsum(column(table, "text_bytes")[order]), split.bytes) + 1])
-    return table.take(order[: split.docs or DEFAULT_MOST + 1])
+        table, fate = rows_of(part)
+        rows = np.flatnonzero((fate == Fate.TRAIN) & ~among(column(table, "hash"), held))[: split.first]
+        yield [candidates(part, rows, split.name)], 0
+    for choice in choices:
+        _, rows, keys = free_rows(part, seed, held)
+        chosen = np.flatnonzero(np.isin(keys, choice.keys))
+        distinct, first = np.unique(keys[chosen], return_index=True)
+        yield [candidates(part, rows[chosen[first]], split.name, distinct)], 0
 
 
-def choose(earlier: HeldOut, split: Split, pools: list[Pool]) -> HeldOut:
-    (table,), documents = pools[0] if pools else ([CANDIDATES.empty_table()], 0)
-    place = f'split "{split.name}"' + (f' of source "{split.source}"' if split.source else "")
+def _in_order(tables: list[pa.Table], split: Split) -> pa.Table:
+    """The candidates in the order of their split. A quota that chooses by key keeps the first copy of each text."""
+    table = pa.concat_tables(tables).combine_chunks()
+    table = table.take(np.lexsort((column(table, "index"), column(table, "position"))))
+    if split.names_files or split.first:
+        return table[: split.first]
+    return table.take(np.unique(column(table, "key"), return_index=True)[1])
+
+
+def _choose(earlier: HeldOut, split: Split, pools: list[Pool], choices: list[Choice]) -> HeldOut:
+    table = pools[0][0][0] if pools else CANDIDATES.empty_table()
     size = int(column(table, "text_bytes").sum())
-    if not split.given:
-        table = table[: max(min(default_size(documents), len(table) - 1), 0)]
-    elif split.names_files and not len(table):
-        raise InputError(f"the files named for {place} hold no document.")
-    elif len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):
+    if split.names_files and not len(table):
+        raise InputError(f"the files named for {described(split)} hold no document.")
+    if len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):
         wanted = counted(split.bytes, "byte") if split.bytes else counted(split.docs or split.first or 0, "document")
         found = f"{counted(len(table), 'document')} of {counted(size, 'byte')}"
-        raise InputError(f"{place} asks for {wanted}, and only {found} can be held out. Ask for less.")
-    return HeldOut(pa.concat_tables([earlier.table, table]).combine_chunks())
+        raise InputError(f"{described(split)} asks for {wanted}, and only {found} can be held out. Ask for less.")
+    quotas = [*earlier.quotas, *(choice.result for choice in choices if choice.result)]
+    return HeldOut(pa.concat_tables([earlier.table, table]).combine_chunks(), quotas=quotas)
 
 
 class MarkHeldOut(beam.PTransform):
@@ -168,10 +161,7 @@ class MarkHeldOut(beam.PTransform):
 
 def mark(part: Part, held_out: HeldOut) -> Part:
     table, fate = rows_of(part)
-    copies = among(column(table, "hash"), held_out.hashes)
-    # A revived row was judged when it was first read. Dropping it now would lose a text that has other copies.
-    if part.origin.source in held_out.ids_by_source and not part.origin.revived:
-        copies |= pc.is_in(table["id"], held_out.ids_by_source[part.origin.source]).to_numpy()
+    copies = among(column(table, "hash"), held_out.hashes) | held_out.has_id_of(table)
     if part.origin.split:  # No row of a file named for a held-out split ever trains.
         copies[:] = True
     fate[copies & (fate == Fate.TRAIN)] = Fate.HELD_OUT_COPY

@@ -1,16 +1,19 @@
 """What a refresh takes over from its parent version: all but the rows of files that have changed or gone."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tokenmill.schemas.keys import Array, among
+from tokenmill.schemas.errors import DatasetError, InputError
+from tokenmill.schemas.keys import Array, among, summed
 from tokenmill.schemas.manifest import DroppedPage, Manifest, Shard
 from tokenmill.schemas.part import Part, Run
 from tokenmill.schemas.recipe import TRAIN
@@ -21,11 +24,13 @@ from tokenmill.storage.parts import rows_of
 from tokenmill.storage.shard_reader import shard_segment
 from tokenmill.storage.versions import check_listed, read_manifest
 from tokenmill.storage.workspace import Workspace
-from tokenmill.transforms.dropped import write_page
+from tokenmill.transforms.deduplicate import bucketed
+from tokenmill.transforms.dropped import Drops, write_page
 from tokenmill.transforms.grouping import Deal, Join, PCollection
 from tokenmill.transforms.hold_out import CANDIDATES, HeldOut, Pool, candidates
+from tokenmill.transforms.settle import EXCLUDED
 from tokenmill.transforms.shards import Listed
-from tokenmill.transforms.shortlist import Shortlist
+from tokenmill.transforms.shortlist import Rows, Shortlist
 
 Page = tuple[int, DroppedPage]
 
@@ -98,66 +103,100 @@ def _anchor(_: object, workspace: Workspace, found: list[Pool], drop_carried: bo
         if rows := rows_by_hash[document["hash"]]:
             row = rows.pop()
             document |= {name: row[name] for name in ("source", "file", "row", "id", "state", "position", "index")}
+    table = pa.Table.from_pylist(documents, CANDIDATES)
+    check_not_emptied(parent_of(workspace), table.filter(pc.field("state") != "withdrawn"))
     ids = read_listed_table(workspace.root, parent_of(workspace).ledger.held_out_ids, HELD_OUT_IDS)
-    return HeldOut(pa.Table.from_pylist(documents, CANDIDATES), frozen=True, ids=ids)
+    return HeldOut(table, frozen=True, ids=ids)
 
 
-class RewriteShards(beam.PTransform):
-    """The parent's Listed shards → the Placed runs that stay of those that lose documents, and (split, number) of
-    each such shard. Other shards are not touched."""
+def check_not_emptied(parent: Manifest, staying: pa.Table) -> None:
+    """Refuse a refresh that leaves a held-out split with none of its documents."""
+    for split in sorted(parent.splits.keys() - {TRAIN, *staying["split"].unique().to_pylist()}):
+        raise InputError(
+            f'--drop-carried would remove all {parent.splits[split].documents:,} documents of split "{split}", since '
+            "none of their texts is in the sources any more. Check the sources. If they must all go, build anew."
+        )
 
-    def __init__(self, workspace: Workspace, held_out: PCollection) -> None:
+
+class ScanShards(beam.PTransform):
+    """The parent's Listed shards → what stays of them and what leaves. A shard that loses nothing is not touched.
+
+    A train document leaves if its file has changed or gone, or if its id has come to be held out. The outputs are:
+
+    - `retired`: (split, number) of each shard that loses a document, and `placed`: the runs that stay of those;
+    - `spent`: (source, train tokens that stay), and with `buckets`, `copies`: the bucketed hashes that stay;
+    - `old_bytes`: rows of a stale file's index and its train bytes;
+    - `dropped` and `evicted`: the Drops and the file numbers of the documents that leave for their id.
+    """
+
+    def __init__(self, workspace: Workspace, held_out: PCollection, buckets: int | None) -> None:
         super().__init__()
-        self._workspace, self._held_out = workspace, held_out
+        self._workspace, self._held_out, self._buckets = workspace, held_out, buckets
 
-    def expand(self, shards: PCollection) -> tuple[PCollection, PCollection]:
-        survivors = beam.FlatMap(_survivors, self._workspace, beam.pvalue.AsSingleton(self._held_out))
-        outputs = shards | survivors.with_outputs("retired", main="placed")
-        return outputs.placed, outputs.retired
+    def expand(self, shards: PCollection) -> dict[str, PCollection]:
+        names = ("retired", "placed", "spent", "copies", "old_bytes", "dropped", "evicted")
+        scan = beam.FlatMap(_scan, self._workspace, beam.pvalue.AsSingleton(self._held_out), self._buckets)
+        outputs = shards | scan.with_outputs(*names)
+        old_bytes = outputs.old_bytes | Shortlist(summed) | beam.FlatMap(_arrays)
+        return {name: outputs[name] for name in names} | {"old_bytes": old_bytes}
 
 
-def _survivors(listed: Listed, workspace: Workspace, held_out: HeldOut) -> Iterator[object]:
+def _arrays(merged: Rows) -> list[Array]:
+    return merged[0]
+
+
+def _scan(listed: Listed, workspace: Workspace, held_out: HeldOut, buckets: int | None) -> Iterator[object]:
     split, first, shard = listed
-    if split != TRAIN:
+    if split == TRAIN:
+        outputs = _scan_train(shard, workspace, held_out, buckets)
+    else:
         before = _adrift(workspace)[0]
         stored = (column(before, "split") == split) & (column(before, "state") != "withdrawn")
         leaving = column(held_out.table, "state")[stored][first : first + shard.documents] == "withdrawn"
-    elif plans.may_hold(plans.read_stale(workspace), shard):
-        leaving = plans.is_stale(workspace, shard_table(workspace, shard))
-    else:
+        outputs = _rewrite(split, shard, leaving, workspace)
+    yield from starmap(beam.pvalue.TaggedOutput, outputs)
+
+
+def _scan_train(
+    shard: Shard, workspace: Workspace, held_out: HeldOut, buckets: int | None
+) -> Iterator[tuple[str, object]]:
+    stale_files, inputs = plans.read_stale(workspace), plans.read_inputs(workspace)
+    if not (buckets or plans.may_hold(stale_files, shard) or held_out.ids_by_source.keys() & shard.sources.keys()):
+        yield from (("spent", (source, totals.tokens)) for source, totals in shard.sources.items())
         return
-    if not leaving.any():
+    try:
+        table = shard_table(workspace, shard, "id", "hash", "tokens", "text_bytes")
+    except DatasetError:
+        if plans.may_hold(inputs, shard):
+            raise
+        # Every file that it had documents of is being read again, so a damaged shard can simply go.
+        yield "retired", (TRAIN, shard.number)
         return
-    yield beam.pvalue.TaggedOutput("retired", (split, shard.number))
-    if not leaving.all():
+    stale_index = plans.file_index(table, stale_files)
+    stale = stale_index >= 0
+    evicted = held_out.has_id_of(table) & ~stale
+    staying = table.filter(~(stale | evicted))
+    for source in shard.sources:
+        yield "spent", (source, int(column(staying.filter(pc.field("source") == source), "tokens").sum()))
+    yield from (("copies", each) for each in (bucketed(column(staying, "hash"), buckets) if buckets else ()))
+    yield "old_bytes", ([summed([np.column_stack([stale_index, column(table, "text_bytes")])[stale]])], 0)
+    if evicted.any():
+        fate = np.where(evicted, Fate.HELD_OUT_COPY, Fate.TRAIN).astype(np.uint8)
+        # Parts have positions from zero.
+        yield "dropped", Drops(shard.number - 2**40, shard_segment(workspace.root, shard), fate)
+        yield "evicted", plans.file_index(table.filter(evicted), inputs)
+    yield from _rewrite(TRAIN, shard, stale | evicted, workspace)
+
+
+def _rewrite(split: str, shard: Shard, leaving: Array, workspace: Workspace) -> Iterator[tuple[str, object]]:
+    if leaving.any():
+        yield "retired", (split, shard.number)
+    if leaving.any() and not leaving.all():
         # A damaged shard must not come back with a fresh checksum.
         for file in shard.files:
             check_listed(workspace.root, file)
         rows, tokens = np.flatnonzero(~leaving), column(shard_table(workspace, shard, "tokens"), "tokens")
-        segment = shard_segment(workspace.root, shard)
-        yield (split, shard.number), Run.of(0, segment, rows, tokens[rows])
-
-
-class SpentTokens(beam.PTransform):
-    """The parent's Listed shards → (source, the train tokens that stay)."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        super().__init__()
-        self._workspace = workspace
-
-    def expand(self, shards: PCollection) -> PCollection:
-        return shards | beam.FlatMap(_spent, self._workspace) | beam.CombinePerKey(sum)
-
-
-def _spent(listed: Listed, workspace: Workspace) -> Iterator[tuple[str, int]]:
-    split, _, shard = listed
-    if split == TRAIN:
-        spent = Counter({source: totals.tokens for source, totals in shard.sources.items()})
-        if plans.may_hold(plans.read_stale(workspace), shard):
-            table = shard_table(workspace, shard, "tokens")
-            for leaving in table.filter(plans.is_stale(workspace, table)).to_pylist():
-                spent[leaving["source"]] -= leaving["tokens"]
-        yield from spent.items()
+        yield "placed", ((split, shard.number), Run.of(0, shard_segment(workspace.root, shard), rows, tokens[rows]))
 
 
 class ListDropped(beam.PTransform):
@@ -178,25 +217,38 @@ def _pages(_: object, workspace: Workspace) -> Iterable[Page]:
 
 
 class RewriteDropped(beam.PTransform):
-    """The parent's Pages, and (page number, index) of rows that are read again → Pages without the rows that left."""
+    """The parent's Pages, and (page number, indices) of rows that are read again → Pages without the rows that left,
+    and rows of a stale file's index and the number of its rows that were excluded on purpose."""
 
     def __init__(self, workspace: Workspace, revived: PCollection | None = None) -> None:
         super().__init__()
         self._workspace, self._revived = workspace, revived
 
-    def expand(self, pages: PCollection) -> PCollection:
+    def expand(self, pages: PCollection) -> tuple[PCollection, PCollection]:
         named = {"page": pages} | ({} if self._revived is None else {"revived": self._revived})
-        return named | Join() | beam.FlatMap(_rewrite_page, self._workspace)
+        outputs = named | Join() | beam.FlatMap(_rewrite_page, self._workspace).with_outputs("excluded", main="pages")
+        return outputs.pages, outputs.excluded
 
 
-def _rewrite_page(joined: tuple[int, dict[str, list[Any]]], workspace: Workspace) -> Iterator[Page]:
-    number, (page,) = joined[0], joined[1]["page"]
-    if len(plans.read_stale(workspace)):
+def _rewrite_page(joined: tuple[int, dict[str, list[Any]]], workspace: Workspace) -> Iterator[object]:
+    number, (page,), revived = joined[0], joined[1]["page"], joined[1].get("revived", [])
+    if len(plans.read_stale(workspace)) or revived:
         table = page_table(workspace, page)
-        leaving = plans.is_stale(workspace, table)
-        leaving[joined[1].get("revived", [])] = True
+        stale_index = plans.file_index(table, plans.read_stale(workspace))
+        leaving = stale_index >= 0
+        excluded = leaving & has_reason(table, *EXCLUDED)
+        yield beam.pvalue.TaggedOutput(
+            "excluded", np.column_stack(np.unique(stale_index[excluded], return_counts=True))
+        )
+        for rows in revived:
+            leaving[rows] = True
         if leaving.all():
             return
         if leaving.any():
             page = write_page(workspace, table.filter(~leaving))
     yield number, page
+
+
+def has_reason(page: pa.Table, *fates: Fate) -> Array:
+    found: Array = pc.is_in(page["reason"], pa.array([fate.name.lower() for fate in fates])).to_numpy()
+    return found

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.keys import Array, Purpose, groups, seeded_keys
+from tokenmill.schemas.keys import Array, Purpose, seeded_keys
 from tokenmill.schemas.part import Part, Run
 from tokenmill.schemas.plan import PieceTally
-from tokenmill.schemas.tables import DROPPED, REASONS, Fate, arrow, column, table_of
+from tokenmill.schemas.tables import Fate, column
 from tokenmill.storage.parts import rows_of
+from tokenmill.transforms.deduplicate import first_rows
+from tokenmill.transforms.dropped import Drops
 from tokenmill.transforms.grouping import GroupByKey, PCollection
 from tokenmill.transforms.hold_out import HeldOut
 
@@ -57,6 +59,10 @@ def _place(table: pa.Table, row: int) -> str:
     return f'row {record["row"]} of {record["file"]} in source "{record["source"]}"'
 
 
+# A row that is dropped for one of these reasons is sound, and is left out on purpose. A refresh counts it as no loss.
+EXCLUDED = (Fate.HELD_OUT_COPY, Fate.DUPLICATE, Fate.LOSSY, Fate.OVER_BUDGET)
+
+
 @dataclass(frozen=True)
 class PartTally:
     """What the commit needs to know of a part, or of all the parts of a unit."""
@@ -64,12 +70,12 @@ class PartTally:
     position: int
     rows: int
     pieces: list[PieceTally]
-    train: Array
-    """For each file with train documents, in order: its number, their number and their tokens."""
+    by_file: Array
+    """For each file, in order: its number; its train documents, tokens and bytes; its excluded rows and their bytes."""
 
 
 class Settle(beam.PTransform):
-    """Parts → `train` Runs, `held_out` (split, Run), `dropped` (position, table) and `tallies`."""
+    """Parts → `train` Runs, `held_out` (split, Run), `dropped` Drops and `tallies`."""
 
     def __init__(self, held_out: PCollection, shuffle_seed: int | None = None) -> None:
         super().__init__()
@@ -85,11 +91,15 @@ class Settle(beam.PTransform):
 def unit_tally(group: tuple[int, Iterable[PartTally]]) -> PartTally:
     """One worker commits. It has room for a tally of each unit, whose number is bounded, but not of each part."""
     parts = sorted(group[1], key=attrgetter("position"))
-    train = np.concatenate([part.train for part in parts])
-    by_file = [(number, *train[rows, 1:].sum(axis=0)) for number, rows in groups(train[:, 0])]
     pieces = [piece for part in parts for piece in part.pieces]
-    rows = sum(part.rows for part in parts)
-    return PartTally(parts[0].position, rows, pieces, np.array(by_file, np.int64).reshape(-1, 3))
+    by_file = _sum_by_file(np.concatenate([part.by_file for part in parts]))
+    return PartTally(parts[0].position, sum(part.rows for part in parts), pieces, by_file)
+
+
+def _sum_by_file(rows: Array) -> Array:
+    """Add up consecutive rows that have the same file number in their first column."""
+    firsts = np.flatnonzero(np.diff(rows[:, 0], prepend=-1))
+    return np.column_stack([rows[firsts, 0], np.add.reduceat(rows[:, 1:], firsts)])
 
 
 def _settle(part: Part, held_out: HeldOut, shuffle_seed: int | None) -> Iterator[object]:
@@ -109,15 +119,15 @@ def _settle(part: Part, held_out: HeldOut, shuffle_seed: int | None) -> Iterator
             run = Run.of(position, part.segment, rows[chosen], tokens[rows[chosen]], ranks[chosen])
             yield beam.pvalue.TaggedOutput("held_out", (name, run))
 
-    dropped = np.flatnonzero(fate >= Fate.BAD_ROW)
-    if len(dropped):
-        has_text = pa.array(dropped, mask=fate[dropped] < Fate.HELD_OUT_COPY)
-        columns = {
-            "reason": pa.array(REASONS).take(fate[dropped] - Fate.BAD_ROW),
-            "hash": arrow(hashes, DROPPED.field("hash").type).take(has_text),
-        }
-        yield beam.pvalue.TaggedOutput("dropped", (position, table_of(DROPPED, columns, table.take(dropped))))
+    if (fate >= Fate.BAD_ROW).any():
+        yield beam.pvalue.TaggedOutput("dropped", Drops(position, part.segment, fate))
 
-    by_file = [(n, len(rows), tokens[train[rows]].sum()) for n, rows in groups(part.file_numbers(table)[train])]
-    tally = PartTally(position, len(table), part.origin.tallies or [], np.array(by_file, np.int64).reshape(-1, 3))
-    yield part.origin.unit, tally
+    # Of many rows that have become one error page, all but one are lost, although they are dropped as duplicates.
+    excluded = np.isin(fate, EXCLUDED) & (fate != Fate.DUPLICATE)
+    if (duplicates := fate == Fate.DUPLICATE).any():
+        excluded[first_rows(hashes, duplicates)] = True
+    trains, sizes = fate == Fate.TRAIN, column(table, "text_bytes")
+    rows = np.column_stack(
+        [part.file_numbers(table), trains, tokens * trains, sizes * trains, excluded, sizes * excluded]
+    )
+    yield part.origin.unit, PartTally(position, len(table), part.origin.tallies or [], _sum_by_file(rows))

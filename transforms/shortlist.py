@@ -10,7 +10,7 @@ import apache_beam as beam
 
 from tokenmill.transforms.grouping import PCollection
 
-_Rows = tuple[list[Any], int]
+Rows = tuple[list[Any], int]
 _SPARE_ROWS = 50_000
 
 
@@ -37,21 +37,21 @@ class _Merge(beam.CombineFn):
     def __init__(self, trim: Callable[[list[Any]], Any]) -> None:
         self._trim = trim
 
-    def create_accumulator(self) -> _Rows:
+    def create_accumulator(self) -> Rows:
         return [], 0
 
-    def add_input(self, accumulator: _Rows, element: _Rows) -> _Rows:
+    def add_input(self, accumulator: Rows, element: Rows) -> Rows:
         items = [*accumulator[0], *element[0]]
         merged = items, accumulator[1] + element[1]
         # Trimming only once the rest outweighs what was kept makes the whole take linear time.
         crowded = len(items) > 256 or sum(map(len, items[1:])) > sum(map(len, items[:1])) + _SPARE_ROWS
         return self.compact(merged) if crowded else merged
 
-    def merge_accumulators(self, accumulators: Iterable[_Rows]) -> _Rows:
+    def merge_accumulators(self, accumulators: Iterable[Rows]) -> Rows:
         return reduce(self.add_input, accumulators, self.create_accumulator())
 
-    def compact(self, accumulator: _Rows) -> _Rows:
+    def compact(self, accumulator: Rows) -> Rows:
         return [self._trim(accumulator[0])] if accumulator[0] else [], accumulator[1]
 
-    def extract_output(self, accumulator: _Rows) -> _Rows:
+    def extract_output(self, accumulator: Rows) -> Rows:
         return self.compact(accumulator)

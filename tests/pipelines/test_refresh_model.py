@@ -60,30 +60,27 @@ def test_train_is_what_the_model_says_and_validation_never_changes(tmp_path, mon
     first = build_from(corpus.folder, out, validation=Quota(docs=4), **settings)
     held = model.by_split_key(row["text"] for row in corpus.rows())[:4]
     held_ids = {row["id"] for row in corpus.rows() if row["text"] in held}
-    # A row is judged by the ids that are known when its file is read.
-    barred = dict.fromkeys(corpus.files, frozenset(held_ids))
 
     for _ in range(7):
-        before, places = dict(corpus.files), {(d.file, d.row) for d in Dataset.open(out).splits.get("train", ())}
+        before, places = (
+            dict(corpus.files),
+            {(d.file, d.row, int(d.id)) for d in Dataset.open(out).splits.get("train", ())},
+        )
         for _ in range(corpus.rng.randint(1, 3)):
             corpus.rng.choice([corpus.add, corpus.add, corpus.edit, corpus.remove, corpus.rename])()
         refresh(str(out), max_removed=100)
         gc(str(out), keep=1)
         dataset, rows = Dataset.open(out), corpus.rows()
         held_ids |= {row["id"] for row in rows if row["text"] in held}
-        barred |= {name: set(held_ids) for name, own in corpus.files.items() if own != before.get(name)}
-        train = [
-            row["text"]
-            for name, own in corpus.files.items()
-            for row in own
-            if row["text"] not in ("", *held) and row["id"] not in barred[name]
-        ]
+        train = [row["text"] for row in rows if row["text"] not in ("", *held) and row["id"] not in held_ids]
         assert Counter(texts_of(dataset)) == Counter(set(train) if dedup else train)
         assert (texts_of(dataset, "validation"), dataset["validation"].entry) == (held, first["validation"].entry)
         counts = dataset.manifest.counts
         assert counts.read == len(rows)
         assert counts.carried >= len(set(held) - {row["text"] for row in rows})
         # A copy that the dataset had stays the copy that it has.
-        unchanged = {place for place in places if corpus.files.get(place[0]) == before[place[0]]}
+        unchanged = {
+            (file, row) for file, row, key in places if corpus.files.get(file) == before[file] and key not in held_ids
+        }
         assert unchanged <= {(d.file, d.row) for d in dataset.splits.get("train", ())}
     assert_sound(out, sources=True)

@@ -181,10 +181,10 @@ def test_new_documents_are_shuffled_among_themselves_and_a_budget_never_evicts(t
     assert texts_of(Dataset.open(tmp_path / "out")) == expected
 
 
-def test_a_duplicate_takes_a_lost_copys_place_even_if_its_id_has_since_been_barred(tmp_path):
+def test_the_first_duplicate_whose_id_is_not_held_out_takes_a_lost_copys_place(tmp_path):
     for name, text in (("0", "held"), ("a", "kept"), ("b", "kept"), ("c", "kept")):
         write(tmp_path / "in" / f"{name}.jsonl", [{"text": text, "id": name}])
     build_from(tmp_path / "in", tmp_path / "out", source={"id_field": "id"}, validation=Quota(first=1), dedup=True)
     write(tmp_path / "in" / "a.jsonl", [{"text": "held", "id": "b"}])
-    refresh(tmp_path / "out", max_removed=100)
-    assert texts_of(Dataset.open(tmp_path / "out")) == ["kept"]
+    refresh(tmp_path / "out")
+    assert [document.id for document in Dataset.open(tmp_path / "out")["train"]] == ["c"]

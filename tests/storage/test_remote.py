@@ -205,3 +205,21 @@ def test_any_fsspec_file_system_serves(tmp_path):
     files.write(f"{root}/in/a.jsonl", jsonl(TEXTS))
     assert texts_of(build_from(f"{root}/in/*.jsonl", f"{root}/out")) == TEXTS
     files.remove_folder(root)
+
+
+@pytest.mark.slow
+def test_a_delete_that_s3_refuses_is_an_error(s3):  # noqa: F811
+    urls = [f"{s3.url}/folder/{name}" for name in ("free", "locked")]
+    for url in urls:
+        files.write(url, b"text")
+    denial = {
+        "Effect": "Deny",
+        "Principal": "*",
+        "Action": "s3:DeleteObject",
+        "Resource": "arn:aws:s3:::bucket/*/locked",
+    }
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [denial]})
+    fsspec.filesystem("s3").call_s3("put_bucket_policy", Bucket="bucket", Policy=policy)
+    with pytest.raises(StorageError, match="cannot delete"):
+        files.remove(urls)
+    assert [entry.url for entry in files.walk(s3.url)] == urls[1:]

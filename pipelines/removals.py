@@ -1,0 +1,103 @@
+"""For a refresh's dry run: every stored document that the real run would remove."""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.formats import planning
+from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.schemas.keys import among
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, HELD_OUT_IDS, column
+from tokenmill.storage import plans
+from tokenmill.storage.listed_tables import read_listed_table
+from tokenmill.storage.versions import shards_of
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Documents of one input file that leave a split. Those of a changed file come back if it still has them."""
+
+    split: str
+    reason: str
+    source: str
+    file: str
+    documents: int
+    rows: list[int] = field(default_factory=list)
+    """Empty if it is all of the file's documents."""
+
+
+def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carried: bool) -> list[Removal]:
+    """Reads the new and changed files, without tokenizing, where their texts decide what else goes."""
+    from tokenmill.transforms.hold_out import HeldOut
+    from tokenmill.transforms.inherit import check_not_emptied
+
+    root, stale = recipe.out, changes.stale()
+    present = {(file.source, file.name) for file in changes.files}
+    removals = [
+        Removal(TRAIN, "file changed" if (source, file) in present else "file removed", source, file, documents)
+        for source, file, documents in zip(
+            *stale.select(["source", "file", "train_documents"]).to_pydict().values(), strict=True
+        )
+        if documents
+    ]
+    if not (drop_carried or any(source.id_field for source in recipe.sources)):
+        return removals
+    held = read_listed_table(root, parent.ledger.held_out, HELD_OUT)
+    found = Counter[bytes]()
+    ids = set[tuple[str, str | None]]()
+    for source, text_hash, identity in _copies_of(held, recipe, changes):
+        found[text_hash] += 1
+        ids.add((source, identity))
+
+    if drop_carried:
+        staying = []
+        for row, is_stale in zip(held.to_pylist(), plans.file_index(held, stale) >= 0, strict=True):
+            unplaced = row["state"] == "carried" or (row["state"] == "present" and is_stale)
+            found[row["hash"]] -= unplaced
+            staying.append(found[row["hash"]] >= 0 if unplaced else row["state"] == "present")
+        check_not_emptied(parent, held.filter(pa.array(staying, pa.bool_())))
+        leaving = held.filter(~np.array(staying, bool)).filter(pc.field("state") != "withdrawn")
+        removals += _by_file(leaving, "text no longer in the sources")
+
+    with_ids = {source.name for source in recipe.sources if source.id_field}
+    new_ids = [{"source": source, "id": identity} for source, identity in ids if identity and source in with_ids]
+    known = read_listed_table(root, parent.ledger.held_out_ids, HELD_OUT_IDS)
+    held_out = HeldOut(ids=pa.concat_tables([known, pa.Table.from_pylist(new_ids, HELD_OUT_IDS)]))
+    for shard in shards_of(root, parent.splits[TRAIN]) if TRAIN in parent.splits and with_ids else ():
+        if shard.sources.keys() & with_ids and plans.may_hold(
+            changes.ledger.take(changes.previous[changes.unchanged]), shard
+        ):
+            table = read_listed_table(root, shard.files.documents, DOCUMENTS, "source", "file", "row", "id")
+            removals += _by_file(
+                table.filter(held_out.has_id_of(table) & (plans.file_index(table, stale) < 0)), "id held out"
+            )
+    return removals
+
+
+def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tuple[str, bytes, str | None]]:
+    """The source, hash and id of each row of the new and changed files that has a held-out text."""
+    from tokenmill.transforms.clean import clean
+
+    hashes = np.sort(column(held, "hash"))
+    with tempfile.TemporaryDirectory() as folder:
+        readers = unit_readers(recipe, source_tokenizers(recipe, new_workspace(folder, 0)), recipe.max_bad_rows)
+        for unit in planning.plan_units(changes.to_read(), recipe.sources, dict.fromkeys(readers, "")):
+            for batch in readers[unit.pieces[0].file.source].batches(unit):
+                found = clean(batch, recipe.nul).hashes
+                for row in np.flatnonzero(among(found, hashes)):
+                    yield batch.origin.source, found[row : row + 1].tobytes(), batch.ids[row]
+
+
+def _by_file(documents: pa.Table, reason: str) -> list[Removal]:
+    rows = defaultdict(list)
+    for document in documents.to_pylist():
+        rows[document.get("split", TRAIN), document["source"], document["file"]].append(document["row"])
+    return [Removal(split, reason, source, file, len(own), sorted(own)) for (split, source, file), own in rows.items()]
