@@ -64,7 +64,7 @@ def test_a_dry_run_names_each_held_out_document_that_would_go_and_no_split_is_em
 
     (tmp_path / "in" / "a.jsonl").unlink()
     for dry_run in (True, False):
-        with pytest.raises(InputError, match='would remove all .* of split "validation"'):
+        with pytest.raises(InputError, match=r'would remove all .* of split "validation"'):
             refresh(out, drop_carried=True, dry_run=dry_run)
     assert Dataset.open(out).manifest.version == 2
 

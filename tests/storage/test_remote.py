@@ -1,9 +1,11 @@
 """Buckets and web servers, against stand-ins on 127.0.0.1."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
 
+import fsspec
 import pytest
 from inputs import TEXTS, batches_of, every_form, parquet, read, records_of, rows_in
 
