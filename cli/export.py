@@ -14,7 +14,9 @@ def register(commands: flags.Commands) -> None:
     parser = flags.add_command(commands, "export", command, "Write a dataset in another tool's format.")
     flags.add_dataset(parser)
     flags.add_settings(parser, Export, Export.__struct_fields__)
-    parser.add_argument("--prune", action="store_true", help="Then remove the other versions' files from the export.")
+    parser.add_argument("--prune", action="store_true", help="Then remove the earlier versions from the export.")
+    parser.add_argument("--take-over", action="store_true", help="Take the export from the dataset's former place.")
+    parser.add_argument("--allow-lossy", action="store_true", help="Accept an audit that finds text changed.")
     flags.add_json(parser)
     add_runner(parser)
 
@@ -28,7 +30,7 @@ def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import export
 
     with Progress("exporting") as progress:
-        options = {"version": arguments.version, "prune": arguments.prune}
+        options = {name: getattr(arguments, name) for name in ("version", "prune", "take_over", "allow_lossy")}
         done = export(arguments.root, Export(**settings), runner, watcher=progress, **options)
     for warning in done.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)

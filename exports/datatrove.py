@@ -5,7 +5,6 @@ import pyarrow as pa
 from tokenmill.exports.layout import Layout, Splits
 from tokenmill.schemas.errors import printable
 from tokenmill.schemas.manifest import Shard
-from tokenmill.storage import urls
 from tokenmill.storage.files import Draft
 
 
@@ -39,7 +38,7 @@ class Datatrove(Layout):
 
     def usage(self, splits: Splits) -> list[str]:
         return [
-            f"datatrove, {split}: DatatroveFolderDataset({urls.join(self.out, f'data/{split}')!r}, seq_len, "
+            f"datatrove, {split}: DatatroveFolderDataset({self.version_url(f'data/{split}')!r}, seq_len, "
             f"token_size={self.dtype.itemsize})"
             for split in splits
         ] + ["the mask is in the .ds.loss files, which that class does not read"] * self.masked

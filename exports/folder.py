@@ -1,37 +1,61 @@
-"""An export's folder: what it already holds, and the lists and links that make its files a version."""
+"""An export's folder: the shards' files, a folder for each version, the pointer to the latest, and top-level names."""
 
 import os
 import re
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
 
 import msgspec
 
 from tokenmill.exports.layout import Layout, Splits
+from tokenmill.exports.state import State, check_owner, place_of, read_state
+from tokenmill.exports.turn import Turn
 from tokenmill.schemas.errors import DatasetError, listed
-from tokenmill.schemas.manifest import Manifest, RelativePath, Shard
+from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import differences
 from tokenmill.storage import files, urls
 from tokenmill.storage.outputs import EXPORT_STATE
+from tokenmill.storage.workspace import Workspace
 
-_SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}[.-][^/]+")
-_LIST = re.compile(r"lists/(\d{6,})/[^/]+\.txt")
+LATEST = "latest.txt"
+_SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}(?=[.-][^/]*$)")
+_VERSION_FILE = re.compile(r"(lists|versions)/(\d{6,})/.+")
 
-
-class _State(msgspec.Struct):
-    settings: dict[str, Any]
-    fingerprints: dict[int, str] = {}
-    current: int | None = None
-    """The version whose export was finished last, and has not been disturbed since."""
-    links: dict[RelativePath, str] = {}
-    """Each link's file, or "" while that is uncertain."""
+Contents = Mapping[str, bytes | str]
+"""For each name its bytes, or the path of the file that it links to."""
 
 
 class Folder:
-    def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, scratch: str) -> None:
-        """Open an empty folder, or one with an export of the same settings and the same dataset."""
-        self._layout, self._splits, self._scratch = layout, splits, scratch
-        self._sizes = self._walk()
+    """An export's folder, as one version of a dataset sees it. Only inside `opened` can it be changed."""
+
+    def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, workspace: Workspace) -> None:
+        self._layout, self._splits, self._manifest, self._workspace = layout, splits, manifest, workspace
+        self._turn = Turn(workspace)
+        self._shard_files = {
+            path for split, shards in splits.items() for shard in shards for path in layout.paths(split, shard)
+        }
+        self._links = {
+            name: path
+            for split, shards in splits.items()
+            for index, shard in enumerate(shards)
+            for name, path in zip(layout.links(split, index), layout.paths(split, shard), strict=False)
+        }
+        self._rewritten: set[str] = set()
+
+    @contextmanager
+    def opened(self, *, take_over: bool) -> Iterator[None]:
+        """Claim an empty folder, or one with this dataset's export in the same settings. Any other is left alone."""
+        self._read(take_over)
+        with self._turn.taken():
+            self._turn.check_spared(
+                self._shard_files | {self._own(name) for name in self._links} | self._lists().keys()
+            )
+            self._read(take_over)  # Until now, another run could change it.
+            yield
+
+    def _read(self, take_over: bool) -> None:
+        layout, manifest, out = self._layout, self._manifest, self._layout.out
         settings = {
             "format": layout.settings.format,
             "name": layout.settings.name,
@@ -41,42 +65,43 @@ class Folder:
             "eos_id": layout.eos_id,
             **{name: layout.recipe.get(name) for name in ("eos", "allow_special", "unscored_span")},
         }
-        self._state = self._read_state() or _State(settings)
-        if found := list(differences(self._state.settings, settings)):
-            raise DatasetError(f"{layout.out} holds another export: {listed(found, 3)}. Choose another --out.")
-        own = {1: manifest.first_fingerprint, manifest.version: manifest.fingerprint}
-        if any(self._state.fingerprints.setdefault(version, digest) != digest for version, digest in own.items()):
-            raise DatasetError(f"{layout.out} holds an export of another dataset. Choose another --out.")
+        self._walk()
+        state = read_state(out)
+        if not state and (self._sizes or files.stat(out)):
+            raise DatasetError(
+                f"{out} is not empty and is not a tokenmill export (found: {listed(self._sizes or [out], 3)}). "
+                "Choose another --out."
+            )
+        if state and (found := list(differences(state.settings, settings))):
+            raise DatasetError(f"{out} holds another export: {listed(found, 3)}. Choose another --out.")
+        if state:
+            check_owner(state, out, layout.root, manifest, take_over=take_over)
+        self._state = state or State(settings)
+        self._state.dataset = place_of(layout.root)
+        self._state.fingerprints |= {1: manifest.first_fingerprint, manifest.version: manifest.fingerprint}
+        pointer = re.fullmatch(rb"versions/(\d+)\n", files.read(self._url(LATEST))) if LATEST in self._sizes else None
+        self.latest = int(pointer[1]) if pointer else 0
 
     def _url(self, path: str) -> str:
         return urls.join(self._layout.out, path)
 
-    def _walk(self) -> dict[str, int]:
-        entries = files.walk(self._layout.out, skip=lambda url: urls.base_name(url).startswith("."))
-        return {entry.url.removeprefix(self._url("")): entry.size for entry in entries}
+    def _own(self, name: str) -> str:
+        return f"{self._layout.version_folder}/{name}"
 
-    def _read_state(self) -> _State | None:
-        out = self._layout.out
-        if EXPORT_STATE not in self._sizes:
-            if self._sizes or files.stat(out):
-                raise DatasetError(
-                    f"{out} is not empty and is not a tokenmill export (found: {listed(self._sizes or [out], 3)}). "
-                    "Choose another --out."
-                )
-            return None
-        try:
-            return msgspec.json.decode(files.read(self._url(EXPORT_STATE)), type=_State)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise DatasetError(f"{self._url(EXPORT_STATE)} is damaged: {error}. Export to another folder.") from None
-
-    def _save(self) -> None:
-        files.write(
-            self._url(EXPORT_STATE), msgspec.json.format(msgspec.json.encode(self._state)) + b"\n", self._scratch
-        )
+    def _walk(self) -> None:
+        work = self._workspace.url("")
+        entries = files.walk(self._layout.out, skip=lambda url: url.startswith(work) or urls.base_name(url)[:1] == ".")
+        self._sizes = {entry.url.removeprefix(self._url("")): entry.size for entry in entries}
 
     @property
-    def is_current(self) -> bool:
-        return self._state.current == self._layout.version
+    def used(self) -> bool:
+        """Whether some version's export has been finished here."""
+        return bool(self.latest or self._state.current)
+
+    @property
+    def shown(self) -> int | None:
+        """The version that the top-level names show, if there are any."""
+        return self._state.current if self._state.links or self._layout.descriptions(self._splits, "") else None
 
     def holds(self, split: str, shard: Shard) -> bool:
         paths = self._layout.paths(split, shard)
@@ -84,75 +109,89 @@ class Folder:
         return whole and all(self._sizes.get(path) for path in paths)
 
     def begin(self, rewritten: list[str]) -> None:
-        """Claim the folder. A link to a file that is written again would keep the old content."""
-        stale = set(rewritten)
-        self._state.links = {name: "" if path in stale else path for name, path in self._state.links.items()}
-        self._state.current = None
+        """Record the owner, and write what all versions share. A link to a `rewritten` file has the old content."""
+        absent = {path: data for path, data in self._layout.constants().items() if not self._sizes.get(path)}
+        self._rewritten = {*rewritten, *absent}
+        self._state.links = {name: "" if path in self._rewritten else path for name, path in self._state.links.items()}
         self._save()
-        for path, data in self._layout.constants().items():
-            if not self._sizes.get(path):
-                files.write(self._url(path), data, self._scratch)
+        self.publish(absent)
 
-    def finish(self, descriptions: dict[str, bytes]) -> None:
-        """Make this version the one that lists, links and descriptions show."""
-        layout, self._sizes = self._layout, self._walk()
+    def add_version(self, reports: dict[str, bytes]) -> None:
+        """Complete this version's folder, and then point to it unless a later one is there."""
+        layout = self._layout
+        self._walk()
         for split, shards in self._splits.items():
             if absent := [shard.stem for shard in shards if not self.holds(split, shard)]:
                 raise DatasetError(f"{layout.out} lacks shard {listed(absent, 3)} of {split}. Export again.")
-            lines = "".join(f"{layout.listed_path(split, shard)}\n" for shard in shards)
-            files.write(layout.list_path(split), os.fsencode(lines), self._scratch)
-        self._relink()
-        for path, data in descriptions.items():
-            files.write(self._url(path), data, self._scratch)
-        self._state.current = layout.version
-        self._save()
+        files.sync_tree(layout.out, self._shard_files)
+        shared = {path: path for path in layout.constants()}
+        contents: Contents = {**shared, **self._links, **layout.descriptions(self._splits, "../../"), **reports}
+        self.publish({**{self._own(name): content for name, content in contents.items()}, **self._lists()})
+        if layout.version >= self.latest:
+            self.publish({LATEST: f"{layout.version_folder}\n".encode()})
 
-    def _same(self, name: str, path: str) -> bool:
-        if self._sizes.get(name) != self._sizes[path]:
-            return False
-        return not urls.is_local(self._layout.out) or os.path.samefile(self._url(name), self._url(path))
-
-    def _relink(self) -> None:
-        wanted = {
-            name: path
+    def _lists(self) -> dict[str, bytes]:
+        layout = self._layout
+        return {
+            f"{folder}/{split}.txt": os.fsencode("".join(f"{layout.listed_path(split, shard)}\n" for shard in shards))
             for split, shards in self._splits.items()
-            for index, shard in enumerate(shards)
-            for name, path in zip(self._layout.links(split, index), self._layout.paths(split, shard), strict=False)
+            for folder in (layout.version_folder, f"lists/{layout.version:06d}")
         }
-        known = self._state.links
-        right = {name: path for name, path in wanted.items() if known.get(name) == path and self._same(name, path)}
-        self._state.links = dict.fromkeys(known | wanted, "") | right
-        self._save()
-        # All that is wrong goes first, so that a crash leaves no glob with a document twice.
-        files.remove([self._url(name) for name in self._state.links if name not in right and name in self._sizes])
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(lambda name: _link(self._url(wanted[name]), self._url(name)), wanted.keys() - right))
-        self._state.links = wanted
 
-    def unused(self) -> list[str]:
-        """The shard files that only other versions need."""
-        splits = self._splits.items()
-        needed = {path for split, shards in splits for shard in shards for path in self._layout.paths(split, shard)}
-        return [path for path in self._sizes if _SHARD_FILE.fullmatch(path) and path not in needed]
+    def show_version(self, reports: dict[str, bytes]) -> None:
+        """Make the top-level names show this version."""
+        self._turn.check_spared(self._links)
+        known = self._state.links
+        right = {name: path for name, path in self._links.items() if known.get(name) == path}
+        self._state.links, self._state.current = dict.fromkeys(known | self._links, "") | right, None
+        self._save()
+        # Emptied first, so that a loader fails on a change that was cut short, and does not read a mix of versions.
+        stale = {name: b"" for name in self._links if name not in right}
+        self.publish(stale, stale)
+        self._turn.delete([name for name in known if name not in self._links and name in self._sizes])
+        contents: Contents = {**self._links, **self._layout.descriptions(self._splits, ""), **reports}
+        self.publish(contents, stale)
+        self._state.links, self._state.current = self._links, self._layout.version
+        self._save()
+
+    def _save(self) -> None:
+        self.publish({EXPORT_STATE: msgspec.json.format(msgspec.json.encode(self._state)) + b"\n"})
+
+    def publish(self, contents: Contents, stale: Collection[str] = ()) -> None:
+        """Write the names that are `stale` or do not have their content yet, and sync them all."""
+
+        def publish(name: str, content: bytes | str) -> None:
+            if name in stale or not self._has(name, content):
+                self._turn.publish(name, content)
+
+        with ThreadPoolExecutor(16) as threads:
+            list((map if urls.is_local(self._layout.out) else threads.map)(publish, contents, contents.values()))
+        files.sync_tree(self._layout.out, contents)
+
+    def _has(self, name: str, content: bytes | str) -> bool:
+        if name not in self._sizes:
+            return False
+        if isinstance(content, bytes):
+            return files.read(self._url(name)) == content
+        if urls.is_local(self._layout.out):
+            return files.attempt("read", self._url(name), lambda: os.path.samefile(self._url(name), self._url(content)))
+        return self._sizes[name] == self._sizes.get(content) and content not in self._rewritten
 
     def prune(self) -> int:
-        """Remove the other versions, their lists first."""
-        lists = (match for match in map(_LIST.fullmatch, self._sizes) if match)
-        files.remove([self._url(match[0]) for match in lists if int(match[1]) != self._layout.version])
-        unused = self.unused()
-        files.remove(list(map(self._url, unused)))
+        """Remove the earlier versions, and then the shard files that no other one lists. Returns how many of those."""
+        matches = [match for match in map(_VERSION_FILE.fullmatch, self._sizes) if match]
+        earlier = [match[0] for match in matches if int(match[2]) < self._layout.version]
+        later = [match[0] for match in matches if int(match[2]) > self._layout.version and match[1] == "lists"]
+        # A list gives one file of each shard, or only the start of its name, and perhaps in the folder's former place.
+        lines = (line for path in later for line in os.fsdecode(files.read(self._url(path))).splitlines())
+        needed = {_shard_of("/".join(f"{line}.".split("/")[-3:])) for line in lines}
+        needed |= {None, *map(_shard_of, self._shard_files)}
+        unused = [path for path in self._sizes if _shard_of(path) not in needed]
+        self._turn.delete(earlier, unused)
         return len(unused)
 
 
-def _link(file: str, name: str) -> None:
-    """A hard link on a disk, and a server-side copy in a bucket."""
-
-    def link() -> None:
-        if urls.is_local(file):
-            os.makedirs(urls.parent(name), exist_ok=True)
-            os.link(file, name)
-        else:
-            filesystem, path = files.locate(file)
-            filesystem.cp_file(path, files.locate(name)[1])
-
-    files.attempt("write", name, link)
+def _shard_of(path: str) -> str | None:
+    """What the paths of one shard's files start with, or None for any other file."""
+    match = _SHARD_FILE.match(path)
+    return match[0] if match else None

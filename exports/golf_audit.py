@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from tokenmill.exports.layout import Review
 from tokenmill.exports.llmc import header
 from tokenmill.exports.parameter_golf import ParameterGolf
 from tokenmill.formats.token_files import LLMC_HEADER_BYTES
@@ -17,8 +18,19 @@ from tokenmill.schemas.recipe import VALIDATION
 from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import files, urls
 from tokenmill.storage.shard_reader import read_documents_table
+from tokenmill.tokenization.pinning import PinnedTokenizer
 
-AUDIT = "audit.json"
+# The share of validation's bytes by which the table's count may differ from the sources'.
+_MOST_LOSS = 0.001
+_FIGURES = (
+    "source_bytes",
+    "meta_bytes",
+    "decoded_bytes",
+    "bad_docs",
+    "lossy_docs",
+    "meta_overcount_frac",
+    "decoded_drift_frac",
+)
 _COLUMNS = ("base_bytes", "has_leading_space", "is_boundary_token")
 
 
@@ -46,7 +58,7 @@ def _read_values(url: str, count: int) -> Array:
     return np.frombuffer(data, "<u2", offset=LLMC_HEADER_BYTES)
 
 
-def audit_shard(layout: ParameterGolf, shard: Shard, decode: Callable[[Array], bytes]) -> Audit:
+def _audit_shard(layout: ParameterGolf, shard: Shard, decode: Callable[[Array], bytes]) -> Audit:
     token_url, sidecar_url = (urls.join(layout.out, path) for path in layout.paths(VALIDATION, shard))
     tokens, sidecar = _read_values(token_url, shard.tokens), _read_values(sidecar_url, shard.tokens)
     if tokens.max() >= layout.tokenizer.vocab_size:
@@ -74,39 +86,45 @@ def audit_shard(layout: ParameterGolf, shard: Shard, decode: Callable[[Array], b
     return audit
 
 
-def conclude(layout: ParameterGolf, audit: Audit, scratch: str) -> list[str]:
-    """Write the audit, and raise if it fails. Returns warnings."""
-    found, right = read_byte_table(layout), layout.byte_table()
-    # The sums cannot see a wrong entry for an id that validation lacks.
-    wrong = np.flatnonzero(np.any([found[name] != right[name] for name in _COLUMNS], axis=0)).tolist()
-    names = ("source_bytes", "meta_bytes", "decoded_bytes", "bad_docs", "meta_overcount_frac", "decoded_drift_frac")
-    record = {
-        "source_val_docs": audit.source_docs,
-        "bundle_val_docs": audit.stored_docs,
-        **{name: getattr(audit, name) for name in names},
-        "lossy_docs": audit.lossy_docs,
-        "bad_table_entries": len(wrong),
-    }
-    url = urls.join(layout.out, AUDIT)
-    files.write(url, msgspec.json.format(msgspec.json.encode(record)) + b"\n", scratch)
-    totals = (
-        f"the sources have {audit.source_bytes:,} bytes, the table counts {audit.meta_bytes:,} and the tokens decode "
-        f"to {audit.decoded_bytes:,}"
-    )
-    if wrong:
-        raise DatasetError(
-            f"the audit failed: {urls.join(layout.out, layout.table_path)} is wrong for id {listed(map(str, wrong))}; "
-            f"{totals}. Delete that file, and export again."
+class AuditedParameterGolf(ParameterGolf):
+    audited_split = VALIDATION
+
+    def audit(self, shard: Shard) -> Audit:
+        codec = PinnedTokenizer(self.root, self.tokenizer, tuple(self.recipe.get("allow_special", ()))).load()
+        return _audit_shard(self, shard, codec.decode)
+
+    def review(self, audit: Audit, *, allow_lossy: bool) -> Review:
+        found, right = read_byte_table(self), self.byte_table()
+        # The sums cannot see a wrong entry for an id that validation lacks.
+        wrong = np.flatnonzero(np.any([found[name] != right[name] for name in _COLUMNS], axis=0)).tolist()
+        record = {
+            "source_val_docs": audit.source_docs,
+            "bundle_val_docs": audit.stored_docs,
+            **{name: getattr(audit, name) for name in _FIGURES},
+            "bad_table_entries": len(wrong),
+        }
+        reports = {"audit.json": msgspec.json.format(msgspec.json.encode(record)) + b"\n"}
+        totals = (
+            f"the sources have {audit.source_bytes:,} bytes, the table counts {audit.meta_bytes:,} and the tokens "
+            f"decode to {audit.decoded_bytes:,}"
         )
-    if audit.bad_docs > audit.lossy_docs:
-        raise DatasetError(
-            f"the audit failed on {counted(audit.bad_docs - audit.lossy_docs, 'document')} marked exact: {totals} "
-            f"(see {url}). If {urls.join(layout.out, 'shards/validation')} may be damaged, delete it and export "
-            "again. Otherwise no table of ids can count this tokenizer's bytes: use --format llmc."
-        )
-    if audit.bad_docs:
-        return [
-            f"the audit finds {audit.bad_docs:,} lossy validation documents: {totals}. Bits per byte are right only "
-            "with the byte sidecar."
-        ]
-    return []
+        if wrong:
+            fault = (
+                f"the audit failed: {urls.join(self.out, self.table_path)} is wrong for id {listed(map(str, wrong))}; "
+                f"{totals}. Delete that file, and export again."
+            )
+        elif audit.bad_docs > audit.lossy_docs:
+            fault = (
+                f"the audit failed on {counted(audit.bad_docs - audit.lossy_docs, 'document')} marked exact: {totals}. "
+                f"If {urls.join(self.out, 'shards/validation')} may be damaged, delete it and export again. "
+                "Otherwise no table of ids can count this tokenizer's bytes: use --format llmc."
+            )
+        elif abs(audit.meta_overcount_frac) > _MOST_LOSS and not allow_lossy:
+            fault = (
+                f"the audit failed: the tokenizer changes the validation text, so bits per byte would mislead: "
+                f"{totals}. Use a tokenizer that keeps the text, or run `tokenmill export --allow-lossy` once."
+            )
+        else:
+            warning = f"the audit finds {counted(audit.bad_docs, 'lossy validation document')}: {totals}."
+            return Review(reports, (warning,) if audit.bad_docs else ())
+        return Review(reports, error=DatasetError(fault))

@@ -35,6 +35,12 @@ def _split_name(split: str) -> str:
     return "all_" if split == "all" else split.replace("-", "_")
 
 
+def _card(data_files: object, text: str) -> bytes:
+    # JSON is YAML too.
+    configs = msgspec.json.encode([{"config_name": "default", "data_files": data_files}]).decode()
+    return f"---\nconfigs: {configs}\n---\n\n{text}\n".encode()
+
+
 def _document_rows(chunk: Documents) -> pa.Table:
     offsets = pa.array(ragged.offsets_of(column(chunk.table, "tokens")), pa.int32())
     arrays = {
@@ -95,19 +101,22 @@ class HuggingFace(Layout):
             for rows in tables:
                 writer.write_table(rows)
 
-    def descriptions(self, splits: Splits) -> dict[str, bytes]:
+    def constants(self) -> dict[str, bytes]:
+        """Until a version's card replaces it: without one, `datasets` would load every version's files as one."""
+        card = _card([{"split": "train", "path": ["load-the-folder-named-in-latest.txt"]}], "See latest.txt.")
+        return {"README.md": card}
+
+    def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
         """The card names each file, since a glob would also find those of other versions."""
         if len(set(map(_split_name, splits))) < len(splits):
             raise UsageError('`datasets` reads "-" in a split\'s name as "_", which makes two names one. Rename one.')
         data_files = [
-            {"split": _split_name(split), "path": [self.paths(split, shard)[0] for shard in shards]}
+            {"split": _split_name(split), "path": [up + self.paths(split, shard)[0] for shard in shards]}
             for split, shards in splits.items()
         ]
-        # JSON is YAML too.
-        configs = msgspec.json.encode([{"config_name": "default", "data_files": data_files}]).decode()
         about = f"Token ids below {self.tokenizer.vocab_size}, with BOS {self.tokenizer.bos_id}"
-        card = f"---\nconfigs: {configs}\n---\n\n{about}, from version {self.version} of a tokenmill dataset.\n"
-        return {"README.md": card.encode()}
+        return {"README.md": _card(data_files, f"{about}, from version {self.version} of a tokenmill dataset.")}
 
     def usage(self, splits: Splits) -> list[str]:
-        return [f"datasets: load_dataset({self.out!r}), with the splits {', '.join(map(_split_name, splits))}"]
+        folder = self.version_url("").removesuffix("/")
+        return [f"datasets: load_dataset({folder!r}), with the splits {', '.join(map(_split_name, splits))}"]

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas import ragged
-from tokenmill.schemas.errors import UsageError, listed, suggestion
+from tokenmill.schemas.errors import DatasetError, UsageError, listed, suggestion
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION, Export
 from tokenmill.schemas.tables import VOCABULARY, column
+from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import files, urls
 from tokenmill.storage.listed_tables import read_listed_table
 from tokenmill.storage.segments import Documents
@@ -30,6 +31,14 @@ class Task(msgspec.Struct, frozen=True):
     shard: Shard
     write: bool
     audit: bool
+
+
+class Review(NamedTuple):
+    """What a format makes of its audit."""
+
+    reports: dict[str, bytes] = {}  # noqa: RUF012
+    warnings: tuple[str, ...] = ()
+    error: DatasetError | None = None
 
 
 def check_options(settings: Export, accepted: tuple[str, ...]) -> None:
@@ -50,6 +59,8 @@ class Layout(ABC):
     reads_in_order: ClassVar[bool] = False
     validation_tokens: ClassVar[int] = 0
     """How many its usual loader scores."""
+    audited_split: ClassVar[str | None] = None
+    """The split whose exported files are read back by `audit`."""
 
     def __init__(self, root: str, manifest: Manifest, settings: Export) -> None:
         check_options(settings, self.options)
@@ -69,7 +80,7 @@ class Layout(ABC):
 
     @abstractmethod
     def usage(self, splits: Splits) -> list[str]:
-        """How to point the trainer at the export."""
+        """How to point the trainer at this version's folder."""
 
     def links(self, split: str, index: int) -> list[str]:
         """For loaders that take a glob or a folder: the names under which they expect a split's nth files."""
@@ -79,15 +90,30 @@ class Layout(ABC):
         """Immutable files that all versions share."""
         return {}
 
-    def descriptions(self, splits: Splits) -> dict[str, bytes]:
-        """Files that describe the version exported last."""
+    def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
+        """Files that describe this version. `up` leads from their folder to the export's."""
         return {}
+
+    def audit(self, shard: Shard) -> Audit:
+        """Read a shard's exported files back, and count their bytes."""
+        return Audit()
+
+    def review(self, audit: Audit, *, allow_lossy: bool) -> Review:
+        """Judge the sum of the shards' audits."""
+        return Review()
 
     def listed_path(self, split: str, shard: Shard) -> str:
         return urls.join(self.out, self.paths(split, shard)[0])
 
+    @property
+    def version_folder(self) -> str:
+        return f"versions/{self.version:06d}"
+
+    def version_url(self, name: str) -> str:
+        return urls.join(self.out, f"{self.version_folder}/{name}")
+
     def list_path(self, split: str) -> str:
-        return urls.join(self.out, f"lists/{self.version:06d}/{split}.txt")
+        return self.version_url(f"{split}.txt")
 
     @property
     def dtype(self) -> np.dtype[np.generic]:

@@ -10,7 +10,6 @@ from tokenmill.formats.token_files import LLMC_HEADER_BYTES, LLMC_TYPES
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION
-from tokenmill.storage import urls
 from tokenmill.storage.files import Draft
 
 _MAGIC_AND_VERSION = {np.dtype(kind).itemsize: pair for pair, kind in LLMC_TYPES.items()}
@@ -58,7 +57,7 @@ class Llmc(Layout):
 
     def usage(self, splits: Splits) -> list[str]:
         globs = {
-            flag: shlex.quote(urls.join(self.out, file_name(self.name, split, "*")))
+            flag: shlex.quote(self.version_url(file_name(self.name, split, "*")))
             for flag, split in (("-i", TRAIN), ("-j", VALIDATION))
             if split in splits
         }

@@ -12,6 +12,15 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.storage.files import Draft
 
 
+def _cell(text: str) -> str:
+    """Text that stays text: OLMo splits the table at every line break, and a spreadsheet would run a formula.
+
+    A leading apostrophe is doubled, so that no two ids become one.
+    """
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text
+
+
 class Olmo(Layout):
     options = ("eos_token",)
 
@@ -30,13 +39,12 @@ class Olmo(Layout):
             for mask in masks:
                 mask.write(self.loss_mask_of(chunk))
         offsets, text = self.offsets(table).tolist(), io.StringIO()
-        # OLMo splits this file into lines before it splits them at commas, so no cell may hold a line break.
         csv.writer(text, lineterminator="\n").writerows(
             (
                 offsets[index],
                 offsets[index + 1],
-                printable(row["id"] or row["hash"].hex()),
-                printable(f"{row['source']}/{row['file'] or ''}"),
+                _cell(row["id"] or row["hash"].hex()),
+                _cell(f"{row['source']}/{row['file'] or ''}"),
                 (row["row"] or 0) + 1,
             )
             for index, row in enumerate(table.select(["id", "hash", "source", "file", "row"]).to_pylist())
@@ -48,6 +56,6 @@ class Olmo(Layout):
         bos = f", bos_token_id={self.tokenizer.bos_id}" * self.keeps_bos
         return [
             f"OLMo: NumpyFSLDatasetConfig(paths=paths, dtype=NumpyDatasetDType.{self.dtype.name}{masks}, ...)",
-            "with the lines of a split's list as paths",
+            f"with the lines of {self.list_path('SPLIT')} as paths",
             f"with TokenizerConfig(vocab_size={self.tokenizer.vocab_size}, eos_token_id={self.eos_id}{bos}, ...)",
         ]

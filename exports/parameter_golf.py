@@ -90,7 +90,7 @@ class ParameterGolf(Llmc):
         copies = zip(self._tokenizer_paths(), self.tokenizer.files, strict=True)
         return {self.table_path: table.getvalue()} | {path: read_listed(self.root, file) for path, file in copies}
 
-    def descriptions(self, splits: Splits) -> dict[str, bytes]:
+    def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
         entry, folder = self.tokenizer, f"datasets/{self.name}"
         shares = {"train": splits.get(TRAIN, []), "val": splits.get(VALIDATION, [])}
         stats = {}
@@ -134,5 +134,5 @@ class ParameterGolf(Llmc):
         paths = {"DATA_PATH": f"datasets/{self.name}", "TOKENIZER_META_PATH": self.table_path}
         if copies := self._tokenizer_paths():
             paths["TOKENIZER_PATH"] = copies[0]
-        variables = " ".join(f"{name}={shlex.quote(urls.join(self.out, path))}" for name, path in paths.items())
+        variables = " ".join(f"{name}={shlex.quote(self.version_url(path))}" for name, path in paths.items())
         return [f"parameter-golf: {variables} VOCAB_SIZE={self.tokenizer.vocab_size}"]

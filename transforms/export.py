@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import apache_beam as beam
 import msgspec
 
-from tokenmill.exports.golf_audit import audit_shard
 from tokenmill.exports.layout import Layout, Task
-from tokenmill.exports.parameter_golf import ParameterGolf
+from tokenmill.exports.turn import Turn
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files
 from tokenmill.storage.workspace import Workspace
-from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.grouping import Deal, PCollection
 
 
@@ -37,10 +35,10 @@ def _identity(task: Task) -> str:
 
 def _run(task: Task, layout: Layout, workspace: Workspace) -> Verdict:
     verdict = Verdict(shards=1)
+    Turn(workspace).check()
     if task.write:
         layout.write(task.split, task.shard, workspace.scratch)
-    if task.audit and isinstance(layout, ParameterGolf):
-        codec = PinnedTokenizer(layout.root, layout.tokenizer, tuple(layout.recipe.get("allow_special", ()))).load()
-        verdict.audit = {task.split: audit_shard(layout, task.shard, codec.decode)}
+    if task.audit:
+        verdict.audit = {task.split: layout.audit(task.shard)}
     workspace.beat(input_bytes=task.shard.files.tokens.bytes)
     return verdict

@@ -1,8 +1,10 @@
 import pytest
 
+from tokenmill.pipelines import refresh
+from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 
-from support import build_texts, hub, make_texts
+from support import build_from, build_texts, hub, make_texts, write
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +20,15 @@ def masked(tmp_path_factory):
     """The `bytes` tokenizer, which has no EOS, with unscored spans."""
     settings = {"unscored_span": ("<", ">"), "validation": Quota(first=1), "shuffle_seed": 0}
     return build_texts(tmp_path_factory.mktemp("masked"), ["held", {"text": "a<b>c"}], **settings)
+
+
+@pytest.fixture(scope="session")
+def versions(tmp_path_factory):
+    """The second version loses whole shards, has one rewritten and gains one."""
+    root = tmp_path_factory.mktemp("versions")
+    for number, name in enumerate("abc"):
+        write(root / "in" / f"{name}.jsonl", make_texts(24 if name == "b" else 8, number))
+    first = build_from(root / "in", root / "out", shard_tokens=500)
+    write(root / "in" / "b.jsonl", ["all that is left"])
+    refresh(first.root, max_removed=100)
+    return first, Dataset.open(first.root)

@@ -1,5 +1,6 @@
 """The bytes of each format. scripts/check_trainers reads them with the trainers' own code."""
 
+import csv
 import gzip
 import json
 import struct
@@ -92,10 +93,19 @@ def test_olmo_has_no_numpy_header_and_a_line_for_each_document(tmp_path):
     assert gzip.decompress(table.read_bytes()) == b'0,3,"one,\\ntwo",corpus/a.jsonl,1\n3,5,3,corpus/a.jsonl,2\n'
 
 
+def test_olmos_table_holds_no_formula_and_keeps_ids_apart(tmp_path):
+    ids = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "'=1+1", "a=1"]
+    rows = [{"text": f"text {n}", "id": each} for n, each in enumerate(ids)]
+    dataset = build_texts(tmp_path, rows, source={"id_field": "id"})
+    ((_, table),) = written(dataset, "olmo", tmp_path / "olmo", eos_token="<|bos|>")
+    cells = [row[2] for row in csv.reader(gzip.decompress(table.read_bytes()).decode().splitlines())]
+    assert cells == ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "\\t=1", "''=1+1", "a=1"]
+
+
 def test_hf_has_a_row_for_each_document(gpt2, tmp_path):
     rows = [row for (path,) in written(gpt2, "hf", tmp_path) for row in pq.read_table(path).to_pylist()]
     assert rows == [{name: np.asarray(getattr(d, name)).tolist() for name in rows[0]} for d in gpt2["train"]]
-    card = layout_of(gpt2, "hf", tmp_path).descriptions({"a-b": list(gpt2["train"].entries())})["README.md"]
+    card = layout_of(gpt2, "hf", tmp_path).descriptions({"a-b": list(gpt2["train"].entries())}, "")["README.md"]
     (listed,) = json.loads(card.splitlines()[1].removeprefix(b"configs: "))[0]["data_files"]
     assert listed == {"split": "a_b", "path": [f"shards/a-b/{shard.stem}.parquet" for shard in gpt2["train"].entries()]}
 

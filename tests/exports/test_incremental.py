@@ -1,43 +1,19 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
+from exports.support import latest, listed, llmc, shown, tokens_in
 
-from tokenmill.exports import folder
 from tokenmill.pipelines import Runner, build, export, refresh
 from tokenmill.pipelines.exporting import update_exports
 from tokenmill.reader import Dataset
-from tokenmill.schemas import DatasetError, Export, StorageError, UsageError
+from tokenmill.schemas import DatasetError, Export, Quota, UsageError
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
-from support import build_from, digests, joined, make_texts, recipe_for, texts_of, write
-
-
-def tokens_in(paths):
-    return [token for path in paths for token in np.frombuffer(files.read(str(path), 1024), "<u2").tolist()]
-
-
-def listed(done):
-    return files.read(done.lists["train"]).decode().splitlines()
-
-
-def llmc(dataset, out, runner=None, **options):
-    return export(dataset.root, Export(format="llmc", out=str(out)), runner, **options)
-
-
-@pytest.fixture(scope="module")
-def versions(tmp_path_factory):
-    """The second version loses whole shards, has one rewritten and gains one."""
-    root = tmp_path_factory.mktemp("versions")
-    for number, name in enumerate("abc"):
-        write(root / "in" / f"{name}.jsonl", make_texts(24 if name == "b" else 8, number))
-    first = build_from(root / "in", root / "out", shard_tokens=500)
-    write(root / "in" / "b.jsonl", ["all that is left"])
-    refresh(first.root, max_removed=100)
-    return first, Dataset.open(first.root)
+from support import build_from, digests, joined, recipe_for, texts_of, write
 
 
 def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version(versions, tmp_path):
@@ -55,7 +31,6 @@ def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version
         == tokens_in(sorted(tmp_path.glob("data_train_*.bin")))
         == joined(second, "tokens").tolist()
     )
-    assert "belong to other versions" in new.warnings[-1]
 
     assert llmc(first, tmp_path, version=1).written_shards == 0
     assert tokens_in(sorted(tmp_path.glob("data_train_*.bin"))) == joined(first, "tokens").tolist()
@@ -66,20 +41,14 @@ def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version
     assert (tmp_path / "shards/train/notes.txt").exists() and not Path(old.lists["train"]).exists()
 
 
-def test_a_rerun_mends_what_is_missing_cut_or_interrupted(versions, tmp_path, monkeypatch):
+def test_a_rerun_mends_what_is_missing_or_cut(versions, tmp_path):
     paths = listed(llmc(versions[1], tmp_path))
     clean = digests(tmp_path)
     Path(paths[0]).unlink()
     Path(paths[1]).write_bytes(b"cut")
     (tmp_path / "data_train_000002.bin").unlink()
-
-    def fail(file, name):
-        raise StorageError("the disk is full")
-
-    with monkeypatch.context() as patch, pytest.raises(StorageError):
-        patch.setattr(folder, "_link", fail)
-        llmc(versions[1], tmp_path)
-    assert llmc(versions[1], tmp_path).written_shards == 0
+    (tmp_path / "versions/000002/data_train_000003.bin").unlink()
+    assert llmc(versions[1], tmp_path).written_shards == 2
     assert digests(tmp_path) == clean
 
 
@@ -119,7 +88,7 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
 
     def assert_current(outcome, status):
         assert outcome.status == status and any("llmc export" in note for note in outcome.notes)
-        assert tokens_in(sorted(out.glob("*.bin"))) == joined(Dataset.open(recipe.out), "tokens").tolist()
+        assert shown(latest(out)) == joined(Dataset.open(recipe.out), "tokens").tolist()
 
     assert_current(build(recipe), "committed")
     shutil.rmtree(out)
@@ -135,6 +104,51 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     assert "--no-wait" in note
 
 
+@pytest.mark.parametrize("kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo"])
+def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path, kind):
+    corpus, out = write(tmp_path / "in/a.jsonl", ["held", "one"]).parent, tmp_path / "export"
+    write(corpus / "b.jsonl", ["two"])
+    eos = {"eos_token": "<|bos|>"} if kind in ("datatrove", "megatron", "olmo") else {}
+    settings = Export(format=kind, out=str(out), **eos)
+    dataset = build_from(corpus, tmp_path / "out", exports=(settings,), validation=Quota(first=1), shard_tokens=4)
+    assert not {"data", "datasets", "manifest.json", "audit.json", "data_train_000000.bin"} & set(os.listdir(out))
+    own = digests(out / "versions/000001")
+    export(dataset.root, settings)
+    before = digests(out)
+    write(corpus / "a.jsonl", ["held", "eins"])
+    notes = " ".join(refresh(dataset.root, max_removed=100).notes)
+    after = digests(out)
+    assert {path for path in before if before[path] != after[path]} == {"latest.txt", "tokenmill-export.json"}
+    assert {path.split("/")[0] for path in after.keys() - before} == {"shards", "lists", "versions"}
+    assert digests(out / "versions/000001") == own and digests(out / "versions/000002").keys() == own.keys()
+    assert latest(out) == f"{out}/versions/000002" and latest(out) in notes
+    assert ("still show version 1" in notes) == (kind not in ("megatron", "olmo"))
+
+
+def test_versions_share_their_files_and_the_pointer_and_a_prune_keep_the_later_one(versions, tmp_path):
+    llmc(versions[1], tmp_path)
+    assert llmc(versions[0], tmp_path, version=1, prune=True).pruned_files == 0
+    assert shown(tmp_path) == shown(tmp_path / "versions/000001") == joined(versions[0], "tokens").tolist()
+    assert shown(latest(tmp_path)) == joined(versions[1], "tokens").tolist()
+    stored = {path.stat().st_ino for path in tmp_path.glob("shards/*/*")}
+    assert {path.stat().st_ino for path in tmp_path.rglob("*.bin")} == stored
+
+
+@pytest.mark.slow
+def test_datasets_loads_a_versions_folder_and_never_all_versions_as_one(tmp_path):
+    from datasets import load_dataset
+
+    corpus, out = write(tmp_path / "in/a.jsonl", ["a"]).parent, tmp_path / "hf"
+    dataset = build_from(corpus, tmp_path / "out", exports=(Export(format="hf", out=str(out)),))
+    write(corpus / "a.jsonl", ["b"])
+    refresh(dataset.root, max_removed=100)
+    for version, token in (("000001", 97), ("000002", 98)):
+        rows = load_dataset(str(out / "versions" / version), split="train", cache_dir=str(tmp_path / "cache"))
+        assert list(rows["tokens"]) == [[256, token]]
+    with pytest.raises(FileNotFoundError, match=r"latest\.txt"):
+        load_dataset(str(out), cache_dir=str(tmp_path / "cache"))
+
+
 def test_a_recipes_wrong_export_stops_a_build_before_it_starts_or_says_that_it_committed(tmp_path):
     corpus, out = write(tmp_path / "in/a.jsonl", ["one"]), tmp_path / "out"
     with pytest.raises(UsageError, match="no use for --sequence-length"):
@@ -147,7 +161,7 @@ def test_a_recipes_wrong_export_stops_a_build_before_it_starts_or_says_that_it_c
 
 def test_the_command_says_how_to_train_and_warns_on_stderr(cli, gpt2, tmp_path):
     status, out, err = cli("export", gpt2.root, "--format", "llmc", "--out", tmp_path, "--name", "web")
-    assert status == 0 and "at least 50,257" in out and f"-i '{tmp_path}/web_train_*.bin'" in out
+    assert status == 0 and "at least 50,257" in out and f"-i '{tmp_path}/versions/000001/web_train_*.bin'" in out
     assert "warning: train is not shuffled" in err
     status, out, _ = cli("export", gpt2.root, "--format", "llmc", "--out", tmp_path, "--name", "web", "--json")
     assert (status, json.loads(out)["written_shards"]) == (0, 0)
@@ -171,4 +185,7 @@ def test_a_bucket_gets_copies_where_a_disk_gets_links(versions, gcs):  # noqa: F
         done = llmc(dataset, out, version=dataset.manifest.version)
         names = [entry.url for entry in files.walk(out, depth=1) if entry.url.endswith(".bin")]
         assert tokens_in(names) == tokens_in(listed(done)) == joined(dataset, "tokens").tolist()
+        assert shown(latest(out)) == tokens_in(names)
     assert done.skipped_shards
+    assert llmc(dataset, out, prune=True).pruned_files
+    assert not [entry for entry in files.walk(out) if "/000001/" in entry.url or "/work/" in entry.url]

@@ -9,16 +9,18 @@ from tokenmill.schemas import DatasetError, Export, Quota
 from support import build_texts, hub, joined, make_texts, needs
 
 
-def bundle(dataset, out):
-    return export(dataset.root, Export(format="parameter-golf", out=str(out), name="mill"))
+def bundle(dataset, out, **options):
+    return export(dataset.root, Export(format="parameter-golf", out=str(out), name="mill"), **options)
 
 
 def audit_of(out):
     return json.loads((out / "audit.json").read_text())
 
 
-def test_the_manifest_leads_to_tokens_sidecar_and_table(gpt2, tmp_path):
+@pytest.mark.parametrize("folder", ["", "versions/000001"])
+def test_the_manifest_leads_to_tokens_sidecar_and_table(gpt2, tmp_path, folder):
     bundle(gpt2, tmp_path)
+    tmp_path /= folder
     manifest, validation = json.loads((tmp_path / "manifest.json").read_text()), gpt2["validation"].entry
     (tokenizer,), (dataset,) = manifest["tokenizers"], manifest["datasets"]
 
@@ -76,9 +78,14 @@ def test_a_changed_token_or_sidecar_value_fails_the_audit(masked, tmp_path, name
         bundle(masked, tmp_path)
 
 
-def test_a_dummy_prefix_counts_no_byte_and_a_lossy_document_is_a_warning(tmp_path):
+def test_a_dummy_prefix_counts_no_byte_and_lost_text_has_to_be_accepted_once(tmp_path):
     texts = ["the mill grinds", "slowly and well", "two  spaces", "train"]
     dataset = build_texts(tmp_path, texts, tokenizer=hub("t5"), eos=True, synthetic_bos=True, validation=Quota(first=3))
+    for _ in range(2):
+        with pytest.raises(DatasetError, match=r"sources have 41 bytes, the table counts 40 .* --allow-lossy"):
+            bundle(dataset, tmp_path / "golf")
+    assert not (tmp_path / "golf/latest.txt").exists()
+    bundle(dataset, tmp_path / "golf", allow_lossy=True)
     done = bundle(dataset, tmp_path / "golf")
     assert (done.audit.source_bytes, done.audit.meta_bytes, done.audit.bad_docs, done.audit.lossy_docs) == (
         41,
@@ -86,7 +93,7 @@ def test_a_dummy_prefix_counts_no_byte_and_a_lossy_document_is_a_warning(tmp_pat
         1,
         1,
     )
-    assert any("right only with the byte sidecar" in warning for warning in done.warnings)
+    assert any("1 lossy validation document" in warning for warning in done.warnings)
 
 
 @pytest.mark.slow

@@ -39,7 +39,8 @@ def test_a_shuffled_sample_of_a_hub_dataset_for_modded_nanogpt(session, mock_hub
     shards = {f"sample/{n}.parquet": parquet(records_of(TEXTS[30 * n : 30 * n + 30])) for n in range(2)}
     mock_hub.commit("HuggingFaceFW/fineweb", {"README.md": card, **shards})
     assert "10,485,760" in session.shell(commands, instead={"1M": 12, "20k": 2})
-    train, held = (documents_in(llmc_ids("fineweb-llmc", f"fineweb_{name}_*.bin")) for name in ("train", "val"))
+    folder = "fineweb-llmc/versions/000001"
+    train, held = (documents_in(llmc_ids(folder, f"fineweb_{name}_*.bin")) for name in ("train", "val"))
     assert (sorted(train + held), len(held)) == (sorted(TEXTS[:12]), 2)
     assert train != [text for text in TEXTS if text in train]
     assert not any(method == "GET" and path.endswith("1.parquet") for method, path, _ in mock_hub.requests)
@@ -72,7 +73,7 @@ def test_a_growing_corpus_in_a_bucket_for_megatron(session, gcs, recipe, first, 
         files.write(f"gs://bucket/crawl/{week}/0.jsonl.gz", gzip.compress(jsonl(rows)))
 
     def exported(version, split):
-        prefixes = files.read(f"gs://bucket/web-megatron/lists/{version:06d}/{split}.txt").decode().splitlines()
+        prefixes = files.read(f"gs://bucket/web-megatron/versions/{version:06d}/{split}.txt").decode().splitlines()
         ids = np.frombuffer(b"".join(files.read(f"{prefix}.bin") for prefix in prefixes), "<u2")
         return documents_in(np.roll(ids, 1))
 
@@ -83,6 +84,7 @@ def test_a_growing_corpus_in_a_bucket_for_megatron(session, gcs, recipe, first, 
     for week in (2, 3):
         crawl(week, TEXTS[: 4 * week])
         assert "both score the same bytes" in session.shell(weekly)
+        assert files.read("gs://bucket/web-megatron/latest.txt").decode() == f"versions/{week:06d}\n"
     for week in (1, 2, 3):
         assert exported(week, "validation") == held and len(held) == 1
         assert exported(week, "train") == [text for text in TEXTS[: 4 * week] if text not in held]

@@ -24,8 +24,11 @@ class Case:
         ]
         assert dataset.manifest.version == 2 and len(self.documents) >= 9
 
+    def latest(self, kind):
+        return self.folder / kind / (self.folder / kind / "latest.txt").read_text().strip()
+
     def paths(self, kind):
-        return (self.folder / kind / "lists" / "000002" / f"{self.split}.txt").read_text().splitlines()
+        return (self.latest(kind) / f"{self.split}.txt").read_text().splitlines()
 
     def loss_mask(self):
         return [flag for document in self.documents for flag in (*document.text_mask[1:].tolist(), True)]
@@ -65,7 +68,7 @@ def test_datatrove(case):
                 losses += [bool(flag) for data in load_dataset_bytes(file, ends, 1) for flag in data]
     assert found == case.framed
     assert not case.masked or losses == case.loss_mask()
-    folder = DatatroveFolderDataset(str(case.folder / "datatrove" / "data" / case.split), 15, token_size=dtype.itemsize)
+    folder = DatatroveFolderDataset(str(case.latest("datatrove") / "data" / case.split), 15, token_size=dtype.itemsize)
     assert [folder[index]["input_ids"].tolist() for index in range(len(folder))] == windows
 
 
@@ -95,7 +98,7 @@ def test_olmo(case, tmp_path):
 def test_datasets_by_document(case, tmp_path):
     from datasets import load_dataset
 
-    rows = load_dataset(str(case.folder / "hf"), split=case.split, cache_dir=str(tmp_path))
+    rows = load_dataset(str(case.latest("hf")), split=case.split, cache_dir=str(tmp_path))
     for name in ("tokens", "byte_lengths", "text_mask", "source", "file", "row", "id"):
         assert list(rows[name]) == [np.asarray(getattr(document, name)).tolist() for document in case.documents]
 

@@ -1,0 +1,105 @@
+"""Lets one run at a time change an export's folder, without a lock that a crash would leave behind.
+
+The run that starts last has the turn. A file gets its name only by moving there from its run's work folder, and a new
+run first deletes the other runs' folders. So a run that has lost its turn can publish nothing, however long it stalled.
+A delete cannot be stopped in that way. It is announced instead, and no other run may rely on the files that it names.
+"""
+
+import os
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from tokenmill.schemas.errors import ConflictError, MissingFileError, TokenmillError, listed
+from tokenmill.storage import files, urls
+from tokenmill.storage.workspace import Workspace
+
+
+class Turn:
+    """One run's right to change a folder. Paths are relative to that folder."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._out = workspace, workspace.root
+        self._ticket = workspace.own("turn")
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Stop all earlier runs, and clear this one's work afterwards."""
+        try:
+            files.write(self._ticket, b"", durable=False)
+            # The tickets go first, so that the second listing has every file that those runs could still publish.
+            files.remove([url for url in self._others() if urls.base_name(url) == "turn"])
+            files.remove(self._others())
+            yield
+        except TokenmillError:
+            self.check()
+            raise
+        finally:
+            self._workspace.fall_silent()
+            _remove_empty_folders(self._workspace.folder)
+
+    def _others(self) -> list[str]:
+        kept = (self._workspace.own(""), self._workspace.url("deleting/"))
+        return [entry.url for entry in files.walk(self._workspace.folder) if not entry.url.startswith(kept)]
+
+    def check(self) -> None:
+        """Raise ConflictError if a later run has taken the turn."""
+        if not files.stat(self._ticket):
+            raise ConflictError(
+                f"another export to {self._out} started, so this one stopped. Run it again when that has finished."
+            )
+
+    def check_spared(self, paths: Collection[str]) -> None:
+        """Raise ConflictError if an earlier run may still delete any of these files."""
+        for entry in files.walk(self._workspace.url("deleting")):
+            with suppress(MissingFileError):
+                if doomed := [path for path in files.read(entry.url).decode().splitlines() if path in paths]:
+                    raise ConflictError(
+                        f"another export is deleting {listed(doomed, 3)} from {self._out}, which this one needs. "
+                        f"Try again when it has finished or, if it crashed, delete {entry.url} first."
+                    )
+
+    def publish(self, path: str, content: bytes | str) -> None:
+        """Give a name to these bytes, or to the file at this path: a hard link on a disk, and a copy in a bucket."""
+        staged = self._workspace.own(uuid.uuid4().hex)
+        if isinstance(content, bytes):
+            files.write(staged, content)
+        else:
+            _transfer(urls.join(self._out, content), staged, move=False)
+        self.check()
+        _transfer(staged, urls.join(self._out, path), move=True)
+
+    def delete(self, *batches: list[str]) -> None:
+        """Delete files. Each batch is gone for good before the next is begun."""
+        if not any(batches):
+            return
+        notice = f"work/{self._workspace.version:06d}/deleting/{self._workspace.run}"
+        try:
+            self.publish(notice, "\n".join(path for batch in batches for path in batch).encode())
+            for batch in batches:
+                files.remove([urls.join(self._out, path) for path in batch])
+                files.sync_tree(self._out, set(map(os.path.dirname, batch)))
+        finally:
+            files.remove([urls.join(self._out, notice)])
+        for folder in {path.rpartition("/")[0] for batch in batches for path in batch} - {""}:
+            _remove_empty_folders(urls.join(self._out, folder))
+
+
+def _transfer(source: str, target: str, *, move: bool) -> None:
+    def transfer() -> None:
+        if urls.is_local(source):
+            os.makedirs(urls.parent(target), exist_ok=True)
+            (os.replace if move else os.link)(source, target)
+        else:
+            filesystem, path = files.locate(source)
+            filesystem.cp_file(path, files.locate(target)[1])
+
+    files.attempt("write", target, transfer)
+
+
+def _remove_empty_folders(top: str) -> None:
+    """Remove the empty folders below this one, then itself and its parent if that leaves them empty."""
+    if urls.is_local(top):
+        for folder in [*(path for path, _, _ in os.walk(top, topdown=False)), urls.parent(top)]:
+            with suppress(OSError):
+                os.rmdir(folder)
