@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli import flags, text
 from tokenmill.schemas.errors import UsageError, listed
-from tokenmill.schemas.recipe import TRAIN
 from tokenmill.storage import urls
 from tokenmill.storage.versions import read_manifest, versions
 
@@ -81,15 +80,15 @@ def compare(arguments: argparse.Namespace) -> None:
         *text.table(("split", "documents", "tokens", "scored bytes", "shared shards"), rows),
     )
     for name, split in found.splits.items():
-        if name != TRAIN and split.same_scored_bytes and any(split.lossy) and not found.same_tokenizer:
-            text.say(
-                f"{name}: both count the same bytes, but {split.lossy[0]:,} and {split.lossy[1]:,} documents are "
-                "lossy. A model is not charged for what its tokenizer loses, so that side's bits per byte are too low."
-            )
-        elif name != TRAIN and split.same_scored_bytes:
+        if split.lost_share is None:
+            continue
+        if split.comparable:
             text.say(f"{name}: both score the same bytes, so bits per byte can be compared")
-        elif name != TRAIN:
-            cause = (
-                "the texts are the same, but not the bytes scored in them" if split.same_texts else "the texts differ"
-            )
-            text.say(f"{name}: {cause}, so bits per byte CANNOT be compared")
+            continue
+        if split.same_scored_bytes:
+            cause = "the tokenizers lose {:.2%} and {:.2%} of the scored bytes".format(*split.lost_share)
+        elif split.same_texts:
+            cause = "the texts are the same, but not the bytes scored in them"
+        else:
+            cause = "the texts differ"
+        text.say(f"{name}: {cause}, so bits per byte CANNOT be compared")

@@ -132,6 +132,9 @@ def _lossy(dataset: Dataset) -> Iterator[Markup]:
         "the first token that stands for more or fewer bytes than it spells.",
     )
     for split in dataset.splits.values():
+        if (entry := split.entry).lossy and entry.lossy_measured == entry.lossy:
+            share = f"{entry.lost_bytes:,} of {entry.scored_bytes:,} scored bytes"
+            yield tag("p", f"{split.name}: the tokens do not spell {share}.")
         yield from (_excerpt(split.name, *example) for example in lossy_examples(dataset, split))
 
 

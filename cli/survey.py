@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.cli.excerpts import Excerpt, of_document, spellings
+from tokenmill.cli.excerpts import Excerpt, of_document
 from tokenmill.reader import Dataset, SplitReader
+from tokenmill.reader.lost_bytes import LossEstimator
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.tables import column
 from tokenmill.storage.shard_reader import read_documents_table
@@ -65,11 +66,6 @@ def _first_loss(dataset: Dataset, split: SplitReader, index: int) -> int | None:
     """The text is not stored, so a loss shows only as a token that stands for more or fewer bytes than it spells."""
     document = split[index]
     span = slice(1, min(len(document.tokens) - dataset.manifest.has_eos, _SEARCHED_TOKENS))
-    pairs = zip(spellings(dataset, document.tokens[span]), document.byte_lengths[span].tolist(), strict=True)
-    for at, (piece, length) in enumerate(pairs, 1):
-        if at == 1 and dataset.manifest.tokenizer.dummy_prefix:
-            piece = piece.removeprefix(b" ")
-        # A character counts wholly in the token that holds its first byte.
-        if length != sum(1 if byte < 0x80 else (byte >= 0xC0) * 2 + (byte >= 0xE0) + (byte >= 0xF0) for byte in piece):
-            return at
-    return None
+    spelt = LossEstimator(dataset.manifest, dataset.vocabulary).spelt(document.tokens[span], np.array([0]))
+    differing = np.flatnonzero(spelt != document.byte_lengths[span])
+    return 1 + int(differing[0]) if len(differing) else None

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tokenmill.reader.dataset import Dataset
+from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.manifest import SplitEntry
-from tokenmill.schemas.recipe import differences
+from tokenmill.schemas.recipe import TRAIN, differences
 from tokenmill.schemas.tables import FILES
 from tokenmill.storage.listed_tables import read_listed_table
 from tokenmill.storage.versions import shards_of
@@ -16,10 +17,14 @@ class SplitDifference:
     tokens: tuple[int, int]
     scored_bytes: tuple[int, int]
     lossy: tuple[int, int]
+    lost_share: tuple[float, float] | None
+    """The share of the scored bytes that the tokens do not spell. None for train."""
     shared_shards: int
     same_texts: bool
     same_scored_bytes: bool
-    """Whether bits per byte on this split count the same bytes. Lossy documents still favour their tokenizer."""
+    """Whether bits per byte on this split count the same bytes."""
+    comparable: bool
+    """Whether they also charge a model for the same text: the tokenizer is the same, or neither lost over 0.1%."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +64,26 @@ def _split(old: Dataset, new: Dataset, name: str) -> SplitDifference:
     # Equal totals could still be different bytes, if the spans differ or tokens straddle their edges.
     whole = all(split.scored_bytes == split.text_bytes for split in (first, second))
     same_spans = old.manifest.recipe.get("unscored_span") == new.manifest.recipe.get("unscored_span")
-    same_cuts = old.manifest.tokenizer.sha256 == new.manifest.tokenizer.sha256 or not (
-        first.straddling_tokens or second.straddling_tokens
-    )
+    same_tokenizer = old.manifest.tokenizer.sha256 == new.manifest.tokenizer.sha256
+    same_cuts = same_tokenizer or not (first.straddling_tokens or second.straddling_tokens)
+    same_bytes = same_texts and first.scored_bytes == second.scored_bytes and (whole or (same_spans and same_cuts))
+    # An estimate for train could take reading all its tokens.
+    lost = None if name == TRAIN else (_lost_share(old, name), _lost_share(new, name))
+    little_lost = max(lost) <= MAX_LOST_SHARE if lost else not (first.lossy or second.lossy)
     return SplitDifference(
         documents=(first.documents, second.documents),
         tokens=(first.tokens, second.tokens),
         scored_bytes=(first.scored_bytes, second.scored_bytes),
         lossy=(first.lossy, second.lossy),
+        lost_share=lost,
         shared_shards=len(stems[0] & stems[1]),
         same_texts=same_texts,
-        same_scored_bytes=same_texts
-        and first.scored_bytes == second.scored_bytes
-        and (whole or (same_spans and same_cuts)),
+        same_scored_bytes=same_bytes,
+        comparable=same_bytes and (same_tokenizer or little_lost),
     )
+
+
+def _lost_share(dataset: Dataset, split: str) -> float:
+    if split not in dataset.splits:
+        return 0.0
+    return sum(lost_bytes(dataset, split).values()) / (dataset[split].entry.scored_bytes or 1)

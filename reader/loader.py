@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ Packing = Literal["concatenate", "documents"]
 _ROWS: dict[str, type[Windows] | type[Packs]] = {"concatenate": Windows, "documents": Packs}
 # The order is worked out for about this many rows at a time, since a few cost as much as many.
 _PLANNED_ROWS = 8192
+_NO_PLAN: tuple[int, Array] = (0, np.empty((0, 0, 0)))
 
 
 def _whole(name: str, value: Any, least: int, below: int = 2**63) -> int:
@@ -30,10 +31,13 @@ def _whole(name: str, value: Any, least: int, below: int = 2**63) -> int:
 
 
 class Loader:
-    """Batches for training. Iterating goes on from where the last iteration, or a loaded state, left off.
+    """Batches for training. A loop over it goes on from where the last loop, or a loaded state, left off.
 
-    `seed=None` keeps the stored order. `epochs=None` never ends. `weights` gives each source's share of the rows; each
-    source then runs through its own epochs, and `epochs` counts rows as if it did not.
+    By default a loop runs to the end of the epoch, and the next loop gets the next epoch, in a new order. With a number
+    for `epochs`, one loop runs through them all, and a further loop raises UsageError. `epochs=None` never ends.
+
+    `seed=None` keeps the stored order. `weights` gives each source's share of the rows; each source then runs through
+    its own epochs, and `epochs` counts rows as if it did not.
     """
 
     _finds_sources = False
@@ -47,21 +51,22 @@ class Loader:
         batch_size: int,
         packing: Packing = "concatenate",
         seed: int | None = 0,
-        epochs: int | None = 1,
+        epochs: int | Literal["per_loop"] | None = "per_loop",
         weights: Mapping[str, float] | None = None,
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
         if packing not in _ROWS:
             raise UsageError(f'packing must be "concatenate" or "documents", not {packing!r}.')
-        self.split = dataset[split]
+        self.dataset, self.split = dataset, dataset[split]
         self.sources = sorted(self.split.entry.sources)
         """The names that a batch's `source_ids` stand for."""
         length = _whole("sequence_length", sequence_length, 1)
         self._batch_size, self._world_size = _whole("batch_size", batch_size, 1), _whole("world_size", world_size, 1)
         self._rank = _whole("rank", rank, 0, self._world_size)
         self._seed = None if seed is None else _whole("seed", seed, 0)
-        epochs = None if epochs is None else _whole("epochs", epochs, 1)
+        self._per_loop = epochs == "per_loop"
+        epochs = None if epochs is None else _whole("epochs", 1 if self._per_loop else epochs, 1)
         if not self.split.entry.tokens:
             raise UsageError(f'split "{split}" is empty, so there is nothing to load.')
         shares = None if weights is None else self._shares(weights)
@@ -84,7 +89,9 @@ class Loader:
             "weights": shares,
         }
         self._version, self._position = dataset.manifest.version, 0
-        self._planned: tuple[int, Array] = (0, np.empty((0, 0, 0)))
+        # A loaded state may have no batch left. The first loop then ends at once, as the interrupted one would have.
+        self._resuming = False
+        self._planned = _NO_PLAN
 
     def _shares(self, weights: Mapping[str, float]) -> dict[str, int]:
         for name, weight in weights.items():
@@ -102,22 +109,68 @@ class Loader:
 
     @property
     def steps(self) -> int | None:
-        """How many batches are left, which is the same on every rank. None if there is no end."""
+        """How many batches are left for this loop, which is the same on every rank. None if there is no end."""
         return None if self._end is None else max(-((self._position - self._end) // self._step_rows), 0)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the loader is in, from 0. A run of N loops has `range(loader.epoch, N)` left."""
+        if self._per_loop and self._end is not None:
+            return self._end // self.rows_per_epoch - 1
+        return self._rows_used // self.rows_per_epoch
+
+    @property
+    def _rows_used(self) -> int:
+        return self._position if self._end is None else min(self._position, self._end)
 
     @property
     def _step_rows(self) -> int:
         return self._batch_size * self._world_size
 
     def __iter__(self) -> Iterator[Batch]:
+        return self.track(self._upcoming())
+
+    def _upcoming(self) -> Iterator[Batch]:
         while self.steps != 0:
-            batch = self.batch(0)
+            yield self.batch(0)
+
+    def track(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """One loop over this loader's batches, made by workers that `batches` starts when it is iterated.
+
+        It counts each batch as used and then ends the epoch, as a loop over the loader itself does.
+        """
+        if self.steps == 0 and not self._resuming:
+            self.next_epoch()
+        for batch in batches:
             self.advance()
             yield batch
+        self._resuming = False
+        if self._per_loop:
+            self.next_epoch()
+
+    def next_epoch(self) -> None:
+        """Go to the start of the next epoch, as the end of a loop does. Raises UsageError if `epochs` was given."""
+        if not self._per_loop:
+            raise UsageError(
+                "this loader was given `epochs`, so it serves one loop, which runs through them all. Leave `epochs` "
+                "out to get a new epoch from each loop."
+            )
+        self._go_to((self.epoch + 1) * self.rows_per_epoch, self.epoch + 1)
+
+    def _go_to(self, position: int, epoch: int) -> None:
+        self._position, self._resuming, self._planned = position, False, _NO_PLAN
+        if self._per_loop:
+            self._end = (epoch + 1) * self.rows_per_epoch
 
     def share(self, worker: int, workers: int) -> Iterator[Batch]:
-        """One loader worker's part of the batches that are left: every `workers`th. It does not advance the loader."""
+        """One loader worker's part of the batches that are left: every `workers`th. It does not advance the loader.
+
+        Raises UsageError if they have all been used.
+        """
         worker = _whole("worker", worker, 0, _whole("workers", workers, 1))
+        if self.steps == 0 and not self._resuming:
+            cure = "Call next_epoch() after each epoch" if self._per_loop else "Raise epochs"
+            raise UsageError(f"this loader has no batch left to share. {cure}.")
         steps = itertools.count(worker, workers) if self.steps is None else range(worker, self.steps, workers)
         position = self._position
         return (self._batch_at(position + step * self._step_rows) for step in steps)
@@ -129,11 +182,12 @@ class Loader:
     def advance(self, steps: int = 1) -> None:
         """Count batches as used that did not come from iterating."""
         self._position += _whole("steps", steps, 0) * self._step_rows
+        self._resuming &= not steps
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, equal on all ranks after equal steps. Filler rows do not count as used."""
-        rows = self._position if self._end is None else min(self._position, self._end)
-        return {"rows": rows, "version": self._version, "settings": dict(self._settings)}
+        settings = dict(self._settings)
+        return {"rows": self._rows_used, "epoch": self.epoch, "version": self._version, "settings": settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the next row. The batch size, the ranks, the workers and `epochs` may differ from before."""
@@ -144,9 +198,13 @@ class Loader:
             cure = f"Open the dataset with version={state['version']}" if other_data else "Use the same settings"
             raise UsageError(f"the state is from another order of rows: {listed(found, 5)}. {cure}, or start afresh.")
         rows = _whole("the state's rows", state["rows"], 0)
-        if self._end is not None and rows > self._end:
+        if not self._per_loop and self._end is not None and rows > self._end:
             raise UsageError(f"the state is {rows:,} rows in, and this loader ends at {self._end:,}. Raise epochs.")
-        self._position = rows
+        # Between two epochs, only "epoch" tells whether the loop had ended. A state without it is still in that loop.
+        earliest = max(rows - 1, 0) // self.rows_per_epoch
+        epoch = _whole("the state's epoch", state.get("epoch", earliest), earliest, rows // self.rows_per_epoch + 1)
+        self._go_to(rows, epoch)
+        self._resuming = True
 
     def _batch_at(self, position: int) -> Batch:
         first, plan = self._planned
@@ -202,6 +260,7 @@ class EvalLoader(Loader):
             batch_size=batch_size,
             packing=packing,
             seed=None,
+            epochs=1,
             rank=rank,
             world_size=world_size,
         )

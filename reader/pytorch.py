@@ -31,9 +31,11 @@ class TorchLoader:
         self._batches = torch.utils.data.DataLoader(_Shares(loader), batch_size=None, **options)
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in self._batches:
-            self.loader.advance()
-            yield batch
+        return self.loader.track(self._batches)
+
+    @property
+    def epoch(self) -> int:
+        return self.loader.epoch
 
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.reader.batches import Batch
 from tokenmill.reader.loader import EvalLoader
+from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array, mix
 
@@ -23,10 +24,12 @@ class Score:
     nats_per_token: float
     scored_tokens: int
     scored_bytes: int
+    lost_share: float
+    """The share of the scored bytes that the tokens do not spell, and that the model was not asked to predict."""
     sources: dict[str, "Score"] = field(default_factory=dict)
 
 
-def _score(totals: Array, sources: dict[str, Score]) -> Score:
+def _score(totals: Array, lost: int, sources: dict[str, Score]) -> Score:
     text, boundaries, tokens, size = totals.tolist()
     return Score(
         bits_per_byte=text / math.log(2) / (size or math.nan),
@@ -34,6 +37,7 @@ def _score(totals: Array, sources: dict[str, Score]) -> Score:
         nats_per_token=text / (tokens or math.nan),
         scored_tokens=int(tokens),
         scored_bytes=int(size),
+        lost_share=lost / (size or 1),
         sources=sources,
     )
 
@@ -44,14 +48,27 @@ def _row_checks(rows: Array) -> list[int]:
 
 
 class BitsPerByte:
-    """Sums the losses of one pass over an EvalLoader."""
+    """Sums the losses of one pass over an EvalLoader.
 
-    def __init__(self, loader: EvalLoader) -> None:
+    Raises UsageError if the tokenizer lost more than 0.1% of the split's scored bytes, which makes bits per byte too
+    low. `allow_lossy=True` asks for that figure all the same.
+    """
+
+    def __init__(self, loader: EvalLoader, *, allow_lossy: bool = False) -> None:
         if not isinstance(loader, EvalLoader):
             raise UsageError(f"BitsPerByte takes an EvalLoader, not a {type(loader).__name__}.")
         self._split, self._rows = loader.split.name, loader.rows_per_epoch
         self._settings = loader.state_dict()["settings"]
         self._expected = {name: loader.split.entry.sources[name] for name in loader.sources}
+        self._lost = lost_bytes(loader.dataset, self._split)
+        lost, scored = sum(self._lost.values()), loader.split.entry.scored_bytes
+        if lost > MAX_LOST_SHARE * scored and not allow_lossy:
+            raise UsageError(
+                f'the tokens of split "{self._split}" do not spell {lost:,} of its {scored:,} scored bytes '
+                f"({lost / scored:.2%}; the limit is {MAX_LOST_SHARE:.1%}). A model is not charged for those, so its "
+                "bits per byte would be too low. Build with a tokenizer that keeps this text, or ask for the lossy "
+                "figure with BitsPerByte(loader, allow_lossy=True)."
+            )
         self.totals: Array = np.zeros(4 * len(loader.sources) + 2)
         """All that was summed, as float64. To merge ranks, replace it with its sum over them."""
 
@@ -91,8 +108,9 @@ class BitsPerByte:
 
     def result(self) -> Score:
         """The score, or an error unless each of the split's rows, tokens and bytes was seen once."""
-        sources = {name: _score(totals, {}) for name, totals in zip(self._expected, self._by_source, strict=True)}
-        score = _score(self._by_source.sum(axis=0), sources)
+        by_source = zip(self._expected, self._by_source, strict=True)
+        sources = {name: _score(totals, self._lost[name], {}) for name, totals in by_source}
+        score = _score(self._by_source.sum(axis=0), sum(self._lost.values()), sources)
         seen, wanted = (
             [(each.scored_tokens, each.scored_bytes) for each in group.values()] for group in (sources, self._expected)
         )

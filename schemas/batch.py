@@ -60,6 +60,8 @@ class CountedBatch(TokenBatch):
     scored_tokens: Array
     scored_bytes: Array
     straddling_tokens: Array
+    lost_bytes: Array
+    """The scored bytes that the tokens do not spell."""
     id_lengths: Array | None = None
     """Each id's byte length, if all through this batch a token's length is its id's."""
     boundaries: int = 0

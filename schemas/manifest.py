@@ -40,6 +40,10 @@ class Totals(msgspec.Struct, kw_only=True):
     scored_bytes: Count = 0
     straddling_tokens: Count = 0
     lossy: Count = 0
+    lossy_measured: Count = 0
+    """The lossy documents whose lost bytes were measured. The first release measured none."""
+    lost_bytes: Count = 0
+    """The scored bytes of those documents that their tokens do not spell."""
     nul_stripped: Count = 0
 
     def add(self, other: "Totals") -> Self:

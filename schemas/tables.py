@@ -46,6 +46,7 @@ DOCUMENTS = pa.schema(
         ("scored_bytes", pa.int64()),
         ("straddling_tokens", pa.int64()),
         ("nul_stripped", pa.bool_()),
+        ("lost_bytes", pa.int64()),
     ]
 )
 
@@ -125,9 +126,18 @@ def parse_parquet(data: bytes, columns: list[str] | None = None) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
 
 
+def with_lost_bytes(documents: pa.Table) -> pa.Table:
+    """A table of documents with its `lost_bytes` column, which is null for those that the first release wrote."""
+    if "lost_bytes" in documents.column_names:
+        return documents
+    return documents.append_column(DOCUMENTS.field("lost_bytes"), pa.nulls(len(documents), pa.int64()))
+
+
 def summarize(documents: pa.Table) -> Summary:
     summed = ("tokens", "text_bytes", "scored_tokens", "scored_bytes", "straddling_tokens", "nul_stripped")
     values = {name: column(documents, name) for name in summed} | {"lossy": ~column(documents, "exact")}
+    values["lossy_measured"] = values["lossy"] & documents["lost_bytes"].is_valid().to_numpy()
+    values["lost_bytes"] = documents["lost_bytes"].fill_null(0).to_numpy()
     sources = documents["source"].combine_chunks().dictionary_encode()
     summary = Summary(hash_sum=hash_sum(column(documents, "hash")))
     for index, rows in groups(sources.indices.to_numpy()):

@@ -10,7 +10,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Extent, Segment
-from tokenmill.schemas.tables import column, parse_parquet
+from tokenmill.schemas.tables import column, parse_parquet, with_lost_bytes
 from tokenmill.storage import files
 
 _IDS = 1 << 16
@@ -78,7 +78,7 @@ def read_table(segment: Segment) -> pa.Table:
     for name, first in (("row", segment.first_row), ("line", segment.first_line)):
         if first:
             table = table.set_column(table.schema.get_field_index(name), name, pc.add(table[name], first))
-    return table
+    return with_lost_bytes(table)
 
 
 def map_extent(extent: Extent) -> Array:

@@ -21,6 +21,7 @@ from tokenmill.storage.versions import ListedStream
 
 ARRAY_TYPES = {"tokens": ("<u2", "<u4"), "byte_lengths": ("|u1", "<u2", "<u4"), "text_mask": ("|b1",)}
 NPY_HEADER_BYTES = 128
+_NULLABLE = ("file", "row", "id", "lost_bytes")
 
 
 def parse_npy_header(data: bytes, url: str, name: str, count: int, file: File) -> np.dtype[np.generic]:
@@ -54,7 +55,7 @@ def read_documents_table(root: str, shard: Shard) -> pa.Table:
     """A shard's table, whose rows must cover its arrays end to end."""
     url = join(root, shard.files.documents.path)
     table = read_listed_table(root, shard.files.documents, DOCUMENTS)
-    if empty := [name for name in DOCUMENTS.names if table[name].null_count and name not in ("file", "row", "id")]:
+    if empty := [name for name in DOCUMENTS.names if table[name].null_count and name not in _NULLABLE]:
         raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
     sizes = column(table, "tokens")
     offsets = ragged.offsets_of(sizes)

@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.kernel import kernel
-from tokenmill.tokenization.spelling import CHARACTER_BYTES, UNKNOWN, Spelling, Tables, spell
+from tokenmill.tokenization.spelling import UNKNOWN, Spelling, Tables, spell
 
 _SPACE = 0x20
 _ANCHOR_BYTES = 8
@@ -25,7 +26,7 @@ _FIRST_LEAD = 0xC0
 
 class Aligner:
     def __init__(self, spelling: Spelling, spell_texts: Callable[[list[str]], list[bytes]], prefix: bool) -> None:
-        self._spelling, self._spell_texts, self._prefix = spelling, spell_texts, prefix
+        self.spelling, self._spell_texts, self._prefix = spelling, spell_texts, prefix
         self._images = bytearray()
         self._starts = np.zeros(0x110000, np.int32)
         self._sizes = np.full(0x110000, _UNSEEN, np.int32)
@@ -39,7 +40,7 @@ class Aligner:
             self._learn(np.flatnonzero(_unseen(text, self._sizes)).tolist())
             images = np.frombuffer(bytes(self._images), np.uint8)
         lengths = np.empty(int((stops - starts).sum()), np.uint32)
-        tables = self._spelling.tables
+        tables = self.spelling.tables
         text_offsets = ragged.offsets_of(list(map(len, texts)))
         _align(ids, starts, stops, text, text_offsets, tables, images, self._starts, self._sizes, self._prefix, lengths)
         return lengths
@@ -178,7 +179,7 @@ def _unknown_end(predicted: Array, p: int, following: int) -> int:
 @kernel
 def _match(predicted: Array, spelt: Array) -> Array:
     """For each spelt byte, how much of the prediction it and those before it account for."""
-    reach = np.empty(len(spelt), np.int64)
+    reach = np.empty(len(spelt), np.uint32)
     p = s = solid = stop_p = stop_s = 0  # The stops end the changed stretch that the walk is in, if any.
     while s < len(spelt):
         changed = p < stop_p or s < stop_s

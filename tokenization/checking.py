@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.reader.lost_bytes import LossEstimator
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array, hash_texts
 from tokenmill.schemas.manifest import Manifest
@@ -24,6 +25,7 @@ class Checker:
         textless = special & np.array([piece not in allowed for piece in pieces])
         self._forbidden = (textless & ~unknown) | gap
         self._spelling = Spelling(pieces, set(np.flatnonzero(textless).tolist()))
+        self._estimator = LossEstimator(manifest, vocabulary)
         self._longest = max(map(len, filter(None, pieces)), default=0)
 
     def problems(self, documents: Documents) -> Iterator[tuple[int, str, str]]:
@@ -64,9 +66,20 @@ class Checker:
             ("text_mask", "does not score what its row says"): (scored_tokens != column(table, "scored_tokens"))
             | (scored_bytes != column(table, "scored_bytes")),
         }
+        if not any(found.any() for found in faults.values()):
+            faults["documents", "has lost_bytes that its tokens and lengths rule out"] = self._wrong_losses(documents)
         for (array, fault), found in faults.items():
             if found.any():
                 yield int(found.argmax()), array, fault
+
+    def _wrong_losses(self, documents: Documents) -> Array:
+        """Without the text, a measured loss can only be held between what the lengths show and all scored bytes."""
+        table = documents.table
+        lost = table["lost_bytes"].fill_null(0).to_numpy()
+        least = self._estimator.estimate(documents) if self._entry.context_free else 0
+        most = np.where(column(table, "exact"), 0, column(table, "scored_bytes"))
+        wrong: Array = table["lost_bytes"].is_valid().to_numpy() & ((lost < least) | (lost > most))
+        return wrong
 
 
 @kernel

@@ -1,9 +1,10 @@
 """A loaded tokenizer of any family, with ids checked and bytes counted."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import numpy as np
@@ -14,12 +15,17 @@ from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.capcode import Capcode
 from tokenmill.tokenization.finding import TokenizerFiles
 from tokenmill.tokenization.loading import load_tokenizer, reporting
+from tokenmill.tokenization.raw_bytes import BytesTokenizer
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.aligner import Aligner
 
 # Whole documents go to the library in groups this small, so that its 64-bit ids are narrowed while still in cache.
 _GROUP_CHARACTERS = 1 << 17
+
+# For each Unicode normalization, the character that it makes most of: 11 and 3 times its size.
+_EXPANDING: dict[Literal["NFKC", "NFC"], str] = {"NFKC": "\ufdfa", "NFC": "\U0001d160"}
+_MAX_EXPANSION = 11
 
 # The probe digest of every dataset rests on these. They never change.
 PROBES = (
@@ -47,6 +53,7 @@ class Codec:
         self._barred, self._allows_special = self.gaps.copy(), bool(allowed)
         self._barred[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
 
+        self._memory_factor: int = getattr(self.tokenizer, "memory_factor", 1)
         capcode = getattr(self.tokenizer, "capcode", None)
         self._capcode = capcode if isinstance(capcode, Capcode) else None
         pieces = list(self._capcode.pieces if self._capcode else vocabulary.pieces)
@@ -113,6 +120,34 @@ class Codec:
             return str(error)
         return None
 
+    def always_fits(self, limit: int) -> int:
+        """The size up to which no text is `oversize`."""
+        return limit // (_MAX_EXPANSION * self._memory_factor)
+
+    def oversize(self, text: str, size: int, limit: int) -> str | None:
+        """Why a text of `size` bytes would take more memory to encode than the limit on documents allows, if so."""
+        factor = self._memory_factor
+        if form := self._normal_form:
+            chunks = (text[start : start + _GROUP_CHARACTERS] for start in range(0, len(text), _GROUP_CHARACTERS))
+            size = sum(len(unicodedata.normalize(form, chunk).encode()) for chunk in chunks)
+        if size * factor <= limit:
+            return None
+        found = f"has {size:,} bytes" + " as the tokenizer normalizes it" * bool(form)
+        if factor == 1:
+            return f"{found}, which is over the limit of {limit:,} bytes for one document. Raise --max-document-bytes."
+        return (
+            f"{found}. tokenizers 0.2x needs {factor} times the memory, so its limit for one document is "
+            f"{limit // factor:,} bytes. Install tokenizers 1.x, or raise --max-document-bytes to {size * factor:,}."
+        )
+
+    @cached_property
+    def _normal_form(self) -> Literal["NFKC", "NFC"] | None:
+        for form, character in _EXPANDING.items():
+            plain, normal = self._round_trip(self.spell, [character, unicodedata.normalize(form, character)])
+            if plain == normal:
+                return form
+        return None
+
     def decode(self, ids: Array) -> bytes:
         """A document's text from the tokenizer's own decoder, without any dummy prefix."""
         with reporting("the tokenizer's decoder failed"):
@@ -142,6 +177,40 @@ class Codec:
             exact[:] = [self.decode(ids[offsets[i] : offsets[i + 1]]) == text for i, text in enumerate(texts)]
         return lengths, exact
 
+    def lost_bytes(
+        self, ids: Array, offsets: Array, texts: list[bytes], lengths: Array, exact: Array, mask: Array | None
+    ) -> Array:
+        """For each document, the bytes that its tokens do not spell, counting only tokens that `mask` scores.
+
+        `lengths` and `exact` are what `measure` gave.
+        """
+        lost = np.zeros(len(texts), np.int64)
+        if not len(rows := np.flatnonzero(~exact & (np.diff(offsets) > 0))):
+            return lost
+        from tokenmill.tokenization.unspelt import unspelt_bytes
+
+        mask = np.ones(len(ids), bool) if mask is None else mask
+        if self.vocabulary.context_free:
+            spans, lossy = (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows]
+            lost[rows] = unspelt_bytes(self.spelling, ids, *spans, lossy, lengths, mask, self.dummy_prefix)
+            return lost
+        for row in rows:
+            span = slice(offsets[row], offsets[row + 1])
+            lost[row] = self._lost_by_decoder(ids[span], texts[row], lengths[span], mask[span])
+        return lost
+
+    def _lost_by_decoder(self, ids: Array, text: bytes, lengths: Array, mask: Array) -> int:
+        """Where ids have no fixed spelling, each byte that the decoder gives is taken for a token."""
+        from tokenmill.tokenization.unspelt import unspelt_bytes
+
+        decoded = np.frombuffer(self.decode(ids), np.uint8).astype(np.uint16)
+        if not len(decoded):
+            return int(lengths[mask].sum())
+        aligner, span = self._decoded_aligner, (np.array([0]), np.array([len(decoded)]))
+        sizes = aligner.lengths(decoded, *span, [text])
+        scored = mask[np.cumsum(lengths, dtype=np.uint32).searchsorted(np.cumsum(sizes, dtype=np.uint32))]
+        return int(unspelt_bytes(aligner.spelling, decoded, *span, [text], sizes, scored, False)[0])
+
     @cached_property
     def id_lengths(self) -> Array | None:
         """Each id's byte length in any exact document, if its place there makes no difference."""
@@ -154,7 +223,7 @@ class Codec:
 
     def _refuse_barred(self, ids: Array) -> None:
         """Such an id spells no text, so only a document that differs from its text can hold one."""
-        if (barred := self._barred.take(ids)).any():
+        if (barred := self._barred[ids]).any():
             token = int(ids[barred.argmax()])
             what = "an unused id" if self.gaps[token] else f"the special token {self.vocabulary.pieces[token]!r}"
             raise InputError(
@@ -166,11 +235,18 @@ class Codec:
     def _aligner(self) -> "Aligner":
         from tokenmill.tokenization.aligner import Aligner
 
-        def spell_texts(texts: list[str]) -> list[bytes]:
-            ids, offsets = self.encode_leniently(texts)
-            return [self.spell(ids[offsets[i] : offsets[i + 1]]) for i in range(len(texts))]
+        return Aligner(self.spelling, partial(self._round_trip, self.spell), self.dummy_prefix)
 
-        return Aligner(self.spelling, spell_texts, self.dummy_prefix)
+    @cached_property
+    def _decoded_aligner(self) -> "Aligner":
+        from tokenmill.tokenization.aligner import Aligner
+        from tokenmill.tokenization.spelling import Spelling
+
+        return Aligner(Spelling(BytesTokenizer.vocabulary.pieces, ()), partial(self._round_trip, self.decode), False)
+
+    def _round_trip(self, to_text: Callable[[Array], bytes], texts: list[str]) -> list[bytes]:
+        ids, offsets = self.encode_leniently(texts)
+        return [to_text(ids[offsets[i] : offsets[i + 1]]) for i in range(len(texts))]
 
     @cached_property
     def probe_digest(self) -> str:

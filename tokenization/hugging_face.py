@@ -25,6 +25,9 @@ _TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 
 class HuggingFaceTokenizer:
+    # Encoding takes up to 440 bytes of memory for each byte of text on tokenizers 0.2x, and up to 90 on 1.x.
+    memory_factor = 5 if _IS_LEGACY else 1
+
     def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
         config = _parse(files["tokenizer.json"])
         if not isinstance(model := config.get("model"), dict) or "vocab" not in model:

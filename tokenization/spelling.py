@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenmill.reader.lost_bytes import piece_lengths
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.kernel import ROW_BYTES, copy_row, kernel
@@ -13,8 +14,6 @@ from tokenmill.tokenization.kernel import ROW_BYTES, copy_row, kernel
 # Stands for an id that spells no text. UTF-8 never holds this byte, so it matches nothing.
 UNKNOWN = 0xFF
 
-# The length of the character that each byte starts: 0 for a continuation byte.
-CHARACTER_BYTES = np.repeat(np.array([1, 0, 2, 3, 4], np.uint8), [0x80, 0x40, 0x20, 0x10, 0x10])
 # A row holds all that most ids need: the first bytes of the piece and, at these places, its weight and its size.
 _WEIGHT, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
 # So much text is spelt at a time, and is compared while still in cache.
@@ -30,7 +29,7 @@ class Spelling:
             bytes([UNKNOWN]) if piece is None or index in textless else piece for index, piece in enumerate(pieces)
         ]
         data, offsets = np.frombuffer(b"".join(spelt), np.uint8), ragged.offsets_of(list(map(len, spelt)))
-        self.weights = np.diff(ragged.offsets_of(CHARACTER_BYTES[data])[offsets])
+        self.weights = piece_lengths(spelt)
         """The byte length of each id wherever the tokens spell the text."""
         self.lengths_type = ragged.narrowest(int(self.weights.max()))
         rows = np.array(spelt, f"S{ROW_BYTES}").view(np.uint8).reshape(-1, ROW_BYTES)

@@ -38,6 +38,7 @@ def count_bytes(batch: TokenBatch, tokenizer: PinnedTokenizer, markers: list[tup
         scored_tokens=np.diff(offsets),
         scored_bytes=np.fromiter(map(len, texts), np.int64, len(texts)),
         straddling_tokens=np.zeros(len(texts), np.int64),
+        lost_bytes=np.zeros(len(texts), np.int64),
         id_lengths=codec.id_lengths if exact[np.diff(offsets) > 0].all() else None,
     )
     if markers:
@@ -47,4 +48,5 @@ def count_bytes(batch: TokenBatch, tokenizer: PinnedTokenizer, markers: list[tup
             mask, counted.straddling_tokens[row] = mask_spans(find_spans(texts[row], markers), lengths[tokens])
             counted.text_mask[tokens] = mask
             counted.scored_tokens[row], counted.scored_bytes[row] = mask.sum(), lengths[tokens][mask].sum()
+    counted.lost_bytes = codec.lost_bytes(batch.tokens, offsets, texts, lengths, exact, counted.text_mask)
     return counted

@@ -66,6 +66,7 @@ def part_table(batch: CountedBatch) -> pa.Table:
         "scored_bytes": batch.scored_bytes,
         "straddling_tokens": batch.straddling_tokens,
         "nul_stripped": text.nul_stripped,
+        "lost_bytes": batch.lost_bytes,
         "piece": np.array(pieces)[file_of_row],
         "fate": text.fate,
         "blank": np.fromiter(map(str.isspace, text.texts), bool, count),

@@ -1,6 +1,7 @@
 """Tokenize: each document alone and in one piece."""
 
 import apache_beam as beam
+import numpy as np
 
 from tokenmill.schemas.batch import TextBatch, TokenBatch
 from tokenmill.schemas.errors import InputError
@@ -10,24 +11,36 @@ from tokenmill.transforms.grouping import PCollection
 
 
 class Tokenize(beam.PTransform):
-    """TextBatches → TokenBatches."""
+    """TextBatches → TokenBatches.
 
-    def __init__(self, tokenizer: PinnedTokenizer) -> None:
+    It refuses a text that is over `max_document_bytes` once normalized, or over a fifth of that on tokenizers 0.2x.
+    """
+
+    def __init__(self, tokenizer: PinnedTokenizer, max_document_bytes: int | None = None) -> None:
         super().__init__()
-        self._tokenizer = tokenizer
+        self._tokenizer, self._limit = tokenizer, max_document_bytes
 
     def expand(self, batches: PCollection) -> PCollection:
-        return coded(batches | beam.Map(tokenize, self._tokenizer), TokenBatch)
+        return coded(batches | beam.Map(tokenize, self._tokenizer, self._limit), TokenBatch)
 
 
-def tokenize(batch: TextBatch, tokenizer: PinnedTokenizer) -> TokenBatch:
+def tokenize(batch: TextBatch, tokenizer: PinnedTokenizer, limit: int | None) -> TokenBatch:
     codec = tokenizer.load()
+    if limit:
+        sizes = np.fromiter(map(len, batch.utf8), np.int64, len(batch.utf8))
+        for row in np.flatnonzero(sizes > codec.always_fits(limit)).tolist():
+            if cause := codec.oversize(batch.texts[row], int(sizes[row]), limit):
+                raise InputError(f"{_place(batch, row)} {cause}")
     try:
         tokens, offsets = codec.encode(batch.texts)
     except InputError:
         for row, text in enumerate(batch.texts):
             if refusal := codec.refusal(text):
-                place = "".join([f" in {name}" for first, _, name in batch.raw.files if first <= row and name][-1:])
-                raise InputError(f"at the text{place} that starts {text[:60]!r}, {refusal}") from None
+                raise InputError(f"at {_place(batch, row)}, {refusal}") from None
         raise
     return TokenBatch(text=batch, tokens=tokens, offsets=offsets)
+
+
+def _place(batch: TextBatch, row: int) -> str:
+    file = "".join([f" in {name}" for first, _, name in batch.raw.files if first <= row and name][-1:])
+    return f"the text{file} that starts {batch.texts[row][:60]!r}"

@@ -17,9 +17,10 @@ from tokenmill.reader import Dataset, Loader, order
 from tokenmill.reader.rows import pack
 from tokenmill.schemas import DatasetError, UsageError
 
-from support import build_texts, hub
+from support import ROOT, build_texts, hub
 
 PACKINGS = ("concatenate", "documents")
+RELEASED = ROOT / "tests" / "reader" / "released"
 
 
 def stream(dataset, source=None):
@@ -184,11 +185,83 @@ def test_a_state_resumes_exactly_with_other_ranks_workers_and_batch_sizes(plain,
 def test_a_finished_run_goes_on_into_a_further_epoch_without_skipping_for_its_filler(plain):
     first, second = (Loader(plain, sequence_length=32, batch_size=64, epochs=epochs) for epochs in (1, 2))
     batches = list(first)
-    assert batches[-1].rows[-1] == -1 and list(first) == []
+    assert batches[-1].rows[-1] == -1
     second.load_state_dict(first.state_dict())
     assert rows_of([*batches, *second]) == rows_of(Loader(plain, sequence_length=32, batch_size=3, epochs=2))
     with pytest.raises(UsageError, match="Raise epochs"):
         first.load_state_dict(second.state_dict())
+
+
+SHAPE = {"sequence_length": 32, "batch_size": 7}
+
+
+def resumed(dataset, state, **options):
+    loader = Loader(dataset, **SHAPE, **options)
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+@pytest.mark.parametrize("weights", [None, {"web": 1, "code": 2}])
+def test_each_loop_is_the_next_epoch_on_every_rank(plain, weights):
+    loaders = [Loader(plain, rank=rank, world_size=2, weights=weights, **SHAPE) for rank in range(2)]
+    wanted, size = rows_of(Loader(plain, epochs=3, weights=weights, **SHAPE)), loaders[0].rows_per_epoch
+    for epoch in range(3):
+        assert {(loader.epoch, loader.steps) for loader in loaders} == {(epoch, -(-size // 14))}
+        assert rows_of(itertools.chain(*loaders)) == wanted[epoch * size : (epoch + 1) * size]
+
+
+def test_a_loop_that_is_left_at_its_last_batch_is_followed_by_a_whole_epoch(plain):
+    loader = Loader(plain, **SHAPE)
+    batches = [batch for _ in range(2) for batch in itertools.islice(loader, loader.rows_per_epoch // 7 + 1)]
+    assert rows_of(batches) == rows_of(Loader(plain, epochs=2, **SHAPE))
+
+
+def test_a_run_of_loops_resumes_from_any_state_inside_or_between_them(plain):
+    loader, batches, saved = Loader(plain, **SHAPE | {"batch_size": 70}), [], []
+    for epoch in range(2):
+        for batch in loader:
+            batches.append(batch)
+            saved.append((len(batches), epoch, loader.state_dict()))
+        saved.append((len(batches), epoch + 1, loader.state_dict()))
+    for done, epoch, state in saved:
+        after = resumed(plain, state)
+        assert after.epoch == epoch
+        assert rows_of(batch for _ in range(epoch, 2) for batch in after) == rows_of(batches[done:])
+
+
+def test_a_number_of_epochs_is_one_loop_and_a_finished_run_resumes_as_finished(plain):
+    loader = Loader(plain, epochs=2, **SHAPE)
+    assert len(rows_of(loader)) == 2 * loader.rows_per_epoch
+    after = resumed(plain, loader.state_dict(), epochs=2)
+    assert list(after.share(1, 2)) == list(after) == []
+    for finished in (loader, after):
+        with pytest.raises(UsageError, match="Leave `epochs` out"):
+            list(finished)
+        with pytest.raises(UsageError, match="no batch left to share"):
+            finished.share(0, 1)
+
+
+def test_workers_of_ones_own_get_each_epoch_or_an_error(plain):
+    loader = Loader(plain, **SHAPE)
+
+    def workers():
+        yield from itertools.chain(*(pickle.loads(pickle.dumps(loader)).share(worker, 2) for worker in range(2)))
+
+    batches = [*loader.track(workers()), *loader.share(0, 1)]
+    loader.advance(loader.steps)
+    with pytest.raises(UsageError, match=r"Call next_epoch\(\)"):
+        loader.share(0, 1)
+    loader.next_epoch()
+    assert rows_of([*batches, *loader.share(0, 1)]) == rows_of(Loader(plain, epochs=3, **SHAPE))
+
+
+def test_states_of_the_first_release_go_on_as_they_did():
+    dataset = Dataset.open(RELEASED / "dataset")
+    middle, end = json.loads((RELEASED / "states.json").read_text())
+    assert rows_of(resumed(dataset, middle)) == rows_of(Loader(dataset, **SHAPE))[7:] != []
+    finished = resumed(dataset, end)
+    assert list(finished) == []
+    assert rows_of(finished) == rows_of(resumed(dataset, end, epochs=2)) != []
 
 
 def test_a_state_of_other_data_or_settings_is_refused(plain, spanned_bytes):

@@ -1,5 +1,7 @@
 """What holds for any text, with every family."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -26,6 +28,7 @@ def test_ids_are_the_librarys_and_every_byte_counts_once(name, texts):
 def check_properties(codec, library, texts):
     ids, offsets = codec.encode(texts)
     lengths, exact = codec.measure(ids, offsets, [text.encode() for text in texts])
+    lost = codec.lost_bytes(ids, offsets, [text.encode() for text in texts], lengths, exact, None)
     for row, text in enumerate(texts):
         tokens, utf8 = slice(*offsets[row : row + 2]), text.encode()
         assert ids[tokens].tolist() == (library(text) if text else [])
@@ -38,6 +41,8 @@ def check_properties(codec, library, texts):
             assert exact[row] == (codec.decode(ids[tokens]) == utf8)
         else:
             assert not exact[row]
+        absent = Counter(text) - Counter(codec.spell(ids[tokens]).decode(errors="ignore"))
+        assert len("".join(absent.elements()).encode()) <= lost[row] <= (0 if exact[row] else len(utf8))
         assert counted(codec, text)[1:] == (lengths[tokens].tolist(), exact[row]), "it depends on its neighbours"
 
 

@@ -97,6 +97,14 @@ def test_capcode_with_a_normalizer_is_judged_by_the_decoder(tmp_path):
     assert (sum(lengths), exact, counted(codec, "Cafe")[2]) == (5, False, True)
 
 
+def test_capitals_that_capcode_keeps_are_not_lost_bytes(tmp_path):
+    path = yaml_file(tmp_path, capcode=2, normalization="nfd")
+    settings = {"tokenizer": str(path), "unscored_span": ("[", "]"), "runner": HERE}
+    dataset = build_texts(tmp_path, ["The Café Is [Fermé] Today", "The Mill"], **settings)
+    assert dataset["train"].shard(0).documents["lost_bytes"].to_pylist() == [2, 0]
+    assert verify(dataset.root, HERE).problems == []
+
+
 @pytest.mark.parametrize(("level", "marker"), [(1, b"\x7f"), (2, b"DW")])
 def test_a_marker_reaches_into_the_next_token_and_not_the_next_document(level, marker):
     capcode = Capcode([marker, b" a"], level)

@@ -38,6 +38,22 @@ def test_workers_give_the_loaders_batches_and_a_state_that_ignores_prefetching(d
     np.testing.assert_equal(arrays, [list(batch) for batch in Loader(dataset, packing="documents", **SHAPE)])
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_loop_is_the_next_epoch_and_resumes_at_its_last_batch_or_after_it(dataset, workers):
+    def rows(batches):
+        return [row for batch in batches for row in batch.inputs[batch.rows >= 0].tolist()]
+
+    first = TorchLoader(Loader(dataset, **SHAPE), num_workers=workers)
+    at_last_batch = [first.state_dict() for _ in first][-1]
+    after_loop = first.state_dict()
+    rest = rows(first) + rows(first)
+    assert rest == rows(Loader(dataset, epochs=3, **SHAPE))[first.loader.rows_per_epoch :]
+    for state in (at_last_batch, after_loop):
+        second = TorchLoader(Loader(dataset, **SHAPE), num_workers=workers)
+        second.load_state_dict(state)
+        assert rows(batch for _ in range(second.epoch, 3) for batch in second) == rest
+
+
 def test_an_evaluation_of_tensors_can_run_twice(dataset):
     loader = EvalLoader(dataset, **SHAPE)
     batches, entry = TorchLoader(loader, num_workers=2), dataset["validation"].entry

@@ -1,0 +1,89 @@
+"""Counting the bytes of a text that its tokens do not spell.
+
+The byte lengths give each token a stretch of the text. The characters of that stretch which the token spells, in order,
+are kept. All others were lost: unknown, skipped, collapsed or changed.
+"""
+
+import numpy as np
+
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES
+from tokenmill.schemas import ragged
+from tokenmill.schemas.keys import Array
+from tokenmill.tokenization.kernel import kernel
+from tokenmill.tokenization.spelling import UNKNOWN, Spelling, Tables, spell
+
+_SPACE = 0x20
+
+
+def unspelt_bytes(
+    spelling: Spelling,
+    ids: Array,
+    starts: Array,
+    stops: Array,
+    texts: list[bytes],
+    lengths: Array,
+    mask: Array,
+    prefix: bool,
+) -> Array:
+    """For each document ids[start:stop], the lost bytes of the tokens that `mask` scores.
+
+    A document's lengths must sum to its size and split no character. With `prefix`, a first space is a dummy.
+    """
+    text, text_starts = np.frombuffer(b"".join(texts), np.uint8), ragged.offsets_of(list(map(len, texts)))
+    best = np.empty(np.diff(spelling.tables[2]).max() + 1, np.int64)
+    return _count(ids, starts, stops, text, text_starts, lengths, mask, spelling.tables, prefix, best)
+
+
+@kernel
+def _same(text: Array, at: int, spelt: Array, start: int, size: int) -> bool:
+    if start + size > len(spelt):
+        return False
+    index = 0
+    while index < size and text[np.uint64(at + index)] == spelt[np.uint64(start + index)]:
+        index += 1
+    return index == size
+
+
+@kernel
+def _kept(text: Array, at: int, end: int, spelt: Array, start: int, stop: int, best: Array) -> int:
+    """The size of the longest common subsequence of text[at:end] and the characters begun in spelt[start:stop]."""
+    best[: stop - start + 1] = 0
+    while at < end:
+        size, diagonal = int(np.int64(CHARACTER_BYTES[text[at]])), 0
+        for index in range(stop - start):
+            matched = diagonal + size if _same(text, at, spelt, start + index, size) else 0
+            diagonal = best[index + 1]
+            best[index + 1] = max(matched, diagonal, best[index])
+        at += max(size, 1)
+    return int(best[stop - start])
+
+
+@kernel
+def _count(
+    ids: Array,
+    starts: Array,
+    stops: Array,
+    text: Array,
+    text_starts: Array,
+    lengths: Array,
+    mask: Array,
+    tables: Tables,
+    prefix: bool,
+    best: Array,
+) -> Array:
+    _, _, piece_offsets, weights = tables
+    lost = np.zeros(len(starts), np.int64)
+    for document in range(len(starts)):
+        spelt = spell(ids[starts[document] : stops[document]], tables)
+        dummy = 1 if prefix and len(spelt) and spelt[0] == _SPACE else 0
+        at, stop = text_starts[document], 0
+        for index in range(starts[document], stops[document]):
+            token, size = ids[index], int(np.int64(lengths[index]))
+            start, stop = max(stop, dummy), stop + piece_offsets[token + 1] - piece_offsets[token]
+            if mask[index] and size:
+                if stop <= start or spelt[stop - 1] == UNKNOWN:
+                    lost[document] += size
+                elif start == dummy or size != weights[token] or not _same(text, at, spelt, start, size):
+                    lost[document] += size - _kept(text, at, at + size, spelt, start, stop, best)
+            at += size
+    return lost
