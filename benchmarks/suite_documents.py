@@ -9,6 +9,7 @@ import subprocess
 import sys
 import unicodedata
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -31,12 +32,17 @@ def _repeated(unit: str, size: int) -> str:
     return unit * ((size - 4) // len(unicodedata.normalize("NFKC", unit).encode())) + "🐕"
 
 
+def _two_words(make: Callable[[int], str], size: int) -> str:
+    """A Unigram model takes no word of more than half the limit."""
+    return " ".join([make(size // 2 - 1)] * 2)
+
+
 KINDS: dict[str, Callable[[int], str]] = {
     "Prose": lambda size: _repeated("The Mill grinds,  slowly.\n", size),
-    "One word": lambda size: _random(ord("a"), ord("z"), size),
-    "Punctuated word": lambda size: _repeated("a,", size),
-    "Chinese": lambda size: _random(0x4E00, 0x6DFF, size),
-    "Emoji": lambda size: _random(0x1F600, 0x1F63F, size),
+    "Letters": lambda size: _two_words(partial(_random, ord("a"), ord("z")), size),
+    "Punctuation": lambda size: _two_words(partial(_repeated, "a,"), size),
+    "Chinese": lambda size: _two_words(partial(_random, 0x4E00, 0x6DFF), size),
+    "Emoji": lambda size: _two_words(partial(_random, 0x1F600, 0x1F63F), size),
     # tiktoken's regular expressions fail on a million spaces in a row.
     "Whitespace": lambda size: _repeated(" " * 99_999 + "a", size),
     # NFKC makes this ligature 11 times as large, and the size is that of the result.

@@ -1,10 +1,9 @@
 """A loaded tokenizer of any family, with ids checked and bytes counted."""
 
 import hashlib
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -16,16 +15,13 @@ from tokenmill.tokenization.capcode import Capcode
 from tokenmill.tokenization.finding import TokenizerFiles
 from tokenmill.tokenization.loading import load_tokenizer, reporting
 from tokenmill.tokenization.raw_bytes import BytesTokenizer
+from tokenmill.tokenization.size_limit import Costs, SizeLimit
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.aligner import Aligner
 
 # Whole documents go to the library in groups this small, so that its 64-bit ids are narrowed while still in cache.
 _GROUP_CHARACTERS = 1 << 17
-
-# For each Unicode normalization, the character that it makes most of: 11 and 3 times its size.
-_EXPANDING: dict[Literal["NFKC", "NFC"], str] = {"NFKC": "\ufdfa", "NFC": "\U0001d160"}
-_MAX_EXPANSION = 11
 
 # The probe digest of every dataset rests on these. They never change.
 PROBES = (
@@ -53,7 +49,6 @@ class Codec:
         self._barred, self._allows_special = self.gaps.copy(), bool(allowed)
         self._barred[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
 
-        self._memory_factor: int = getattr(self.tokenizer, "memory_factor", 1)
         capcode = getattr(self.tokenizer, "capcode", None)
         self._capcode = capcode if isinstance(capcode, Capcode) else None
         pieces = list(self._capcode.pieces if self._capcode else vocabulary.pieces)
@@ -120,33 +115,9 @@ class Codec:
             return str(error)
         return None
 
-    def always_fits(self, limit: int) -> int:
-        """The size up to which no text is `oversize`."""
-        return limit // (_MAX_EXPANSION * self._memory_factor)
-
-    def oversize(self, text: str, size: int, limit: int) -> str | None:
-        """Why a text of `size` bytes would take more memory to encode than the limit on documents allows, if so."""
-        factor = self._memory_factor
-        if form := self._normal_form:
-            chunks = (text[start : start + _GROUP_CHARACTERS] for start in range(0, len(text), _GROUP_CHARACTERS))
-            size = sum(len(unicodedata.normalize(form, chunk).encode()) for chunk in chunks)
-        if size * factor <= limit:
-            return None
-        found = f"has {size:,} bytes" + " as the tokenizer normalizes it" * bool(form)
-        if factor == 1:
-            return f"{found}, which is over the limit of {limit:,} bytes for one document. Raise --max-document-bytes."
-        return (
-            f"{found}. tokenizers 0.2x needs {factor} times the memory, so its limit for one document is "
-            f"{limit // factor:,} bytes. Install tokenizers 1.x, or raise --max-document-bytes to {size * factor:,}."
-        )
-
     @cached_property
-    def _normal_form(self) -> Literal["NFKC", "NFC"] | None:
-        for form, character in _EXPANDING.items():
-            plain, normal = self._round_trip(self.spell, [character, unicodedata.normalize(form, character)])
-            if plain == normal:
-                return form
-        return None
+    def size_limit(self) -> SizeLimit:
+        return SizeLimit(partial(self._round_trip, self.spell), getattr(self.tokenizer, "costs", Costs()))
 
     def decode(self, ids: Array) -> bytes:
         """A document's text from the tokenizer's own decoder, without any dummy prefix."""

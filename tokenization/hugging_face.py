@@ -12,6 +12,7 @@ import tokenizers
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.interface import Vocabulary, pieces_by_id
+from tokenmill.tokenization.size_limit import Costs
 
 Json = dict[str, Any]
 
@@ -25,9 +26,6 @@ _TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 
 class HuggingFaceTokenizer:
-    # Encoding takes up to 440 bytes of memory for each byte of text on tokenizers 0.2x, and up to 90 on 1.x.
-    memory_factor = 5 if _IS_LEGACY else 1
-
     def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
         config = _parse(files["tokenizer.json"])
         if not isinstance(model := config.get("model"), dict) or "vocab" not in model:
@@ -36,6 +34,9 @@ class HuggingFaceTokenizer:
                 "A fast tokenizer's save_pretrained() writes one."
             )
         vocab = model["vocab"]
+        # For each byte of text, encoding takes up to 440 bytes of memory on tokenizers 0.2x. On 1.x it takes up to 50,
+        # but 90 within one word of a Unigram model.
+        self.costs = Costs(text=5 if _IS_LEGACY else 1, word=2 if isinstance(vocab, list) else 1)
         ids = dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
         spell = _speller(config)
         pieces = {index: spell(token) for token, index in ids.items()}

@@ -1,7 +1,6 @@
 """Tokenize: each document alone and in one piece."""
 
 import apache_beam as beam
-import numpy as np
 
 from tokenmill.schemas.batch import TextBatch, TokenBatch
 from tokenmill.schemas.errors import InputError
@@ -13,7 +12,7 @@ from tokenmill.transforms.grouping import PCollection
 class Tokenize(beam.PTransform):
     """TextBatches → TokenBatches.
 
-    It refuses a text that is over `max_document_bytes` once normalized, or over a fifth of that on tokenizers 0.2x.
+    With `max_document_bytes`, it refuses a text that would cost the tokenizer more memory than others of that size.
     """
 
     def __init__(self, tokenizer: PinnedTokenizer, max_document_bytes: int | None = None) -> None:
@@ -26,11 +25,8 @@ class Tokenize(beam.PTransform):
 
 def tokenize(batch: TextBatch, tokenizer: PinnedTokenizer, limit: int | None) -> TokenBatch:
     codec = tokenizer.load()
-    if limit:
-        sizes = np.fromiter(map(len, batch.utf8), np.int64, len(batch.utf8))
-        for row in np.flatnonzero(sizes > codec.always_fits(limit)).tolist():
-            if cause := codec.oversize(batch.texts[row], int(sizes[row]), limit):
-                raise InputError(f"{_place(batch, row)} {cause}")
+    for row, cause in codec.size_limit.refusals(batch.texts, batch.utf8, limit) if limit else ():
+        raise InputError(f"{_place(batch, row)} {cause}")
     try:
         tokens, offsets = codec.encode(batch.texts)
     except InputError:

@@ -1,4 +1,4 @@
-"""The size limit also holds for a text as the tokenizer normalizes it, since that is what takes the memory."""
+"""Texts within the size limit that would cost a tokenizer too much memory are refused."""
 
 import subprocess
 import sys
@@ -36,12 +36,19 @@ def test_a_tokenizer_that_does_not_expand_a_text_takes_it(tmp_path, name):
     tokenize(tmp_path, name, "\ufdfa" * 10, 30)
 
 
+def test_one_word_of_a_unigram_model_may_have_half_of_the_limit(tmp_path):
+    tokenize(tmp_path, "t5", "a" * 50 + "\n" + "b" * 49, 100)
+    tokenize(tmp_path, "gpt2", "a" * 100, 100)
+    with pytest.raises(InputError, match=r"has a word of 51 bytes.* 50 bytes.*--max-document-bytes to 102"):
+        tokenize(tmp_path, "t5", "a " + "b" * 51, 100)
+
+
 @pytest.mark.slow
 def test_old_tokenizers_gets_a_fifth_of_the_limit(tmp_path):
     from overlays import with_old_tokenizers
 
     program = (
-        "import sys; sys.path += sys.argv[2:]; from test_expansion import tokenize; "
+        "import sys; sys.path += sys.argv[2:]; from test_costly_texts import tokenize; "
         "tokenize(sys.argv[1], 'gpt2', 'a' * 20, 100); tokenize(sys.argv[1], 'gpt2', 'a' * 21, 100)"
     )
     command = [sys.executable, "-c", program, tmp_path, ROOT / "tests", ROOT / "tests" / "tokenization"]
