@@ -15,6 +15,7 @@ from tokenmill.schemas.recipe import Format, Source
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
+# The characters are those of texts and ids, and of bad rows' causes and excerpts.
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
 
@@ -49,16 +50,21 @@ def check_fields(tallies: list[PieceTally]) -> None:
 
 class UnitReader:
     def __init__(
-        self, source: Source, max_document_bytes: int, max_bad_rows: int, tokenizer: PinnedTokenizer | None = None
+        self,
+        source: Source,
+        max_document_bytes: int,
+        max_bad_rows: int,
+        tokenizer: PinnedTokenizer | None = None,
+        end_marks: tuple[str, ...] = (),
     ) -> None:
-        self._source, self._tokenizer = source, tokenizer
+        self._source, self._tokenizer, self._end_marks = source, tokenizer, end_marks
         self._limit, self._max_bad_rows = max_document_bytes, max_bad_rows
 
     def batches(self, unit: Unit) -> Iterator[RawBatch]:
         """At least one batch, and the same ones every time. The last carries the tallies."""
         filling = _Filling(unit, self._source.limit_docs, self._max_bad_rows)
         for index, piece in enumerate(unit.pieces):
-            reading = Reading(piece, self._source, self._limit, self._tokenizer)
+            reading = Reading(piece, self._source, self._limit, self._tokenizer, self._end_marks)
             try:
                 yield from filling.read(reading, index)
             except InputError:
@@ -134,11 +140,13 @@ class _Filling:
             self._bad_rows += 1
             if self._bad_rows > self._max_bad_rows:
                 raise bad_row_error(reading.place(text.line, row), text.cause, self._max_bad_rows)
+            self._size += len(text.cause) + len(text.excerpt)
             batch.bad[len(batch.texts)], text = text, None
         elif text:
             self._size += len(text)
             if 4 * len(text) > reading.limit and (len(text) if text.isascii() else len(text.encode())) > reading.limit:
                 raise reading.too_large(reading.lines if reading.piece.file.format in _BY_LINE else None, row)
+        self._size += len(identity or "")
         batch.texts.append(text)
         batch.ids.append(identity)
         batch.rows.append(row)

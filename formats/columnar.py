@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +10,28 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tokenmill.formats.arrow_messages import batch_sizes
+from tokenmill.formats.parquet_pages import footprint
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Rows
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.plan import InputFile, Piece
 from tokenmill.storage.input_stream import InputStream
 
 _BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 4096
+# A page or a record batch is unpacked whole. It may always take this much, whatever the limit on one document.
+_UNPACKED_BYTES = 256_000_000
+# Real text compresses less than this, and its pages may be a few times larger than a bomb's.
+_USUAL_RATIO, _USUAL_ALLOWANCE = 16, 4
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
@@ -42,7 +52,7 @@ def _opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
             shutil.copyfileobj(stream, copy)
             copy.seek(0)
             yield copy
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, struct.error) as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(f"{reading.url} is corrupt, cut off or not {kind}: {cause}.") from None
     except MemoryError:
@@ -66,11 +76,19 @@ def _find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
             kind = kind.field(indices[0]).type
         else:
             paths[name] = path
-            if _is_written_by_arrow(kind) and name in selector.fields and not reading.source.template:
+            is_scalar = _is_written_by_arrow(kind) and not reading.source.template
+            if name in selector.fields and (is_scalar or (_is_nested(kind) and not reading.source.as_is)):
                 raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field.')
     # A field counts as present even if it is null in every row.
     selector.row(dict.fromkeys(paths), None)
     return paths
+
+
+def _is_nested(kind: pa.DataType) -> bool:
+    """Whether values have parts, other than token ids. Unpacking those, only to refuse each row, has no bound."""
+    if isinstance(kind, _LIST_TYPES):
+        return not (pa.types.is_primitive(kind.value_type) or pa.types.is_null(kind.value_type))
+    return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
 
 
 def _is_written_by_arrow(kind: pa.DataType) -> bool:
@@ -105,10 +123,53 @@ def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
         yield reading.selector.row(record, None)
 
 
-def _rows_at_once(batch: pa.RecordBatch) -> int:
-    """How many rows like these to turn into Python objects together. A dictionary's values count once a row."""
-    values = (column.dictionary if pa.types.is_dictionary(column.type) else column for column in batch.columns)
-    return min(_BATCH_ROWS, _BATCH_BYTES // (1 + sum(int(each.nbytes) // (len(each) or 1) for each in values)) + 1)
+def _row_sizes(column: pa.Array) -> Array:
+    """Each value's bytes of text, or its count of token ids. Many rows may share the bytes of one value."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        sizes = pa.array(_row_sizes(column.dictionary)).take(column.indices)
+    elif pa.types.is_run_end_encoded(kind):
+        return np.full(len(column), _row_sizes(column.values).max(initial=0))
+    elif isinstance(column, pa.ExtensionArray):
+        return _row_sizes(column.storage)
+    elif kind in (pa.string_view(), pa.binary_view()) and len(column):
+        # Each view is four numbers, of which the first is the length.
+        views = np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset)
+        sizes = pc.if_else(column.is_valid(), views[::4], 0)
+    elif kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        sizes = pc.binary_length(column)
+    elif isinstance(kind, _LIST_TYPES):
+        sizes = pc.list_value_length(column)
+    else:
+        return np.full(len(column), column.nbytes // max(len(column), 1))
+    return np.asarray(sizes.fill_null(0) if sizes.null_count else sizes, np.int64)
+
+
+def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """A batch in slices that are small as Python objects too. A row over the size limit never becomes one."""
+    # UTF-32 in a binary column takes up to four bytes for one of text.
+    largest = (reading.limit + RECORD_SLACK) * (1 if reading.source.is_utf8 else 4)
+    for first in range(0, batch.num_rows, 16 * _BATCH_ROWS):
+        rows = batch.slice(first, 16 * _BATCH_ROWS)
+        sizes = sum(map(_row_sizes, rows.columns), np.ones(rows.num_rows, np.int64))
+        start, ends = 0, sizes.cumsum()
+        while start < rows.num_rows:
+            if sizes[start] > largest:
+                raise reading.too_large(None)
+            stop = min(int(ends.searchsorted(ends[start] + _BATCH_BYTES)), start + _BATCH_ROWS)
+            yield rows[start:stop]
+            start = stop
+
+
+def _check_unpacked(reading: Reading, unpacked: int, stored: int, what: str, cure: str) -> None:
+    """Refuse a page or a record batch that would take too much memory."""
+    least = max(reading.limit, _UNPACKED_BYTES) + 2 * RECORD_SLACK
+    allowed = min(max(least, _USUAL_RATIO * min(stored, reading.piece.file.size)), _USUAL_ALLOWANCE * least)
+    if unpacked > allowed:
+        raise InputError(
+            f"{reading.url}: {what} unpacks to {unpacked:,} bytes at once, which is larger than the limit of "
+            f"{allowed:,}. Write the file with {cure}, or raise --max-document-bytes to {unpacked:,}."
+        )
 
 
 @dataclass
@@ -123,6 +184,12 @@ class _Stretch:
     def position(self) -> int:
         return self.start + (self.stop - self.start) * self.done // max(self.rows, 1)
 
+    def read(self, reading: Reading, batch: pa.RecordBatch) -> Rows:
+        """Give the rows of a batch that comes next in this stretch."""
+        for rows in _slices(reading, batch):
+            self.done += rows.num_rows
+            yield from _rows(reading, rows)
+
 
 def _first_byte(group: Any) -> int:
     first = group.column(0)
@@ -136,7 +203,7 @@ def read_parquet(reading: Reading) -> Rows:
         file = pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
         paths = _find_fields(reading, file.schema_arrow)
         leaves = tuple(f"{name}." for name in paths)
-        start, rows, groups = 0, 1, map(file.metadata.row_group, range(file.num_row_groups))
+        start, groups = 0, map(file.metadata.row_group, range(file.num_row_groups))
         if not piece.start and sum(group.num_rows for group in groups) != file.metadata.num_rows:
             raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")
         for index in range(file.num_row_groups):
@@ -150,22 +217,30 @@ def read_parquet(reading: Reading) -> Rows:
             if start < piece.start:
                 continue
             chunks = [group.column(number) for number in range(group.num_columns)]
-            stored = sum(c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(leaves))
-            row_bytes = max(stored, 0) // abs(group.num_rows) + 1
-            if row_bytes > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
-                raise reading.too_large(None)
+            wanted = {n: chunk for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)}
             stretch = _Stretch(start, start + sum(chunk.total_compressed_size for chunk in chunks), group.num_rows)
-            reading.position, most = stretch.position, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes) + 1
-            for batch in file.iter_batches(min(rows, most), [index], list(paths), use_threads=False):
-                stretch.done += batch.num_rows
-                yield from _rows(reading, wanted := _picked(batch, paths))
-                # A text that repeats is stored once, so only the rows so far tell how large the next will be.
-                rows = min(4 * rows, _rows_at_once(wanted))
-                file.reader.set_batch_size(min(rows, most))
+            reading.position = stretch.position
+            rows = _rows_at_once(reading, stream, file.schema, wanted, abs(group.num_rows))
+            for batch in file.iter_batches(rows, [index], list(paths), use_threads=False):
+                yield from stretch.read(reading, _picked(batch, paths))
             if stretch.done != group.num_rows:
                 raise InputError(
                     f"{reading.url} is corrupt: row group {index} has {stretch.done:,} of its {group.num_rows:,} rows."
                 )
+
+
+def _rows_at_once(reading: Reading, stream: IO[bytes], schema: Any, chunks: dict[int, Any], rows: int) -> int:
+    """How many rows of a row group to unpack together, given its wanted columns by number. Refuses a bomb."""
+    average = max(sum(chunk.total_uncompressed_size for chunk in chunks.values()), 0) // rows + 1
+    if average > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
+        raise reading.too_large(None)
+    sizes = [
+        footprint(stream, chunk, schema.column(number).max_repetition_level > 0, _UNPACKED_BYTES // len(chunks))
+        for number, chunk in chunks.items()
+    ]
+    stored = sum(chunk.total_compressed_size for chunk in chunks.values())
+    _check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
+    return min(_BATCH_ROWS, _BATCH_BYTES // average, _UNPACKED_BYTES // (sum(size.row for size in sizes) + 1)) or 1
 
 
 def row_groups(file: InputFile) -> list[int]:
@@ -181,21 +256,29 @@ def read_arrow(reading: Reading) -> Rows:
     with _opened(reading, "Arrow", b"ARROW1", b"\xff" * 4) as stream:
         is_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
-        reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-        paths, start = _find_fields(reading, reader.schema), 0
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
+        schema = opener(stream).schema
+        paths, start = _find_fields(reading, schema), 0
+        columns = sorted({schema.get_field_index(path[0]) for path in paths.values()})
+        stream.seek(0)
+        reader = opener(stream, options=pa.ipc.IpcReadOptions(included_fields=columns))
+        for index, size in enumerate(batch_sizes(stream, schema, columns, is_file)):
+            if size.rows and not columns:
+                # pyarrow would read all columns. One row is enough to have the file refused for lack of the field.
+                yield None, None
+                return
+            _check_unpacked(reading, size.unpacked, size.stored, "a record batch", "smaller batches or fewer columns")
+            batch = reader.get_batch(index) if is_file else reader.read_next_batch()
             batch.validate()
             wanted = _picked(batch, paths)
             _check_offsets(wanted)
             stretch = _Stretch(start, start := reading.raw.tell(), batch.num_rows)
             reading.position = stretch.position
-            rows = _rows_at_once(wanted)
-            for first in range(0, batch.num_rows, rows):
-                stretch.done = min(first + rows, batch.num_rows)
-                yield from _rows(reading, wanted[first : first + rows])
+            yield from stretch.read(reading, wanted)
+            del batch, wanted
         if not is_file:
             # A stream that is cut between two batches parses without an error, and so does the first of two.
-            if stream.read(1):
+            if next(reader, None) is not None or stream.read(1):
                 raise InputError(
                     f"{reading.url} goes on after its Arrow stream ends. Keep each stream in its own file."
                 )

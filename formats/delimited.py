@@ -1,10 +1,11 @@
 """CSV and TSV, with a header row. Every cell is text: "NA" and "007" stay as they are."""
 
 import csv
+import importlib.util
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Final
+from typing import Any
 
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Rows, excerpt, invalid_text
@@ -13,6 +14,21 @@ from tokenmill.schemas.errors import InputError
 
 _LONGEST_HEADER = 1 << 20
 _DELIMITERS = ",;\t|"
+# Stands in for a CR that is text while the parser, which would end the row there, has it. No decoder gives this code.
+_HIDDEN_CR = "\udc0d"
+
+
+def _own_parser() -> Any:
+    """A second instance of the module behind `csv`. Its limit on a cell's size is its own, so the caller's stays."""
+    spec = importlib.util.find_spec(csv.reader.__module__)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)
+    return module
+
+
+_PARSER = _own_parser()
 
 
 def read_delimited(reading: Reading) -> Rows:
@@ -24,7 +40,11 @@ def read_delimited(reading: Reading) -> Rows:
     if bad := invalid_text(delimiter.join(header), source, line):
         raise InputError(f"{reading.place(line)}: {bad.cause}.")
     places = _places(header, reading)
+    quotes = _QuoteCheck(reading, len(header), list(places.values()))
+    checks_quotes = delimiter == "\t" and not (source.quoting or source.as_is)
     for line, cells in records:
+        if checks_quotes and '"' in table.last_line:
+            quotes.check(cells, line, table.last_line)
         if not any(cells):
             yield "", None
         elif len(cells) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
@@ -34,6 +54,8 @@ def read_delimited(reading: Reading) -> Rows:
             yield (isinstance(text, str) and invalid_text(text, source, line)) or text, identity
         elif len(cells) > 1 or cells[0].strip():
             cause = f"it has {len(cells)} cells and the header has {len(header)}. Check the quotes and --delimiter"
+            if not source.as_is and any("\r" in cell for cell in cells):
+                cause += ". If a lone carriage return ends a row in this file, give --as-is"
             yield BadRow(line, cause, excerpt(delimiter.join(cells))), None
 
 
@@ -65,9 +87,50 @@ def _places(header: list[str], reading: Reading) -> dict[str, int]:
     return places
 
 
+class _QuoteCheck:
+    """Many TSV writers never quote. This refuses a file that shows signs of that, where quotes change its texts."""
+
+    def __init__(self, reading: Reading, columns: int, wanted: list[int]) -> None:
+        self._reading, self._columns, self._wanted = reading, columns, wanted
+        self._plain_line = self._enclosed_line = 0
+
+    def check(self, cells: list[str], line: int, last_line: str) -> None:
+        """Look at a record that begins on `line`. `last_line` is its last, as the file has it."""
+        if self._reading.lines > line:
+            if self._joins_rows(cells):
+                raise self._doubt(
+                    line, f"quotes join lines {line} to {self._reading.lines}, each of which is a whole row"
+                )
+            return
+        written = last_line.rstrip("\r\n").split("\t")
+        if not len(written) == len(cells) == self._columns:
+            return
+        if any('"' in cell and not cell.startswith('"') for cell in written):
+            self._plain_line = line
+        if any(cells[at] and written[at] == f'"{cells[at]}"' for at in self._wanted):
+            self._enclosed_line = line
+        if self._plain_line and self._enclosed_line:
+            raise self._doubt(
+                self._enclosed_line, f"quotes enclose a cell, but are plain text on line {self._plain_line}"
+            )
+
+    def _joins_rows(self, cells: list[str]) -> bool:
+        """Any line fits a single column, a doubled quote shows a writer that quotes, and code is indented by tabs."""
+        if self._columns == 1 or any("\n" in cell and '"' in cell for cell in cells):
+            return False
+        lines = [line for line in re.split(r"[\r\n]+", "\t".join(cells)) if line]
+        fit = all(line.count("\t") == self._columns - 1 for line in lines)
+        return fit and not all(line.startswith("\t") for line in lines[1:])
+
+    def _doubt(self, line: int, cause: str) -> InputError:
+        return InputError(
+            f"{self._reading.place(line)}: {cause}. If quotes in this file are plain text, give --quoting none; "
+            "if they enclose cells, --quoting double."
+        )
+
+
 class _Table:
     def __init__(self, reading: Reading) -> None:
-        csv.field_size_limit(2**31 - 1)
         self._reading, self._size, self._first_line = reading, 0, 1
         self._width = len("aa".encode(reading.source.encoding)) - len("a".encode(reading.source.encoding))
         lines, declared, first = reading.text(self._measure), None, ""
@@ -79,13 +142,28 @@ class _Table:
                 break
             self._size, self._first_line, first = 0, self._first_line + 1, ""
         self.delimiter = reading.source.delimiter or declared or self._delimiter_of(first)
-        self._source = chain([first], lines)
+        self.last_line, self._hid_cr = "", False
+        self._source: Iterator[str] = chain([first], lines)
+        if not reading.source.as_is:
+            self._source = self._watched(self._source, cr_is_text=first.endswith("\n"))
+
+    def _watched(self, lines: Iterator[str], cr_is_text: bool) -> Iterator[str]:
+        """Note each line as the parser takes it. Where the header ends in LF or CRLF, a lone CR ends no line."""
+        for line in lines:
+            if cr_is_text and line[-1] == "\r":
+                pieces = [line]
+                while pieces[-1].endswith("\r"):
+                    pieces.append(next(lines, ""))
+                text = (line := "".join(pieces)).rstrip("\r\n")
+                line, self._hid_cr = text.replace("\r", _HIDDEN_CR) + line[len(text) :], True
+            self.last_line = line
+            yield line
 
     def _delimiter_of(self, header: str) -> str:
         """The format's own, unless only another gives the header the wanted columns, as in much of Europe."""
         usual = "\t" if self._reading.piece.file.format == "tsv" else ","
         for delimiter in (usual, *_DELIMITERS):
-            names = next(csv.reader([header[:_LONGEST_HEADER]], delimiter=delimiter))
+            names = next(_PARSER.reader([header[:_LONGEST_HEADER]], delimiter=delimiter))
             if all(_columns_named(name, names) for name in self._reading.selector.fields):
                 return delimiter
         return usual
@@ -99,16 +177,18 @@ class _Table:
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not a blank line, with the line on which it begins."""
-        quoting: Final = csv.QUOTE_MINIMAL if self._reading.source.quoting == "double" else csv.QUOTE_NONE
-        parser = csv.reader(self._source, delimiter=self.delimiter, quoting=quoting, strict=True)
+        quoting = csv.QUOTE_NONE if self._reading.source.quoting == "none" else csv.QUOTE_MINIMAL
+        parser = _PARSER.reader(self._source, delimiter=self.delimiter, quoting=quoting, strict=True)
         skipped = self._first_line - 1
         try:
             for cells in parser:
                 self._reading.lines = skipped + parser.line_num
+                if self._hid_cr:
+                    cells, self._hid_cr = [cell.replace(_HIDDEN_CR, "\r") for cell in cells], False
                 if cells:
                     yield self._first_line, cells
                 self._size, self._first_line = 0, self._reading.lines + 1
-        except csv.Error as error:
+        except _PARSER.Error as error:
             # After a stray quote nobody can tell where the next row starts, so this is never just a bad row.
             raise InputError(
                 f"{self._reading.place(self._first_line)}: the quotes do not match ({error}). The file may be cut off, "

@@ -3,14 +3,19 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from tokenmill.formats import split_files
 from tokenmill.formats.compression import SUFFIXES
+from tokenmill.formats.globs import Glob
+from tokenmill.formats.lake_tables import dead_files
+from tokenmill.formats.links import Links
+from tokenmill.formats.split_names import held_out_names
 from tokenmill.formats.token_files import MOST_FOLLOWERS
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.plan import InputFile
@@ -44,20 +49,34 @@ _LITTER = re.compile(
 )
 _NUMBERED = re.compile(r"(.*?)(\d+)((?:-of-\d+)?[^\d/]*(?:\.bz2)?)", re.DOTALL | re.ASCII)
 
+Reason = Literal["hidden", "unknown_extension", "tokenmill_output", "link", "not_in_table"]
+_NOTES: dict[Reason, str] = {
+    "unknown_extension": "skipped files with no known extension",
+    "tokenmill_output": "skipped folders that tokenmill wrote",
+    "link": "skipped links to files that are read under another name",
+    "not_in_table": "skipped files that are not in their Delta table's latest version",
+}
+
+
+class Skipped(NamedTuple):
+    source: str
+    name: str
+    """The path relative to the source."""
+    reason: Reason
+    url: str
+
 
 @dataclass
 class Listing:
     files: list[InputFile] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    """Files in a source's folder that have no known extension."""
+    skipped: set[Skipped] = field(default_factory=set)
+    """The files and folders that were passed over, other than the dataset's own folder and its exports."""
     unmatched: list[str] = field(default_factory=list)
     """Paths and globs at which there is no file."""
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit that each Hub source was read at."""
     unread_splits: dict[str, list[str]] = field(default_factory=dict)
     """For each source that has splits, those that no setting names."""
-    outputs: list[str] = field(default_factory=list)
-    """Other datasets and exports that lie in a source's folder."""
     ownerless: list[str] = field(default_factory=list)
     """Held-out files that no source lists, where it matters which source reads them."""
 
@@ -68,8 +87,7 @@ class Listing:
             if names
         ]
         found = {
-            "skipped files with no known extension": self.skipped,
-            "skipped folders that tokenmill wrote": self.outputs,
+            **{note: sorted({s.url for s in self.skipped if s.reason == reason}) for reason, note in _NOTES.items()},
             "these input files are empty": [file.url for file in self.files if not file.size],
             "more than one source reads": [url for url, n in Counter(f.url for f in self.files).items() if n > 1],
         }
@@ -78,21 +96,50 @@ class Listing:
 
 def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> Listing:
     """Each source's train files, sorted, and then its held-out ones. `revisions` pins Hub sources."""
-    listing = Listing()
-    outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
-    finders = {s.name: _Finder(s, outputs, listing, (revisions or {}).get(s.name)) for s in recipe.sources}
+    listing, links = Listing(), Links()
+    finders = {s.name: _Finder(s, recipe, listing, links, (revisions or {}).get(s.name)) for s in recipe.sources}
     train = {source.name: finders[source.name].split(source.split, None) for source in recipe.sources}
     held: dict[str, dict[str, list[InputFile]]] = {name: {} for name in finders}
-    taken: dict[str, set[str]] = {}
+    taken: dict[str, dict[str, str]] = {}
     for split in recipe.held_out():
-        for file in _held_out_files(split, recipe.sources_of(split), finders, train, listing):
-            if file.source not in taken.setdefault(file.url, set()):
+        for file in _once(list(_held_out_files(split, recipe.sources_of(split), finders, train, listing)), finders):
+            if file.source not in (takers := taken.setdefault(finders[file.source].target(file.url), {})):
                 held[file.source].setdefault(split.name, []).append(file)
-                taken[file.url].add(file.source)
-    for name in finders:
-        for own in ([file for file in train[name] if file.url not in taken], *held[name].values()):
-            listing.files += _chained(own)
+                takers[file.source] = file.url
+                taken.setdefault(file.url, takers)
+    kept: dict[str, list[InputFile]] = {name: [] for name in finders}
+    for name, finder in finders.items():
+        for file in train[name]:
+            if not (takers := taken.get(finder.target(file.url)) or taken.get(file.url)):
+                kept[name].append(file)
+            elif file.url not in takers.values():
+                finder.skip(file.url, "link")
+    unique = set(_once([file for own in kept.values() for file in own], finders))
+    for name, finder in finders.items():
+        own = [file for file in kept[name] if file in unique]
+        if kept[name] and not (own or held[name]):
+            raise InputError(
+                f'through links, source "{name}" has only files that another source reads, such as '
+                f"{kept[name][0].url}. Leave it out, or give --as-is to read them twice."
+            )
+        finder.check_splits(own)
+        for found in (own, *held[name].values()):
+            listing.files += _chained(found)
     return listing
+
+
+def _once(found: list[InputFile], finders: "dict[str, _Finder]") -> list[InputFile]:
+    """Keep one path to each file that links would have read twice in the same way: the one with the fewest links."""
+    paths: dict[tuple[object, str], list[InputFile]] = {}
+    for file in found:
+        paths.setdefault((finders[file.source].way_of_reading, finders[file.source].target(file.url)), []).append(file)
+    repeats = set()
+    for same in (same for same in paths.values() if len(same) > 1):
+        best = min(same, key=lambda file: finders[file.source].links.count(file.url))
+        for file in (file for file in same if file.url != best.url):
+            finders[file.source].skip(file.url, "link")
+            repeats.add(file)
+    return [file for file in found if file not in repeats]
 
 
 def _held_out_files(
@@ -107,12 +154,13 @@ def _held_out_files(
         yield from finders[source.name].split(split.split or "", split.name)
     if not (split.files and sources):
         return
-    owners = {file.url: source.name for source in reversed(sources) for file in train[source.name]}
-    alike = len({source.reading_only(name="-") for source in sources}) == 1 and not sources[0].id_field
+    owners = {finders[s.name].target(file.url): s.name for s in reversed(sources) for file in train[s.name]}
+    alike = len({source.reading_only(name="-", as_is=False) for source in sources}) == 1 and not sources[0].id_field
     for entry in finders[sources[0].name].entries(split.files):
-        if entry.url not in owners and len(sources) > 1 and not alike:
+        owner = owners.get(entry.url) or owners.get(finders[sources[0].name].target(entry.url))
+        if not owner and len(sources) > 1 and not alike:
             listing.ownerless.append(entry.url)
-        yield finders[owners.get(entry.url, sources[0].name)].describe(entry, split.name)
+        yield finders[owner or sources[0].name].describe(entry, split.name)
 
 
 def root_of(source: Source) -> str:
@@ -128,8 +176,16 @@ def _extensions(url: str) -> tuple[Format | None, str | None]:
 
 
 class _Finder:
-    def __init__(self, source: Source, outputs: tuple[str, ...], listing: Listing, revision: str | None) -> None:
-        self._source, self._outputs, self._listing = source, outputs, listing
+    def __init__(self, source: Source, recipe: Recipe, listing: Listing, links: Links, revision: str | None) -> None:
+        self._source, self._listing, self.links = source, listing, links
+        self._outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
+        self._literal_paths = recipe.literal_paths
+        self._folders: list[tuple[str, list[Entry]]] = []
+        """Each folder or glob that was listed, with its files."""
+        self._hidden: set[str] = set()
+        is_sampled = source.token_budget is not None or source.limit_docs
+        self.way_of_reading = source.name if is_sampled else source.reading_only(name="-")
+        """Equal for two sources that would make the same documents of a file."""
         self._dataset = split_files.recognize(source, revision)
         self._root = self._dataset.root if self._dataset else root_of(source)
         if self._dataset:
@@ -150,24 +206,68 @@ class _Finder:
             )
         return [self.describe(entry, None) for entry in self.entries(self._source.paths)]
 
+    def target(self, url: str) -> str:
+        """What two paths to the same file have in common. A dataset's own list of files is taken at its word."""
+        return url if self._source.as_is or self._dataset else self.links.target(url)
+
+    def skip(self, url: str, reason: Reason) -> None:
+        name = self._name(url).encode(errors="backslashreplace").decode()
+        self._listing.skipped.add(Skipped(self._source.name, name, reason, url))
+
+    def check_splits(self, train: list[InputFile]) -> None:
+        """Refuse a folder or glob that would put a corpus's test or validation split into train."""
+        is_document = {file.url: file.format == "text" and not self._source.separator for file in train}
+        for folder, entries in () if self._source.as_is else self._folders:
+            names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
+            if held := held_out_names(names):
+                raise InputError(
+                    f"{folder} holds a train split and also {listed(held, 3)}, which would be trained on. Name the "
+                    "train files alone with a glob, hold the others out with --validation-files, or give --as-is to "
+                    "train on all."
+                )
+
     def entries(self, paths: Sequence[str]) -> list[Entry]:
         found: dict[str, Entry] = {}
+        unsearched: set[str] = set()
         for path in paths:
-            entry = files.stat(path)
-            entries = [entry] if entry else self._folder(path) or self._glob(path)
+            if entry := files.stat(path):
+                entries = [entry]
+            elif entries := self._folder(path):
+                self._folders.append((path, entries))
+            else:
+                entries = self._glob(glob := Glob(path))
+                self._folders.append((glob.folder, entries))
             self._listing.unmatched += [] if entries else [path]
             found |= {entry.url: entry for entry in entries}
+            # A search to any depth has seen all that lies below its folder.
+            is_deep = not entry and ("**" in path or self._folders[-1][0] == path)
+            unsearched |= {self._folders[-1][0]} if is_deep else {urls.parent(each.url) for each in entries}
+        parquet = [url for url in found if (self._source.format or _extensions(url)[0]) == "parquet"]
+        for url in () if self._source.as_is else set(dead_files(parquet, self._hidden, unsearched)):
+            self.skip(found.pop(url).url, "not_in_table")
         return sorted(found.values())
 
-    def _walk(self, folder: str, depth: int | None = None) -> list[Entry]:
+    def _walk(self, folder: str, depth: int | None = None, wanted: Callable[[str], bool] = bool) -> list[Entry]:
+        """The files below a folder that are no litter or output. Of the others, the `wanted` ones are recorded."""
+
         def skip(url: str) -> bool:
+            if f"{url}/".startswith(self._outputs):
+                return True
             names = url.removeprefix(folder).split("/")
-            return f"{url}/".startswith(self._outputs) or any(map(_LITTER.fullmatch, names))
+            if not any(map(_LITTER.fullmatch, names)):
+                return False
+            # A bucket lists each file of a hidden folder, and a disk only the folder.
+            plain = list(takewhile(lambda name: not _LITTER.fullmatch(name), names))
+            self._hidden.add(hidden := folder + "/".join(names[: len(plain) + 1]))
+            if wanted(hidden) and not any(output.startswith(f"{hidden}/") for output in self._outputs):
+                self.skip(hidden, "hidden")
+            return True
 
         entries = files.walk(folder, depth=depth, skip=skip)
         # An export is corpus only for a source that reads token ids.
         own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
-        self._listing.outputs += own
+        for url in own:
+            self.skip(url, "tokenmill_output")
         inside = tuple(f"{url}/" for url in own)
         return [entry for entry in entries if not entry.url.startswith(inside)]
 
@@ -180,7 +280,8 @@ class _Finder:
         if not self._source.source_tokenizer and {*kinds.values()} - {"llmc", None}:
             kinds = {url: None if kind == "llmc" else kind for url, kind in kinds.items()}
         known = [entry for entry in entries if kinds[entry.url]]
-        self._listing.skipped += [url for url, kind in kinds.items() if not kind]
+        for url in (url for url, kind in kinds.items() if not kind):
+            self.skip(url, "unknown_extension")
         if entries and not known:
             raise _unknown_format(entries[0].url)
         texts = [url for url, kind in kinds.items() if kind == "text"]
@@ -191,18 +292,13 @@ class _Finder:
             )
         return known
 
-    def _glob(self, pattern: str) -> list[Entry]:
-        from fsspec.utils import glob_translate
-
-        folder = files.fixed_part(pattern)
-        if not (rest := pattern.removeprefix(folder).lstrip("/")):
+    def _glob(self, glob: Glob) -> list[Entry]:
+        if not glob.rest or glob.through_first_name in self._literal_paths:
             return []
-        try:
-            matches = re.compile(glob_translate(rest)).fullmatch
-        except (ValueError, re.error) as error:
-            raise UsageError(f"{pattern} is not a valid glob: {error}.") from None
-        entries = self._walk(folder, None if "**" in rest else rest.count("/") + 1)
-        return [entry for entry in entries if matches(entry.url.removeprefix(folder).lstrip("/"))]
+        matches = glob.matcher()
+        # Under `**`, any hidden folder may hold files that match.
+        entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool)
+        return [entry for entry in entries if matches(entry.url)]
 
     def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
         source = self._source
@@ -217,6 +313,8 @@ class _Finder:
             raise InputError(f"{entry.url} is read as llm.c token ids. Name their tokenizer with --source-tokenizer.")
         if source.separator and kind != "text":
             raise InputError(f"{entry.url} is read as {kind}, and --separator applies to --format text only.")
+        if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
+            raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
         return InputFile(
             source=source.name,
             name=self._name(entry.url),
@@ -230,16 +328,12 @@ class _Finder:
 
     def _name(self, url: str) -> str:
         if url == self._root:
-            name = urls.base_name(url)
-        elif url.startswith(f"{self._root}/"):
-            name = url[len(self._root) + 1 :]
-        elif self._root and url.rpartition("://")[0] == self._root.rpartition("://")[0]:
-            name = posixpath.relpath(f"/{url}", f"/{self._root}")
-        else:
-            name = url
-        if not url.isascii() and re.search("[\ud800-\udfff]", url):
-            raise InputError(f"the name of {url} is not valid UTF-8. Rename the file.")
-        return name
+            return urls.base_name(url)
+        if url.startswith(f"{self._root}/"):
+            return url[len(self._root) + 1 :]
+        if self._root and url.rpartition("://")[0] == self._root.rpartition("://")[0]:
+            return posixpath.relpath(f"/{url}", f"/{self._root}")
+        return url
 
 
 def _unknown_format(url: str) -> InputError:

@@ -1,6 +1,7 @@
 """Plain text: a document for each file, for each line, or between separators."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -9,8 +10,11 @@ from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Rows, invalid_text
 from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.batch import BadRow
+from tokenmill.schemas.errors import InputError
 
 _CHUNK = 1 << 16
+# A text about language models may show an end-of-text string on a line of its own, but not this often.
+_MANY_END_MARKS = 100
 
 
 def read_text_lines(reading: Reading) -> Rows:
@@ -69,11 +73,29 @@ def _documents(reading: Reading) -> Iterator[str]:
         settled.append(tail[start:safe])
         tail, size = tail[max(start, safe) :], size + len(settled[-1])
         if size > reading.limit:
+            _check_one_document("".join(settled[:64]), reading)
             raise reading.too_large(None, count)
         if ended:
             break
     last = "".join(settled)
     if not count and "\n" in (separator or "") and "\n" not in last:
         check_line_ends(last.encode(errors="replace"), reading)
+    _check_one_document(last, reading)
     if last or not pattern:
         yield last
+
+
+def _check_one_document(text: str, reading: Reading) -> None:
+    """Refuse a file that end-of-text strings divide into many documents, unless a setting says how to read it."""
+    source = reading.source
+    for mark in () if source.separator or source.format or source.as_is else reading.end_marks:
+        if text.count(mark) < _MANY_END_MARKS:
+            continue
+        lines = re.findall(rf"^[ \t]*{re.escape(mark)}[ \t\r]*$", text, re.MULTILINE)
+        if len(lines) >= _MANY_END_MARKS:
+            is_regular = len(_pattern(f"\n{mark}\n").findall(text)) == len(lines)
+            separator = shlex.quote(f"\\n{mark}\\n" if is_regular else mark)
+            raise InputError(
+                f"{reading.url} has many lines that hold just {mark}, so it seems to be many documents. "
+                f"Give --separator {separator} to cut it there, or --format text to read it as one."
+            )

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.formats.compression import Decompressed
 from tokenmill.formats.records import DECODING_ERRORS, Selector, invalid_text
-from tokenmill.formats.signatures import mark_size
+from tokenmill.formats.signatures import check_not_utf16, mark_size
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
@@ -27,8 +27,17 @@ RECORD_SLACK = 1 << 20
 
 
 class Reading:
-    def __init__(self, piece: Piece, source: Source, limit: int, tokenizer: "PinnedTokenizer | None") -> None:
+    def __init__(
+        self,
+        piece: Piece,
+        source: Source,
+        limit: int,
+        tokenizer: "PinnedTokenizer | None",
+        end_marks: tuple[str, ...] = (),
+    ) -> None:
         self.piece, self.source, self.limit, self.tokenizer = piece, source, limit, tokenizer
+        self.end_marks = end_marks
+        """The end-of-text strings that may be separating the documents of a text file."""
         self.url = piece.file.url
         self.raw = InputStream(piece)
         self.selector = Selector(source, self._decode_list if tokenizer else None)
@@ -46,7 +55,9 @@ class Reading:
     def unmarked(self) -> io.BufferedReader:
         """The bytes of a text file, after any byte-order mark that its decoder would keep."""
         stream = self.binary()
-        stream.read(mark_size(stream.peek(), self._encoding))
+        stream.read(mark_size(head := stream.peek(), self._encoding))
+        if self.source.is_utf8 and not self.source.as_is:
+            check_not_utf16(head[:1024])
         return stream
 
     def text(self, watch: Callable[[bytes], None] | None = None) -> io.TextIOWrapper:

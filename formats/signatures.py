@@ -41,3 +41,15 @@ def mark_size(head: bytes, encoding: str) -> int:
     if encoding not in (family, ordered):
         raise NotText(f"it begins with the byte-order mark of {family}. Give --encoding {family}")
     return mark.end() if encoding == ordered else 0
+
+
+def check_not_utf16(head: bytes) -> None:
+    """Without a mark, UTF-16 in many scripts is also valid UTF-8, in which every second byte is a control code."""
+    if b"\0" not in head or 5 * head.count(0) > 4 * len(head):
+        return
+    for order, high in (("le", head[1::2]), ("be", head[::2])):
+        if high.count(0) >= max(4, len(high) // 20) and 5 * sum(byte <= 0x20 for byte in high) >= 4 * len(high):
+            width = 32 if 2 * head.count(0) > len(head) + len(head) // 8 else 16
+            # Every byte but one of a character in UTF-32 is small, so there the first byte tells the order.
+            encoding = f"utf-{width}-{order if width == 16 else 'le' if head[0] else 'be'}"
+            raise NotText(f"it looks like UTF-{width}. To read it, give --encoding {encoding}, or --as-is for UTF-8")

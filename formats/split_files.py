@@ -1,5 +1,6 @@
 """Sources that list their own files by split: Hub datasets, save_to_disk folders and tokenmill datasets."""
 
+import csv
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,15 @@ T = TypeVar("T")
 
 _BUILDERS = ("parquet", "arrow", "json", "csv", "text")
 _TEXT_FORMATS: dict[str, Format] = {"line": "lines", "document": "text"}
+# The options of a dataset's card that change its texts without an error, and their usual values.
+_CARD_OPTIONS = {
+    **dict.fromkeys(("filters", "escapechar", "comment", "skiprows", "nrows", "lineterminator", "names"), None),
+    "column_names": None,
+    "skipfooter": 0,
+    "quotechar": '"',
+    "doublequote": True,
+    "skipinitialspace": False,
+}
 
 
 @dataclass
@@ -127,11 +137,29 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
         raise InputError(f'the Hugging Face Hub did not give the dataset "{name}": {cause}.') from None
     if builder.name not in _BUILDERS:
         raise InputError(f'the dataset "{name}" is not made of Parquet, Arrow, JSON, CSV or text files.')
+    if not source.as_is:
+        _check_card(builder.config, source)
     kind = None
     if builder.name == "text" and not (kind := source.format or _TEXT_FORMATS.get(builder.config.sample_by)):
         raise InputError(f"the dataset \"{name}\" is read by paragraph. Give --format text --separator '\\n\\n'.")
     splits = {str(split): list(found).copy for split, found in builder.config.data_files.items()}
     return SplitFiles(f"hf://datasets/{name}@{commit}", kind, dict(splits), commit)
+
+
+def _check_card(config: Any, source: Source) -> None:
+    """Refuse a dataset whose card reads it in a way that the source's settings do not."""
+    cures = {
+        name: "Export it with `datasets`, or give --as-is to read its files without that option"
+        for name, usual in _CARD_OPTIONS.items()
+        if getattr(config, name, usual) != usual
+    }
+    if getattr(config, "quoting", None) == csv.QUOTE_NONE and not source.quoting:
+        cures["quoting"] = "Give --quoting none"
+    encoding = getattr(config, "encoding", None) or "utf-8"
+    if source.is_utf8 and not re.fullmatch(r"utf[-_]?8([-_]sig)?|ascii", encoding, re.IGNORECASE):
+        cures["encoding"] = f"Give --encoding {encoding}"
+    for name, cure in cures.items():
+        raise InputError(f'the card of the dataset "{source.dataset}" sets the reading option {name}. {cure}.')
 
 
 @contextmanager

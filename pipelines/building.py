@@ -18,7 +18,7 @@ from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submitting import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
 from tokenmill.schemas.manifest import TokenizerEntry
-from tokenmill.schemas.recipe import Recipe, differences
+from tokenmill.schemas.recipe import Recipe, differences, parse_recipe, plain, upgraded
 from tokenmill.storage import files, history, urls
 from tokenmill.storage.versions import read_manifest, versions
 from tokenmill.storage.workspace import Workspace
@@ -31,9 +31,9 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     recipe, runner = recipes.checked(recipe), runner or Runner()
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
-    listing = list_sources(recipe)
     if versions(recipe.out):
-        return replace(_already_built(recipe, listing), notes=update_exports(recipe, runner))
+        return replace(_already_built(recipe), notes=update_exports(recipe, runner))
+    listing = list_sources(recipe)
     with Engine(runner, sum(map(planning.weight, listing.files))) as engine:
         found = find_tokenizer(recipe.tokenizer)
         entry, contents = engine.load(found, pin, recipe)
@@ -88,11 +88,12 @@ def claiming(workspace: Workspace, recipe: Recipe, tokenizer: TokenizerEntry, wa
         files.write(started, b"", workspace.scratch)
     wanted = identity(recipe.deciding(), tokenizer)
     if not files.create(marker, msgspec.json.encode(wanted), workspace.scratch):
-        found = listed(differences(msgspec.json.decode(files.read(marker)), wanted), 5, width=500)
-        raise DatasetError(
-            f"{root} holds an unfinished build with other settings: {found}. "
-            "Resume it with those settings, delete the folder, or choose another --out."
-        )
+        begun = upgraded(msgspec.json.decode(files.read(marker)))
+        if found := list(differences(begun, recipes.read_as_before(wanted, begun))):
+            raise DatasetError(
+                f"{root} holds an unfinished build with other settings: {listed(found, 5, width=500)}. "
+                "Resume it with those settings, delete the folder, or choose another --out."
+            )
     with leaving_parts(workspace, wait):
         try:
             yield
@@ -114,10 +115,12 @@ def leaving_parts(workspace: Workspace, wait: bool) -> Iterator[None]:
         raise
 
 
-def _already_built(recipe: Recipe, listing: Listing) -> Outcome:
+def _already_built(recipe: Recipe) -> Outcome:
     root, manifest = recipe.out, read_manifest(recipe.out)
+    before = recipes.stored_recipe(root, manifest)
+    recipe, stored = parse_recipe(recipes.read_as_before(plain(recipe), plain(before))), before.deciding()
+    listing = list_sources(recipe)
     entry, _ = pin(find_tokenizer(recipe.tokenizer), recipe)
-    stored = recipes.stored_recipe(root, manifest).deciding()
     if found := list(differences(identity(stored, manifest.tokenizer), identity(recipe.deciding(), entry))):
         if entry.sha256 != manifest.tokenizer.sha256 and stored["tokenizer"] != recipe.tokenizer:
             found = list(differences(stored, recipe.deciding()))  # Two names say more than two digests.

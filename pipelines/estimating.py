@@ -60,10 +60,10 @@ def _units(recipe: Recipe, files: list[InputFile]) -> list[Unit]:
     return planning.plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
 
 
-def _sample(recipe: Recipe, units: list[Unit]) -> dict[str, list[RawBatch]]:
+def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict[str, list[RawBatch]]:
     with tempfile.TemporaryDirectory() as folder:
         decoders = source_tokenizers(recipe, new_workspace(folder, 0))
-        readers: dict[str, UnitReader] = unit_readers(recipe, decoders, recipe.max_bad_rows)
+        readers: dict[str, UnitReader] = unit_readers(recipe, decoders, recipe.max_bad_rows, eos)
         samples: dict[str, list[RawBatch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_parquet(unit)]
@@ -95,7 +95,8 @@ def estimate(recipe: Recipe) -> Estimate:
     listing, found = list_sources(recipe), find_tokenizer(recipe.tokenizer)
     entry, _ = pin(found, recipe)
     units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)
-    samples, sources, put_down = _sample(recipe, units), [], 0.0
+    eos = None if entry.eos_id is None else codec.vocabulary.pieces[entry.eos_id]
+    samples, sources, put_down = _sample(recipe, units, eos), [], 0.0
     unbudgeted: list[tuple[float, float]] = []
     for source in recipe.sources:
         own = [unit for unit in units if unit.pieces[0].file.source == source.name]

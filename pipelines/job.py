@@ -13,10 +13,13 @@ from tokenmill.formats import batching, planning, split_files
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.recipes import input_paths
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
 from tokenmill.schemas.plan import Intent
 from tokenmill.schemas.recipe import OPERATING, Recipe, plain
+from tokenmill.schemas.tables import VOCABULARY
 from tokenmill.storage import files, history, plans, urls
+from tokenmill.storage.listed_tables import read_listed_table
 from tokenmill.storage.versions import read_manifest
 from tokenmill.storage.workspace import Workspace
 from tokenmill.tokenization.finding import find_tokenizer
@@ -80,13 +83,27 @@ def source_tokenizers(recipe: Recipe, workspace: Workspace) -> dict[str, PinnedT
     return pinned
 
 
-def unit_readers(recipe: Recipe, decoders: dict[str, PinnedTokenizer], max_bad_rows: int) -> dict[str, UnitReader]:
+def unit_readers(
+    recipe: Recipe, decoders: dict[str, PinnedTokenizer], max_bad_rows: int, eos: bytes | None = None
+) -> dict[str, UnitReader]:
+    """A reader for each source. `eos` is the spelling of the tokenizer's EOS, if text files are to be read."""
+    # Corpora are published with GPT-2's string between documents, whatever tokenizer they are used with.
+    marks = {"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special}
     return {
         source.name: UnitReader(
-            source.reading_only(), recipe.max_document_bytes, max_bad_rows, decoders.get(source.name)
+            source.reading_only(), recipe.max_document_bytes, max_bad_rows, decoders.get(source.name), (*sorted(marks),)
         )
         for source in recipe.sources
     }
+
+
+def _eos_spelling(tokenizer: PinnedTokenizer) -> bytes | None:
+    if (eos := tokenizer.entry.eos_id) is None:
+        return None
+    spelling: bytes = read_listed_table(tokenizer.root, tokenizer.entry.vocabulary, VOCABULARY, "bytes")["bytes"][
+        eos
+    ].as_py()
+    return spelling
 
 
 def operating_settings(recipe: Recipe) -> dict[str, object]:
@@ -129,6 +146,7 @@ def prepare(
         operating=operating_settings(recipe),
         tokenizer=entry,
         revisions=listing.revisions if listing else {},
+        skipped=sorted((each.source, each.name, each.reason) for each in listing.skipped) if listing else [],
         needs_train=not parent and not any(split.names_files or split.first for split in recipe.held_out()),
         max_removed=max_removed,
         environment={
@@ -138,12 +156,13 @@ def prepare(
             "libraries": library_versions(),
         },
     )
+    eos = _eos_spelling(tokenizer) if any(file.format == "text" for _, file in to_read) else None
     plans.write_plan(workspace, intent, units, changes.inputs(), stale)
     return Job(
         recipe=recipe,
         workspace=workspace,
         tokenizer=tokenizer,
-        readers=unit_readers(recipe, decoders, recipe.max_bad_rows),
+        readers=unit_readers(recipe, decoders, recipe.max_bad_rows, eos),
         settings=settings,
         units=len(units),
         spread=any(unit.spread for unit in units),
@@ -158,6 +177,5 @@ def prepare(
 
 def locations(recipe: Recipe) -> list[str]:
     """Every place that workers read or write."""
-    held_out = [path for split in recipe.held_out() for path in split.files]
-    paths = [path for source in recipe.sources for path in source.paths]
-    return [urls.absolute(url) for url in (recipe.out, *paths, *held_out, *(export.out for export in recipe.exports))]
+    places = (recipe.out, *input_paths(recipe), *(export.out for export in recipe.exports))
+    return [urls.absolute(url) for url in places]

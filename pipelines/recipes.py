@@ -5,10 +5,16 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
+from tokenmill.formats.globs import Glob, literal_parts
+from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import Recipe, parse_recipe, plain
+from tokenmill.schemas.recipe import Recipe, parse_recipe, plain, upgraded
+from tokenmill.schemas.tables import FILES
 from tokenmill.storage import files, history, urls
+from tokenmill.storage.listed_tables import read_listed_table
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -29,18 +35,68 @@ def load_recipe(path: str | os.PathLike[str], **overrides: Any) -> Recipe:
 
 def checked(recipe: Recipe) -> Recipe:
     """A recipe made in Python, held to the rules of one from a file."""
-    return parse_recipe(_anchored(plain(parse_recipe(plain(recipe))), "."))
+    recipe = parse_recipe(_anchored(plain(parse_recipe(plain(recipe))), "."))
+    paths = input_paths(recipe)
+    literal = {part for part in recipe.literal_paths if any(f"{path}/".startswith(f"{part}/") for path in paths)}
+    return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal.union(*map(literal_parts, paths)))))
+
+
+def input_paths(recipe: Recipe) -> list[str]:
+    """The files, folders and globs of the sources and of the held-out splits."""
+    held_out = [path for split in recipe.held_out() for path in split.files]
+    return [*(path for source in recipe.sources for path in source.paths), *held_out]
 
 
 def stored_recipe(root: str, manifest: Manifest, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    return parse_recipe(manifest.recipe | history.recall_settings(root) | {**(overrides or {}), "out": root}, root)
+    """A dataset's recipe, with other settings over it. Whatever those say, its sources are read as before."""
+    stored = upgraded(manifest.recipe) | history.recall_settings(root) | {"out": root}
+    if "literal_paths" not in stored:
+        stored["literal_paths"] = _vanished_names(parse_recipe(stored, root), manifest)
+    recipe = parse_recipe(stored | {**(overrides or {}), "out": root}, root)
+    return parse_recipe(read_as_before(plain(recipe), stored), root)
+
+
+def read_as_before(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A whole recipe's settings, in which each source and path that a stored recipe has is read as it was there."""
+    unchecked = {source["name"]: source for source in stored.get("sources", ()) if source["as_is"]}
+
+    def as_before(source: dict[str, Any]) -> dict[str, Any]:
+        if not (old := unchecked.get(source["name"])):
+            return source
+        # Without checks, an unset quoting and "double" are the same.
+        is_same = "none" not in (old.get("quoting"), source["quoting"])
+        return source | {"as_is": True} | ({"quoting": old.get("quoting")} if is_same else {})
+
+    literal = sorted({*settings.get("literal_paths", ()), *stored.get("literal_paths", ())})
+    return (
+        settings
+        | {"sources": list(map(as_before, settings["sources"]))}
+        | ({"literal_paths": literal} if literal else {})
+    )
+
+
+def _vanished_names(recipe: Recipe, manifest: Manifest) -> list[str]:
+    """For a dataset with no record of its literal paths: those that are gone, and that its files show were no globs."""
+    globs = [(source, glob) for source in recipe.sources for glob in map(Glob, source.paths) if glob.rest]
+    if not globs:
+        return []
+    rows = read_listed_table(recipe.out, manifest.ledger.files, FILES, "source", "file", "split").to_pylist()
+    vanished = []
+    for source, glob in globs:
+        root, name = root_of(source), glob.through_first_name
+        read = [urls.join(root, row["file"]) for row in rows if row["source"] == source.name and not row["split"]]
+        # Names count from the folder of a source's only path, so under a vanished folder none fits the glob.
+        misfit = len(source.paths) == 1 and read and not any(map(glob.matcher(), read))
+        if misfit or any(f"{url}/".startswith(f"{name}/") for url in read):
+            vanished.append(name)
+    return vanished
 
 
 def _anchored(settings: dict[str, Any], base: str) -> dict[str, Any]:
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {name: anchor(name, item) for name, item in value.items()}
-        if key in ("paths", "files"):
+        if key in ("paths", "files", "literal_paths"):
             return sorted({urls.absolute(path, base) for path in value})
         if isinstance(value, list):
             return [anchor(key, item) for item in value]

@@ -85,9 +85,12 @@ class Source(Settings, frozen=True, kw_only=True):
     id_field: Annotated[Word | None, _about("A field that identifies a document across edits.", "F")] = None
     encoding: Annotated[Word, _about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
     delimiter: Annotated[Word | None, _about("The character between CSV columns.", "C")] = None
-    quoting: Annotated[Literal["double", "none"], _about("Whether quotes in CSV and TSV enclose cells.")] = "double"
+    quoting: Annotated[
+        Literal["double", "none"] | None, _about("Whether quotes in CSV and TSV enclose cells. Unset, they do.")
+    ] = None
     separator: Annotated[Word | None, _about("The string between the documents of a text file.", "S")] = None
     source_tokenizer: Annotated[Word | None, _about("Decode token ids in the source with this tokenizer.", "T")] = None
+    as_is: Annotated[bool, _about("Read every listed file, with no check for a likely misreading.")] = False
     limit_docs: Annotated[Positive | None, _about("Stop reading a source after this many rows.")] = None
     token_budget: Annotated[Count | None, _about("Sample at most this many train tokens from a source.")] = None
     validation: Annotated[Quota | None, _about("This source's own share of the validation split.")] = None
@@ -187,6 +190,9 @@ class Recipe(Settings, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=2_000_000_000)], _about("Refuse a document larger than this.")
     ] = 256_000_000
     exports: Annotated[tuple[Export, ...], _about("Exports that every build and refresh keeps up to date.")] = ()
+    literal_paths: Annotated[
+        tuple[Word, ...], _about("Paths with *, ? or [ in them that are never globs. A run adds those that exist.")
+    ] = ()
 
     def __post_init__(self) -> None:
         # A single pair has one stored form, so that recipes with the same meaning compare equal.
@@ -231,7 +237,19 @@ class Recipe(Settings, frozen=True, kw_only=True):
 
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
-OPERATING = ("max_bad_rows", "max_document_bytes", "exports")
+OPERATING = ("max_bad_rows", "max_document_bytes", "exports", "literal_paths")
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe in today's form. A source from before `as_is` was read with no checks, and always will be."""
+
+    def source_now(source: Any) -> Any:
+        if not isinstance(source, dict) or "as_is" in source:
+            return source
+        return source | {"as_is": True} | ({"quoting": None} if source.get("quoting") == "double" else {})
+
+    sources = stored.get("sources")
+    return stored | {"sources": list(map(source_now, sources))} if isinstance(sources, list) else stored
 
 
 def plain(value: object) -> Any:

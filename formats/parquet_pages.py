@@ -1,0 +1,95 @@
+"""What a Parquet column takes once unpacked, from its page headers. pyarrow tells that only by unpacking it."""
+
+import io
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+_DICTIONARY_PAGE = 2
+# The fields of a page header, and the types of Thrift's compact protocol in which it is written.
+_KIND, _SIZE, _STORED, _DATA, _DATA_V2 = 1, 2, 3, 5, 8
+_BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
+_LIST_ITEM_BYTES = 8
+
+
+class Footprint(NamedTuple):
+    held: int
+    """The most bytes of unpacked pages that a reader holds at once."""
+    row: int
+    """Reading n rows takes at most n times this, besides what is held."""
+
+
+def footprint(stream: IO[bytes], chunk: Any, is_list: bool, harmless: int) -> Footprint:
+    """Measure a column of a row group. Of one that unpacks to at most `harmless` bytes, only the first page is read."""
+    item = _LIST_ITEM_BYTES * is_list
+    total = max(chunk.total_uncompressed_size, item * chunk.num_values)
+    # In this encoding a value may repeat the one before it, at no cost in the page.
+    shares_prefixes = "DELTA_BYTE_ARRAY" in chunk.encodings
+    dictionary = largest = row = 0
+    for header in _headers(stream, chunk):
+        if header[_KIND] == _DICTIONARY_PAGE:
+            dictionary = header[_SIZE]
+        else:
+            values = max(_values(header), 1)
+            size = max(header[_SIZE], item * values)
+            largest, row = max(largest, size), max(row, size if is_list or shares_prefixes else size // values)
+        if total <= harmless and not shares_prefixes:
+            break
+    # A text in the dictionary is stored once, however many rows have it.
+    return Footprint(dictionary + largest, max(row, dictionary if "BYTE_ARRAY" in chunk.physical_type else 0))
+
+
+def _headers(stream: IO[bytes], chunk: Any) -> Iterator[dict[int, Any]]:
+    position = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    left = chunk.num_values
+    while left > 0:
+        stream.seek(position)
+        header = _struct(stream, depth=3)
+        if not all(isinstance(header.get(field), int) and header[field] >= 0 for field in (_KIND, _SIZE, _STORED)):
+            raise ValueError("a page header has no sizes")
+        position, left = stream.tell() + header[_STORED], left - _values(header)
+        yield header
+
+
+def _values(header: dict[int, Any]) -> int:
+    match header.get(_DATA) or header.get(_DATA_V2):
+        case {1: int(count)}:
+            return count
+    return 0
+
+
+def _struct(stream: IO[bytes], depth: int) -> dict[int, Any]:
+    """A struct's integers and inner structs, by their field numbers."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while head := _byte(stream):
+        step, kind = divmod(head, 16)
+        number = number + step if step else _integer(stream)
+        if kind in _INTEGERS:
+            fields[number] = _integer(stream)
+        elif kind == _STRUCT and depth:
+            fields[number] = _struct(stream, depth - 1)
+        elif kind == _BINARY:
+            stream.seek(_varint(stream), io.SEEK_CUR)
+        elif kind not in _BOOLEANS:
+            raise ValueError("a page header cannot be read")
+    return fields
+
+
+def _integer(stream: IO[bytes]) -> int:
+    zigzag = _varint(stream)
+    return zigzag >> 1 ^ -(zigzag & 1)
+
+
+def _varint(stream: IO[bytes]) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= ((byte := _byte(stream)) & 127) << shift
+        if byte < 128:
+            break
+    return value
+
+
+def _byte(stream: IO[bytes]) -> int:
+    if not (data := stream.read(1)):
+        raise ValueError("a page header ends early")
+    return data[0]
