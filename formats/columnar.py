@@ -4,10 +4,10 @@ import io
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import IO, Any
 
 import numpy as np
@@ -31,6 +31,8 @@ _BATCH_ROWS = 4096
 _UNPACKED_BYTES = 256_000_000
 # Real text compresses less than this, and its pages may be a few times larger than a bomb's.
 _USUAL_RATIO, _USUAL_ALLOWANCE = 16, 4
+# Only a few values that are repeated without end make texts this much larger than their file.
+_BOMB_RATIO = 10_000
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
@@ -145,13 +147,18 @@ def _row_sizes(column: pa.Array) -> Array:
     return np.asarray(sizes.fill_null(0) if sizes.null_count else sizes, np.int64)
 
 
+def _measured(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, Array]]:
+    """A batch in slices of not too many rows, each with its rows' sizes."""
+    for first in range(0, batch.num_rows, 16 * _BATCH_ROWS):
+        rows = batch.slice(first, 16 * _BATCH_ROWS)
+        yield rows, sum(map(_row_sizes, rows.columns), np.ones(rows.num_rows, np.int64))
+
+
 def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """A batch in slices that are small as Python objects too. A row over the size limit never becomes one."""
     # UTF-32 in a binary column takes up to four bytes for one of text.
     largest = (reading.limit + RECORD_SLACK) * (1 if reading.source.is_utf8 else 4)
-    for first in range(0, batch.num_rows, 16 * _BATCH_ROWS):
-        rows = batch.slice(first, 16 * _BATCH_ROWS)
-        sizes = sum(map(_row_sizes, rows.columns), np.ones(rows.num_rows, np.int64))
+    for rows, sizes in _measured(batch):
         start, ends = 0, sizes.cumsum()
         while start < rows.num_rows:
             if sizes[start] > largest:
@@ -159,6 +166,19 @@ def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]
             stop = min(int(ends.searchsorted(ends[start] + _BATCH_BYTES)), start + _BATCH_ROWS)
             yield rows[start:stop]
             start = stop
+
+
+def _check_repeats(reading: Reading, batches: Iterable[pa.RecordBatch], at_most: int) -> None:
+    """Refuse rows that would fill the disk with repeats. They are looked at only if `at_most` bytes is too much."""
+    allowed = max(_USUAL_ALLOWANCE * max(reading.limit, _UNPACKED_BYTES), _BOMB_RATIO * reading.piece.file.size)
+    if at_most <= allowed or reading.source.limit_docs or reading.source.as_is:
+        return
+    totals = accumulate(int(sizes.sum()) for batch in batches for _, sizes in _measured(batch))
+    if any(total > allowed for total in totals):
+        raise InputError(
+            f"{reading.url} has {reading.piece.file.size:,} bytes, and repeats its values until they are larger than "
+            f"the limit of {allowed:,} bytes. If that is meant, give --as-is or raise --max-document-bytes."
+        )
 
 
 def _check_unpacked(reading: Reading, unpacked: int, stored: int, what: str, cure: str) -> None:
@@ -220,17 +240,28 @@ def read_parquet(reading: Reading) -> Rows:
             wanted = {n: chunk for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)}
             stretch = _Stretch(start, start + sum(chunk.total_compressed_size for chunk in chunks), group.num_rows)
             reading.position = stretch.position
-            rows = _rows_at_once(reading, stream, file.schema, wanted, abs(group.num_rows))
-            for batch in file.iter_batches(rows, [index], list(paths), use_threads=False):
-                yield from stretch.read(reading, _picked(batch, paths))
+            rows, row_bytes = _rows_at_once(reading, stream, file.schema, wanted, abs(group.num_rows))
+            _check_repeats(reading, _batches(file, index, paths, rows), row_bytes * group.num_rows)
+            for batch in _batches(file, index, paths, rows):
+                yield from stretch.read(reading, batch)
             if stretch.done != group.num_rows:
                 raise InputError(
                     f"{reading.url} is corrupt: row group {index} has {stretch.done:,} of its {group.num_rows:,} rows."
                 )
 
 
-def _rows_at_once(reading: Reading, stream: IO[bytes], schema: Any, chunks: dict[int, Any], rows: int) -> int:
-    """How many rows of a row group to unpack together, given its wanted columns by number. Refuses a bomb."""
+def _batches(file: pq.ParquetFile, group: int, paths: dict[str, list[str]], rows: int) -> Iterator[pa.RecordBatch]:
+    for batch in file.iter_batches(rows, [group], list(paths), use_threads=False):
+        yield _picked(batch, paths)
+
+
+def _rows_at_once(
+    reading: Reading, stream: IO[bytes], schema: Any, chunks: dict[int, Any], rows: int
+) -> tuple[int, int]:
+    """How many rows of a row group to unpack together, and the most that one may take. Refuses a huge page.
+
+    `chunks` are the wanted columns, by number.
+    """
     average = max(sum(chunk.total_uncompressed_size for chunk in chunks.values()), 0) // rows + 1
     if average > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
         raise reading.too_large(None)
@@ -240,7 +271,8 @@ def _rows_at_once(reading: Reading, stream: IO[bytes], schema: Any, chunks: dict
     ]
     stored = sum(chunk.total_compressed_size for chunk in chunks.values())
     _check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
-    return min(_BATCH_ROWS, _BATCH_BYTES // average, _UNPACKED_BYTES // (sum(size.row for size in sizes) + 1)) or 1
+    largest = sum(size.row for size in sizes) + 1
+    return min(_BATCH_ROWS, _BATCH_BYTES // average, _UNPACKED_BYTES // 2 // largest) or 1, largest
 
 
 def row_groups(file: InputFile) -> list[int]:
@@ -272,6 +304,7 @@ def read_arrow(reading: Reading) -> Rows:
             batch.validate()
             wanted = _picked(batch, paths)
             _check_offsets(wanted)
+            _check_repeats(reading, [wanted], size.rows * (size.unpacked + 1))
             stretch = _Stretch(start, start := reading.raw.tell(), batch.num_rows)
             reading.position = stretch.position
             yield from stretch.read(reading, wanted)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 # The words by which the Hugging Face Hub assigns files to splits, with what follows them up to a number or extension.
 _SPLIT = re.compile(
-    r"(?<![^-_. /\d])(?:(?P<train>train(?:ing)?)|valid(?:ation)?|val|dev|test(?:ing)?|eval(?:uation)?)"
+    r"(?<![^-_.= /\d])(?:(?P<train>train(?:ing)?)|valid(?:ation)?|val|dev|test(?:ing)?|eval(?:uation)?)"
     r"(?=[-_. /\d]|$)(?=(?P<rest>[^./\d]*))",
     re.IGNORECASE,
 )

@@ -69,6 +69,22 @@ def test_a_repository_of_bare_files_is_read_as_datasets_reads_it(server, name):
     assert texts_on_hub() == ["a", "b\nc"]
 
 
+@pytest.mark.parametrize(
+    ("option", "cure", "setting"),
+    [
+        ("quoting: 3", "--quoting none", {"quoting": "none"}),
+        ("encoding: latin-1", "--encoding latin-1", {"encoding": "latin-1"}),
+        ("comment: '#'", "--as-is", {"as_is": True}),
+    ],
+)
+def test_a_reading_option_in_the_card_is_never_passed_over(server, option, cure, setting):
+    card = f"---\nconfigs:\n- {{config_name: default, data_files: a.csv, {option}}}\n---\n"
+    server.commit("org/corpus", {"README.md": card.encode(), "a.csv": b"text\na\n"})
+    with pytest.raises(InputError, match=f"sets the reading option.*{cure}"):
+        texts_on_hub()
+    assert texts_on_hub(**setting) == ["a"]
+
+
 def test_text_files_are_cut_as_the_card_says(server):
     for how, texts in (("line", ["a", "b"]), ("document", ["a\nb\n"]), ("paragraph", None)):
         card = f"---\nconfigs:\n- {{config_name: default, data_files: a.txt, sample_by: {how}}}\n---\n"
