@@ -237,10 +237,10 @@ def read_parquet(reading: Reading) -> Rows:
             if start < piece.start:
                 continue
             chunks = [group.column(number) for number in range(group.num_columns)]
-            wanted = {n: chunk for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)}
+            wanted = [n for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)]
             stretch = _Stretch(start, start + sum(chunk.total_compressed_size for chunk in chunks), group.num_rows)
             reading.position = stretch.position
-            rows, row_bytes = _rows_at_once(reading, stream, file.schema, wanted, abs(group.num_rows))
+            rows, row_bytes = _rows_at_once(reading, stream, file.metadata, index, wanted)
             _check_repeats(reading, _batches(file, index, paths, rows), row_bytes * group.num_rows)
             for batch in _batches(file, index, paths, rows):
                 yield from stretch.read(reading, batch)
@@ -256,20 +256,16 @@ def _batches(file: pq.ParquetFile, group: int, paths: dict[str, list[str]], rows
 
 
 def _rows_at_once(
-    reading: Reading, stream: IO[bytes], schema: Any, chunks: dict[int, Any], rows: int
+    reading: Reading, stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[int]
 ) -> tuple[int, int]:
-    """How many rows of a row group to unpack together, and the most that one may take. Refuses a huge page.
-
-    `chunks` are the wanted columns, by number.
-    """
-    average = max(sum(chunk.total_uncompressed_size for chunk in chunks.values()), 0) // rows + 1
+    """How many rows of a row group's columns to unpack together, and the most that one takes. Refuses a huge page."""
+    group = metadata.row_group(index)
+    chunks = list(map(group.column, columns))
+    average = max(sum(chunk.total_uncompressed_size for chunk in chunks), 0) // abs(group.num_rows) + 1
     if average > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
         raise reading.too_large(None)
-    sizes = [
-        footprint(stream, chunk, schema.column(number).max_repetition_level > 0, _UNPACKED_BYTES // len(chunks))
-        for number, chunk in chunks.items()
-    ]
-    stored = sum(chunk.total_compressed_size for chunk in chunks.values())
+    sizes = [footprint(stream, metadata, index, column, _UNPACKED_BYTES // len(columns)) for column in columns]
+    stored = sum(chunk.total_compressed_size for chunk in chunks)
     _check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
     largest = sum(size.row for size in sizes) + 1
     return min(_BATCH_ROWS, _BATCH_BYTES // average, _UNPACKED_BYTES // 2 // largest) or 1, largest

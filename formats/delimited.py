@@ -118,6 +118,8 @@ class _QuoteCheck:
         """Any line fits a single column, a doubled quote shows a writer that quotes, and code is indented by tabs."""
         if self._columns == 1 or any("\n" in cell and '"' in cell for cell in cells):
             return False
+        if not any("\t" in cell for cell in cells):
+            return False
         lines = [line for line in re.split(r"[\r\n]+", "\t".join(cells)) if line]
         fit = all(line.count("\t") == self._columns - 1 for line in lines)
         return fit and not all(line.startswith("\t") for line in lines[1:])

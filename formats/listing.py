@@ -110,7 +110,7 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
     kept: dict[str, list[InputFile]] = {name: [] for name in finders}
     for name, finder in finders.items():
         for file in train[name]:
-            if not (takers := taken.get(finder.target(file.url)) or taken.get(file.url)):
+            if not (takers := taken.get(finder.target(file.url)) or taken.get(file.url, {})):
                 kept[name].append(file)
             elif file.url not in takers.values():
                 finder.skip(file.url, "link")

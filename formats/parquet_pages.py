@@ -2,13 +2,20 @@
 
 import io
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 _DICTIONARY_PAGE = 2
 # The fields of a page header, and the types of Thrift's compact protocol in which it is written.
-_KIND, _SIZE, _STORED, _DATA, _DATA_V2 = 1, 2, 3, 5, 8
+_KIND, _SIZE, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 1, 2, 3, 5, 7, 8
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
 _LIST_ITEM_BYTES = 8
+# A dictionary of texts this short on average, and of this size at most, is unpacked to find its longest.
+_SHORT_TEXT, _SMALL_DICTIONARY = 2_000, 128_000_000
 
 
 class Footprint(NamedTuple):
@@ -18,16 +25,17 @@ class Footprint(NamedTuple):
     """Reading n rows takes at most n times this, besides what is held."""
 
 
-def footprint(stream: IO[bytes], chunk: Any, is_list: bool, harmless: int) -> Footprint:
+def footprint(stream: IO[bytes], metadata: pq.FileMetaData, group: int, column: int, harmless: int) -> Footprint:
     """Measure a column of a row group. Of one that unpacks to at most `harmless` bytes, only the first page is read."""
+    chunk, is_list = metadata.row_group(group).column(column), metadata.schema.column(column).max_repetition_level > 0
     item = _LIST_ITEM_BYTES * is_list
     total = max(chunk.total_uncompressed_size, item * chunk.num_values)
     # In this encoding a value may repeat the one before it, at no cost in the page.
     shares_prefixes = "DELTA_BYTE_ARRAY" in chunk.encodings
-    dictionary = largest = row = 0
+    dictionary = entries = largest = row = 0
     for header in _headers(stream, chunk):
         if header[_KIND] == _DICTIONARY_PAGE:
-            dictionary = header[_SIZE]
+            dictionary, entries = header[_SIZE], _count(header.get(_DICTIONARY))
         else:
             values = max(_values(header), 1)
             size = max(header[_SIZE], item * values)
@@ -35,7 +43,22 @@ def footprint(stream: IO[bytes], chunk: Any, is_list: bool, harmless: int) -> Fo
         if total <= harmless and not shares_prefixes:
             break
     # A text in the dictionary is stored once, however many rows have it.
-    return Footprint(dictionary + largest, max(row, dictionary if "BYTE_ARRAY" in chunk.physical_type else 0))
+    longest = dictionary if "BYTE_ARRAY" in chunk.physical_type else 0
+    if not is_list and 0 < longest <= min(_SMALL_DICTIONARY, _SHORT_TEXT * entries):
+        longest = _longest_entry(stream, metadata, group, chunk.path_in_schema, entries) or longest
+    return Footprint(dictionary + largest, max(row, longest))
+
+
+def _longest_entry(stream: IO[bytes], metadata: pq.FileMetaData, group: int, path: str, entries: int) -> int | None:
+    """The size of the longest text in a column's dictionary, if pyarrow gives that whole with the first row."""
+    file = pq.ParquetFile(stream, metadata=metadata, read_dictionary=[path], buffer_size=1 << 16, pre_buffer=False)
+    for batch in islice(file.iter_batches(1, [group], [path], use_threads=False), 1):
+        values = batch.column(0)
+        while pa.types.is_struct(values.type):
+            values = values.field(0)
+        if pa.types.is_dictionary(values.type) and len(values.dictionary) == entries:
+            return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+    return None
 
 
 def _headers(stream: IO[bytes], chunk: Any) -> Iterator[dict[int, Any]]:
@@ -51,7 +74,12 @@ def _headers(stream: IO[bytes], chunk: Any) -> Iterator[dict[int, Any]]:
 
 
 def _values(header: dict[int, Any]) -> int:
-    match header.get(_DATA) or header.get(_DATA_V2):
+    return _count(header.get(_DATA) or header.get(_DATA_V2))
+
+
+def _count(details: object) -> int:
+    """The details of every kind of page begin with its count of values."""
+    match details:
         case {1: int(count)}:
             return count
     return 0

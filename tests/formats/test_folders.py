@@ -164,7 +164,7 @@ def test_the_dataset_records_what_was_skipped_but_not_its_own_output(tmp_path):
     write(tmp_path / "b.jsonl", ["b"])
     refresh(out)
     first, second = (Dataset.open(out, version).manifest.ledger.skipped for version in (1, 2))
-    assert first == second
+    assert first.sha256 == second.sha256
     assert [tuple(row.values()) for row in pq.read_table(out / first.path).to_pylist()] == [
         ("corpus", ".git", "hidden"),
         ("corpus", "README.md", "unknown_extension"),

@@ -86,8 +86,9 @@ def test_a_repeated_text_after_many_short_rows_is_read_in_ordinary_batches(tmp_p
     assert rows_in(batches) == ["a"] * 5461 + ["b" * MB] * 30
 
 
-def test_a_tiny_file_that_repeats_a_text_for_gigabytes_is_refused(tmp_path):
-    table = pa.table({"text": repeated([0] * 5461 + [1] * 2000, ["a", "b" * MB])})
+@pytest.mark.parametrize("others", [0, 1000])
+def test_a_tiny_file_that_repeats_a_text_for_gigabytes_is_refused(tmp_path, others):
+    table = pa.table({"text": repeated([0] * 5461 + [1] * 2000, ["a", "b" * MB, *map(str, range(others))])})
     write(tmp_path / "a.arrow", arrow(table, rows=None, compression="zstd"))
     for typed in (True, False):
         write(
