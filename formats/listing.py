@@ -249,6 +249,7 @@ class _Finder:
 
     def _walk(self, folder: str, depth: int | None = None, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         """The files below a folder that are no litter or output. Of the others, the `wanted` ones are recorded."""
+        hidden: set[str] = set()
 
         def skip(url: str) -> bool:
             if f"{url}/".startswith(self._outputs):
@@ -258,9 +259,7 @@ class _Finder:
                 return False
             # A bucket lists each file of a hidden folder, and a disk only the folder.
             plain = list(takewhile(lambda name: not _LITTER.fullmatch(name), names))
-            self._hidden.add(hidden := folder + "/".join(names[: len(plain) + 1]))
-            if wanted(hidden) and not any(output.startswith(f"{hidden}/") for output in self._outputs):
-                self.skip(hidden, "hidden")
+            hidden.add(folder + "/".join(names[: len(plain) + 1]))
             return True
 
         entries = files.walk(folder, depth=depth, skip=skip)
@@ -269,6 +268,10 @@ class _Finder:
         for url in own:
             self.skip(url, "tokenmill_output")
         inside = tuple(f"{url}/" for url in own)
+        self._hidden |= hidden
+        for url in filter(wanted, hidden):
+            if not (url.startswith(inside) or any(output.startswith(f"{url}/") for output in self._outputs)):
+                self.skip(url, "hidden")
         return [entry for entry in entries if not entry.url.startswith(inside)]
 
     def _folder(self, folder: str) -> list[Entry]:

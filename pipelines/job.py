@@ -100,10 +100,8 @@ def unit_readers(
 def _eos_spelling(tokenizer: PinnedTokenizer) -> bytes | None:
     if (eos := tokenizer.entry.eos_id) is None:
         return None
-    spelling: bytes = read_listed_table(tokenizer.root, tokenizer.entry.vocabulary, VOCABULARY, "bytes")["bytes"][
-        eos
-    ].as_py()
-    return spelling
+    vocabulary = read_listed_table(tokenizer.root, tokenizer.entry.vocabulary, VOCABULARY, "bytes")
+    return bytes(vocabulary["bytes"][eos].as_py())
 
 
 def operating_settings(recipe: Recipe) -> dict[str, object]:
