@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -104,14 +105,14 @@ class ChooseHeldOut(beam.PTransform):
         return chosen
 
 
-def _unavailable(earlier: HeldOut, split: Split) -> Array:
+def _unavailable(earlier: HeldOut, split: Split) -> Any:
     """The sorted hashes of the texts that a quota cannot take. Files named for one split may repeat each other."""
     table = earlier.table.filter(pc.field("split") != split.name) if split.names_files else earlier.table
     return np.sort(column(table, "hash"))
 
 
 def _nominate(
-    part: Part, split: Split, sources: list[str], seed: int, held: Array, choices: list[Choice]
+    part: Part, split: Split, sources: list[str], seed: int, held: Any, choices: list[Choice]
 ) -> Iterator[Pool]:
     if part.origin.source not in sources or part.origin.split != (split.name if split.names_files else None):
         return

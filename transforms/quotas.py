@@ -7,6 +7,7 @@ counts travel: the lowest keys make a window, copies are counted for that window
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -82,7 +83,7 @@ def described(split: Split) -> str:
     return f'split "{split.name}"' + (f' of source "{split.source}"' if split.source else "")
 
 
-def free_rows(part: Part, seed: int, held: Array) -> tuple[pa.Table, Array, Array]:
+def free_rows(part: Part, seed: int, held: Any) -> tuple[pa.Table, Array, Array]:
     """A part's table, its rows that would train if no more were held out, and their keys."""
     table, fate = rows_of(part)
     hashes = column(table, "hash")
@@ -94,7 +95,7 @@ def _default_size(documents: int) -> int:
     return min(-(-documents // 100), DEFAULT_MOST)
 
 
-def _keys(part: Part, seed: int, held: Array, split: Split, sources: list[str]) -> Iterator[Rows]:
+def _keys(part: Part, seed: int, held: Any, split: Split, sources: list[str]) -> Iterator[Rows]:
     if part.origin.source in sources:
         table, rows, keys = free_rows(part, seed, held)
         sizes = column(table, "text_bytes")[rows] if split.bytes else np.ones(len(rows))
@@ -113,14 +114,14 @@ def _window(merged: Rows, split: Split) -> Window:
     return Window(keys.copy(), sizes.astype(np.int64), merged[1])
 
 
-def _count_texts(part: Part, seed: int, held: Array, windows: list[Window]) -> Iterator[Rows]:
+def _count_texts(part: Part, seed: int, held: Any, windows: list[Window]) -> Iterator[Rows]:
     """Rows of: a text's place in the window, and how many rows have it."""
     for window in (window for window in windows if len(window.keys)):
         places = window.index(free_rows(part, seed, held)[2])
         yield [np.column_stack(np.unique(places[places < len(window.keys)], return_counts=True))], 0
 
 
-def _with_ids(part: Part, seed: int, held: Array, window: Window) -> tuple[Array, Array]:
+def _with_ids(part: Part, seed: int, held: Any, window: Window) -> tuple[Array, Array]:
     """For the free rows that have an id: a 64-bit hash of their source and id, and their text's place in the window."""
     table, rows, keys = free_rows(part, seed, held)
     ids = table["id"].take(rows)
@@ -129,7 +130,7 @@ def _with_ids(part: Part, seed: int, held: Array, window: Window) -> tuple[Array
     return np.fromiter(hashes, np.uint64).view(np.int64), window.index(keys[pc.is_valid(ids).to_numpy()])
 
 
-def _ids(part: Part, seed: int, held: Array, windows: list[Window], by_text: list[Rows]) -> Iterator[Rows]:
+def _ids(part: Part, seed: int, held: Any, windows: list[Window], by_text: list[Rows]) -> Iterator[Rows]:
     """The ids of the window's texts. Those of a text that is too common anyway could be countless, and are left out."""
     for (counts,), _ in by_text:
         ids, places = _with_ids(part, seed, held, windows[0])
@@ -137,7 +138,7 @@ def _ids(part: Part, seed: int, held: Array, windows: list[Window], by_text: lis
         yield [np.column_stack(np.unique(ids[wanted[places]], return_counts=True))], 0
 
 
-def _count_ids(part: Part, seed: int, held: Array, windows: list[Window], wanted: list[Rows]) -> Iterator[Rows]:
+def _count_ids(part: Part, seed: int, held: Any, windows: list[Window], wanted: list[Rows]) -> Iterator[Rows]:
     """Rows of: a text's place in the window, one of those ids, and how many rows have both."""
     for (known,), _ in wanted:
         ids, places = _with_ids(part, seed, held, windows[0])
