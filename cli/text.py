@@ -83,12 +83,16 @@ def _budgets(manifest: Manifest) -> Iterator[str]:
 
 def warnings(manifest: Manifest) -> list[str]:
     found = []
-    if manifest.counts.lossy:
+    total = Totals()
+    for split in manifest.splits.values():
+        total.add(split)
+    if total.lossy:
+        share = f": {total.lost_bytes / max(total.scored_bytes, 1):.2%} of the scored bytes are lost"
         found.append(
-            f"warning: {counted(manifest.counts.lossy, 'lossy document')}, whose tokens do not spell the text. "
-            "The bytes are still counted in full. `tokenmill check-tokenizer` shows what is lost."
+            f"warning: {counted(total.lossy, 'lossy document')}, whose tokens do not spell the text"
+            f"{share * (total.lossy_measured == total.lossy)}. `tokenmill check-tokenizer` shows what is lost."
         )
-    if straddling := sum(split.straddling_tokens for split in manifest.splits.values()):
+    if straddling := total.straddling_tokens:
         found.append(
             f"warning: the edges of unscored spans fall inside {counted(straddling, 'token')}, so the scored bytes "
             "depend on the tokenizer."

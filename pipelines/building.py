@@ -128,13 +128,16 @@ def _already_built(recipe: Recipe) -> Outcome:
             f"{root} holds a dataset with other settings: {listed(found, 5, width=500)}. Choose another --out; "
             "or, to add sources, run `tokenmill refresh --recipe`."
         )
-    names = find_changes(recipe, manifest, listing.files).names()
+    changes = find_changes(recipe, manifest, listing.files)
+    if changes.missing:
+        raise DatasetError(f"{root} lacks all or part of {listed(changes.missing, 3)}. Run `tokenmill refresh {root}`.")
+    names = changes.names()
     if any(names.values()):
         found = [f"{len(changed):,} {how} ({listed(changed, 3)})" for how, changed in names.items() if changed]
         raise DatasetError(
             f"{root} is built, and its input files have changed since: {', '.join(found)}. "
             f"Run `tokenmill refresh {root}` to make a new version."
         )
-    history.remember(root, operating=operating_settings(recipe))
+    history.remember_settings(root, manifest.version, operating_settings(recipe))
     history.tidy(root, manifest.version)
     return Outcome(status="unchanged", root=root, manifest=manifest)

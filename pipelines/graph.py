@@ -40,7 +40,7 @@ def to_parts(batches: PCollection, job: Job) -> PCollection:
     return (
         batches
         | "Clean" >> CleanText(recipe.nul)
-        | "Tokenize" >> Tokenize(tokenizer)
+        | "Tokenize" >> Tokenize(tokenizer, recipe.max_document_bytes)
         | "Count bytes" >> AttachByteLengths(tokenizer, recipe.unscored_span)
         | "Insert BOS" >> InsertBoundaries(tokenizer, eos=recipe.eos)
         | "Write parts" >> WriteParts(job.workspace)

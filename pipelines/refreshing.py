@@ -74,9 +74,9 @@ def refresh(
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
     if same_recipe and not (to_read or len(stale) or (drop_carried and parent.counts.carried)):
         if not dry_run:
-            history.remember(
-                root, changes.inputs() if changes.digested else None, operating_settings(recipe), parent.version
-            )
+            if changes.digested:
+                history.remember_stamps(root, changes.inputs())
+            history.remember_settings(root, parent.version, operating_settings(recipe))
             history.tidy(root, parent.version)
             outcome.notes.extend(update_exports(recipe, runner))
         return replace(outcome, status="unchanged")

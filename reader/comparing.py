@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.manifest import SplitEntry
-from tokenmill.schemas.recipe import TRAIN, differences
+from tokenmill.schemas.recipe import TRAIN, differences, upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.storage.listed_tables import read_listed_table
 from tokenmill.storage.versions import shards_of
@@ -42,7 +42,7 @@ def diff(old: Dataset, new: Dataset) -> Difference:
     return Difference(
         identical=first.fingerprint == second.fingerprint,
         same_tokenizer=first.tokenizer.sha256 == second.tokenizer.sha256,
-        settings=list(differences(first.recipe, second.recipe)),
+        settings=list(differences(upgraded(first.recipe), upgraded(second.recipe))),
         files={
             "added": [name for name in after if name not in before],
             "changed": [name for name in after if before.get(name, after[name]) != after[name]],

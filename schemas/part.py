@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -98,6 +98,12 @@ class Run:
             key=np.concatenate(keys) if keys else None,
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Compressed, since the local runner holds every document's reference in memory, several times over."""
+        steps = np.diff(self.row, prepend=np.uint32(0))
+        arrays = [(pa.compress(each, asbytes=True), each.dtype.str) for each in (self.segment, steps, self.tokens)]
+        return _unpack, (self.position, self.segments, len(self), arrays, self.key)
+
     def __len__(self) -> int:
         return len(self.row)
 
@@ -121,3 +127,13 @@ class Run:
         edges = [0, *(np.flatnonzero(np.diff(labels)) + 1), len(self)]
         for start, stop in pairwise(edges if len(self) else []):
             yield int(labels[start]), self[start:stop]
+
+
+def _unpack(
+    position: int, segments: list[Segment], count: int, arrays: list[tuple[bytes, str]], key: Array | None
+) -> Run:
+    segment, steps, tokens = (
+        np.frombuffer(pa.decompress(data, count * np.dtype(kind).itemsize), kind) for data, kind in arrays
+    )
+    row = np.cumsum(steps, dtype=np.uint32)
+    return Run(position=position, segments=segments, segment=segment, row=row, tokens=tokens, key=key)

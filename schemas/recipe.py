@@ -188,7 +188,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
     max_bad_rows: Annotated[Count, _about("Set up to N bad rows aside in a rejects file.")] = 0
     max_document_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2_000_000_000)], _about("Refuse a document larger than this.")
-    ] = 256_000_000
+    ] = 28_000_000
     exports: Annotated[tuple[Export, ...], _about("Exports that every build and refresh keeps up to date.")] = ()
     literal_paths: Annotated[
         tuple[Word, ...], _about("Paths with *, ? or [ in them that are never globs. A run adds those that exist.")

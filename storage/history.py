@@ -79,14 +79,15 @@ def tidy(root: str, version: int) -> None:
     Workspace(root, version, "").clear()
 
 
-def remember(
-    root: str, inputs: pa.Table | None = None, operating: dict[str, Any] | None = None, version: int | None = None
-) -> None:
-    """Note the stamps under which files had their digests, and new settings for a version that exists."""
-    if inputs is not None:
-        files.write(join(root, "runs/stamps.parquet"), parquet_bytes(table_of(STAMPS, {}, inputs)))
-    if operating is not None and operating != recall_settings(root):
-        _write_json(_settings_url(root, _sha256(root, version or versions(root)[-1])), operating)
+def remember_stamps(root: str, inputs: pa.Table) -> None:
+    """Note the stamps under which the input files had their digests."""
+    files.write(join(root, "runs/stamps.parquet"), parquet_bytes(table_of(STAMPS, {}, inputs)))
+
+
+def remember_settings(root: str, version: int, operating: dict[str, Any]) -> None:
+    """Give a version that exists other limits and exports."""
+    if operating != recall_settings(root):
+        _write_json(_settings_url(root, _sha256(root, version)), operating)
         files.sync_tree(root, ["runs"])
 
 

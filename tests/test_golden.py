@@ -1,11 +1,11 @@
-"""tests/golden/format-1 is a dataset of format 1. It is never written again, and every release must open it."""
+"""tests/golden has a dataset of each stored format. They are never written again, and every release must open them."""
 
 import shutil
 
 import fsspec
 import pytest
 
-from tokenmill.pipelines import build, refresh
+from tokenmill.pipelines import build, gc, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe, Source
 
@@ -59,3 +59,37 @@ def test_the_same_recipe_still_gives_the_same_arrays(tmp_path, sources):
     assert (made.fingerprint, made.counts) == (golden.fingerprint, golden.counts)
     assert made.tokenizer.probe_digest == golden.tokenizer.probe_digest
     assert made.splits["validation"].text_fingerprint == golden.splits["validation"].text_fingerprint
+
+
+# Format 1 as release 0.2 writes it: files named for their version, gc's marker, skipped files, lost bytes, a quota that
+# passed over a text, and two pairs of span markers.
+EXTENDED = ROOT / "tests" / "golden" / "format-1-extended"
+
+
+def make_extended(out, add):
+    add("first.jsonl", [*FIRST, *["a<b>c[d]e"] * 102])
+    add("notes.unknown", ["not read"])
+    spans = (("[", "]"), ("<", ">"))
+    settings = {"dedup": True, "shuffle_seed": 1, "shard_tokens": 16, "unscored_span": spans, "max_bad_rows": 1}
+    source = Source(name="golden", paths=("memory://golden",))
+    build(Recipe(sources=(source,), tokenizer="bytes", out=str(out), validation=Quota(docs=5), **settings))
+    add("second.jsonl", SECOND)
+    refresh(out)
+    gc(out, 1)
+
+
+def test_the_extended_dataset_opens_refreshes_and_is_what_its_recipe_still_gives(tmp_path, sources):
+    golden = Dataset.open(EXTENDED)
+    assert texts_of(golden) == [" ", "a<b>c[d]e", "new\r\nlines", "日本語"]
+    assert bytes(golden["train"][1].tokens[golden["train"][1].text_mask].tolist()) == b"a<c[e"
+    assert (golden.manifest.required_features, golden.manifest.quotas[0].too_common) == (["span_pairs"], 1)
+
+    make_extended(tmp_path / "made", sources)
+    made = Dataset.open(tmp_path / "made").manifest
+    assert (made.fingerprint, made.counts) == (golden.manifest.fingerprint, golden.manifest.counts)
+
+    out = shutil.copytree(EXTENDED, tmp_path / "out")
+    assert_sound(out, sources=True)
+    sources("third.jsonl", ["twice", "later"])
+    assert refresh(out).manifest.version == 3
+    assert texts_of(Dataset.open(out)) == [*texts_of(golden), "later"]

@@ -105,9 +105,6 @@ def _stored_bytes(shard: Shard, tokens: int) -> int:
 def _table_faults(listed: Listed, table: pa.Table, subject: Subject) -> Iterator[str]:
     split, _, shard = listed
     hashes, summary = column(table, "hash"), summarize(table)
-    if not shard.lossy_measured:  # A refresh by the first release keeps the table, and leaves these totals out.
-        for totals in (summary, *summary.sources.values()):
-            totals.lossy_measured = totals.lost_bytes = 0
     if wrong := [name for name in Summary.__struct_fields__ if getattr(summary, name) != getattr(shard, name)]:
         yield f"does not add up to the manifest's {', '.join(wrong)}"
     if hashlib.sha256(hashes.tobytes()).hexdigest() != shard.hashes_sha256:

@@ -127,7 +127,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         data = read_listed(workspace.own("pinned"), file)
         if not files.create(join(workspace.root, file.path), data, workspace.scratch):
             raise history.conflict(workspace)
-    history.remember(workspace.root, inputs)
+    history.remember_stamps(workspace.root, inputs)
     history.create_version(workspace, manifest, intent.environment | {"committed": time.time()}, intent.operating)
 
 
