@@ -41,12 +41,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 for success, 1 for failure, 2 for wrong usage."""
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if "--" in words else len(words)
     arguments = make_parser().parse_args(words[:split])
-    arguments.beam_options, arguments.owns_process = words[split + 1 :], owns_process
+    arguments.beam_options = words[split + 1 :]
     try:
         return int(arguments.command(arguments) or 0)
     except TokenmillError as error:
@@ -68,6 +68,7 @@ def main(argv: Sequence[str] | None = None, *, owns_process: bool = False) -> in
 
 
 def run() -> NoReturn:
+    """The `tokenmill` command. Unlike `main` and the Python API, it owns the process and sets it up to suit."""
     logging.basicConfig(level=logging.INFO if os.environ.get("TOKENMILL_DEBUG") else logging.CRITICAL)
     if not os.environ.get("TOKENMILL_DEBUG"):
         logging.getLogger().handlers[0].setLevel(logging.CRITICAL)
@@ -81,7 +82,7 @@ def run() -> NoReturn:
     # Imports make millions of objects that live for ever, and looking them over again and again doubles start-up.
     gc.set_threshold(200_000, 20, 100)
     try:
-        status = main(owns_process=True)
+        status = main()
         sys.stdout.flush()
     except BrokenPipeError:
         status = 1

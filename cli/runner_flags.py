@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 def add_runner(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running", "Beam's own options go last, after --.")
     group.add_argument(
-        "--runner", default="local", metavar="NAME", help="local, spark, dataflow, or a Beam runner's name."
+        "--runner", default="local", metavar="NAME", help="local, prism, spark, dataflow, or a Beam runner."
     )
     group.add_argument(
         "--workers",
@@ -25,15 +25,12 @@ def add_runner(parser: argparse.ArgumentParser) -> None:
 
 
 def runner_of(arguments: argparse.Namespace) -> "Runner":
-    from tokenmill.pipelines import Runner, overheads
+    from tokenmill.pipelines import Runner
 
-    if arguments.owns_process:
-        overheads.import_arrow()
     return Runner(
         name=arguments.runner,
         workers=arguments.workers,
         beam_options=arguments.beam_options,
         wait=not arguments.no_wait,
         shared_paths=arguments.shared_paths,
-        owns_process=arguments.owns_process,
     )

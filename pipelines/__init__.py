@@ -1,9 +1,9 @@
 """Whole jobs. Importing this does not import Beam: a job starts its workers first, and they load side by side."""
 
 from tokenmill.pipelines.building import build
-from tokenmill.pipelines.embedding import pin_tokenizer, write_dataset
 from tokenmill.pipelines.engine import Watcher
 from tokenmill.pipelines.exporting import Exported, export
+from tokenmill.pipelines.own_pipeline import pin_tokenizer, write_dataset
 from tokenmill.pipelines.recipes import load_recipe
 from tokenmill.pipelines.refreshing import refresh
 from tokenmill.pipelines.runners import Runner

@@ -6,20 +6,19 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self, TypeVar
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from types import ModuleType
+from typing import Self, TypeVar
 
-from tokenmill.pipelines import overheads
-from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.worker_pool import WorkerPool
+from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners.worker_pool import WorkerPool
 from tokenmill.schemas.errors import JobError, StorageError, TokenmillError, recovered
 from tokenmill.storage import urls
 from tokenmill.storage.workspace import HEARTBEAT_SECONDS, Workspace
 from tokenmill.tokenization.finding import TokenizerFiles
 
 T = TypeVar("T")
-Construct = Callable[[Any], object]
-"""Adds a job's stages to a Beam pipeline."""
 Watcher = Callable[[int, int, dict[str, int]], None]
 """Called now and then with the input bytes done, their total, and all counts of work done."""
 
@@ -28,50 +27,48 @@ class Engine:
     """A runner made ready for one job of about `weight` bytes. Leaving it ends every process that it started."""
 
     def __init__(self, runner: Runner, weight: int) -> None:
-        self.runner, self._workers, self._weight = runner, runner.processes(weight), weight
-        self._stack = ExitStack()
+        self.runner, self._weight = runner, weight
         self._pool: WorkerPool | None = None
 
     def __enter__(self) -> Self:
-        if self.runner.name != "local" or self.runner.beam_options:
-            from tokenmill.pipelines.remote import check_runner
-
-            check_runner(self.runner)
-        if self.runner.name == "local" and self._workers > 1:
-            self._pool = self._stack.enter_context(WorkerPool())
+        """Raise a UsageError if the runner cannot work, and start the local runner's processes."""
+        with ExitStack() as stack:
+            # Beam calls logging.basicConfig, which changes the caller's logging unless there is a handler already.
+            handler = logging.NullHandler()
+            logging.root.addHandler(handler)
+            stack.callback(logging.root.removeHandler, handler)
+            # A check imports Beam, which a plain local job puts off until its workers are loading too.
+            if self.runner.name != "local" or self.runner.beam_options:
+                self._module().check(self.runner)
+            if self.runner.name == "local" and (workers := self.runner.processes(self._weight)) > 1:
+                self._pool = stack.enter_context(closing(WorkerPool(workers)))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object) -> T:
-        """Call a function that loads a tokenizer. Local workers inherit it, unless it cannot cross a fork."""
-        result: T | None = None
-        if self._pool and tokenizer.kind not in ("tokenmonster", "python"):
-            self._pool.prepare(function, tokenizer, *arguments)
-            self._import_beam()
-            importlib.import_module("tokenmill.pipelines.graph")
-            result = self._pool.result()
-        return result or function(tokenizer, *arguments)
+    def _module(self) -> ModuleType:
+        return importlib.import_module(f"tokenmill.pipelines.runners.{self.runner.module}")
 
-    def _import_beam(self) -> None:
-        if self.runner.name == "local" and self.runner.owns_process:
-            overheads.import_beam()
-        else:
-            overheads.import_beam_quietly()
+    def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object) -> T:
+        """Return `function(tokenizer, *arguments)`. Local workers inherit what it loads, if that can cross a fork."""
+        call = partial(function, tokenizer, *arguments)
+        if not self._pool or tokenizer.kind in ("tokenmonster", "python"):
+            return call()
+        loaded = self._pool.start(call)
+        self._module()  # Import Beam meanwhile.
+        return loaded.result() or call()
 
     def run(self, construct: Construct) -> str | None:
-        """Run the job, and return its id if the runner gives one."""
-        self._import_beam()
+        """Run the job, and return its id if the runner gives one. Any failure is raised as a TokenmillError."""
+        if self._pool and not self._pool.started:
+            self._pool.start()
+        run: Callable[..., str | None] = self._module().run
         try:
-            if self.runner.name == "local":
-                from tokenmill.pipelines.local import run_locally
-
-                run_locally(construct, self.runner.beam_options, self._pool, self._workers)
-                return None
-            from tokenmill.pipelines.remote import run_remotely
-
-            return run_remotely(construct, self.runner, self._workers, self._weight)
+            if self._pool:
+                return run(construct, self.runner, self._weight, self._pool)
+            return run(construct, self.runner, self._weight)
         except Exception as error:
             text = "".join(traceback.format_exception(error))
             logging.getLogger("tokenmill").debug("The job failed.", exc_info=True)

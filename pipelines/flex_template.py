@@ -11,8 +11,8 @@ import apache_beam as beam
 
 from tokenmill.pipelines.engine import Engine
 from tokenmill.pipelines.refreshing import refresh
-from tokenmill.pipelines.remote import unknown_options
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.runners.beam_options import unknown_options
 from tokenmill.schemas.errors import TokenmillError
 
 

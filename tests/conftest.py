@@ -16,10 +16,8 @@ import hypothesis
 import pytest
 
 from tokenmill.cli.main import main
-from tokenmill.pipelines import overheads
 
 gc.set_threshold(200_000, 20, 100)
-overheads.trim_beam()
 # A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tokenmill.pipelines.worker_wheel import source_files
+from tokenmill.pipelines.runners.worker_wheel import source_files
 
 from support import ROOT, build_texts, make_texts, write
 

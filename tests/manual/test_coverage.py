@@ -29,6 +29,10 @@ EXCUSED = {
         "It needs PyTorch, which only scripts/check_trainers installs.",
         "trainers/check_pytorch.py::test_workers_give_the_loaders_batches_and_a_state_that_ignores_prefetching",
     ),
+    Block("runners.md", "scripts/prism/setup"): (
+        "It builds Prism, which .ci/run does once for all tests.",
+        "runners/test_every_runner.py::test_local_direct_prism_and_spark_build_the_same_dataset",
+    ),
     Block("runners.md", "scripts/spark/setup"): (
         "It installs Spark, which .ci/run does once for all tests.",
         "runners/test_spark_cluster.py::test_local_mode_reports_a_bad_row_as_the_local_runner_does_and_then_resumes",

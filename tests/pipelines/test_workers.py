@@ -1,20 +1,15 @@
 """The local runner's worker processes."""
 
 import os
-import queue
 import signal
 import subprocess
-import sys
-import threading
 import time
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tokenmill.pipelines import Runner
-from tokenmill.pipelines.local import run_locally
-from tokenmill.schemas import InputError, JobError, Quota
+from tokenmill.schemas import InputError, Quota
 from tokenmill.storage import files
 
 from support import TOKENMILL, assert_gone, build_from, digests, family_of, jsonl, make_texts, write
@@ -86,19 +81,6 @@ def messages(process):
     return [line for line in lines if line and not line.startswith("tokenizing:")]
 
 
-def test_a_death_is_named_though_beam_notices_the_closed_channel_first(monkeypatch):
-    pool = SimpleNamespace(events=queue.SimpleQueue())
-
-    def run(*_, **__):
-        threading.Timer(0.1, pool.events.put, ["worker process 7 was killed by SIGKILL."]).start()
-        raise RuntimeError("Channel closed prematurely.")
-
-    monkeypatch.setattr("apache_beam.Pipeline.run", run)
-    monkeypatch.setattr(threading, "excepthook", threading.excepthook)
-    with pytest.raises(JobError, match="worker process 7 was killed"):
-        run_locally(lambda pipeline: None, [], pool, 2)
-
-
 def test_a_killed_worker_ends_the_job_with_a_message(stuck):
     process, worker = stuck
     os.kill(worker, signal.SIGKILL)
@@ -109,21 +91,34 @@ def test_a_killed_worker_ends_the_job_with_a_message(stuck):
     assert process.returncode == 1
 
 
-def test_a_job_listens_on_loopback_only_and_ctrl_c_leaves_no_process_behind(stuck):
+def test_a_killed_fork_server_ends_the_job_with_a_message(stuck):
+    process, worker = stuck
+    psutil.Process(worker).parent().kill()
+    assert messages(process) == [
+        "error: the workers' parent process was killed by SIGKILL, perhaps for lack of memory. "
+        "Run the same command again to resume."
+    ]
+
+
+def test_a_killed_idle_worker_ends_the_job_too(stuck):
+    process, worker = stuck
+    (idle,) = (each for each in psutil.Process(worker).parent().children() if each.pid != worker)
+    idle.terminate()
+    assert messages(process) == [
+        f"error: worker process {idle.pid} was killed by SIGTERM. Run the same command again to resume."
+    ]
+
+
+def test_a_killed_launcher_leaves_no_process_behind(stuck):
     process, _ = stuck
-    listening = [each for each in psutil.Process(process.pid).net_connections() if each.status == psutil.CONN_LISTEN]
-    assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+
+
+def test_a_job_opens_no_port_and_ctrl_c_leaves_no_process_behind(stuck):
+    process, _ = stuck
+    for member in (psutil.Process(process.pid), *family_of(process)):
+        assert [each for each in member.net_connections("all") if each.laddr] == []
     os.killpg(process.pid, signal.SIGINT)
     assert messages(process) == ["error: interrupted. The same command resumes from the finished parts."]
     assert process.returncode == 130
-
-
-def test_a_build_from_python_prints_nothing(tmp_path):
-    write(tmp_path / "a.jsonl", ["text"])
-    program = """
-from tokenmill.pipelines import Runner, build
-from tokenmill.schemas import Recipe, Source
-build(Recipe(sources=(Source(name="a", paths=("a.jsonl",)),), tokenizer="bytes", out="out"), Runner(workers=2))
-"""
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -1,8 +1,14 @@
+import shutil
+import subprocess
 import time
 import types
 
 import pytest
 from runners.mock_dataflow import Jobs
+
+from tokenmill.pipelines import Runner
+from tokenmill.pipelines.runners.prism import find_server
+from tokenmill.schemas import UsageError
 
 from servers import Recording, serving
 
@@ -28,3 +34,16 @@ def dataflow(monkeypatch, tmp_path):
         ]
         server.flags = ["--runner=dataflow", "--shared-paths", "--", *server.options]
         yield server
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    """The words that run a command in a network with only loopback in it. Prism listens on every interface."""
+    try:
+        find_server(Runner(name="prism"))
+    except UsageError as error:
+        pytest.skip(str(error))
+    words = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*words, "true"]).returncode:
+        pytest.skip("Prism's tests need a network namespace, from unshare and ip")
+    return words

@@ -16,7 +16,7 @@ from runners import mock_dataflow
 from runners.mock_dataflow import graph_of, run_graph
 
 from tokenmill.pipelines import Runner, build, verify
-from tokenmill.pipelines.worker_wheel import worker_wheel
+from tokenmill.pipelines.runners.worker_wheel import worker_wheel
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401

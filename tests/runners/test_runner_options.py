@@ -6,7 +6,8 @@ import zipfile
 import apache_beam as beam
 import pytest
 
-from tokenmill.pipelines import Runner, spark, spark_worker
+from tokenmill.pipelines import Runner
+from tokenmill.pipelines.runners import spark, worker_command
 from tokenmill.schemas import InputError, JobError
 
 from support import digests, make_texts, write
@@ -32,6 +33,9 @@ MASTER = "--spark_master_url=spark://master.example:7077"
         (["--runner=spark", "--no-wait"], "--no-wait needs --runner dataflow"),
         (["--runner=sprak", "--shared-paths"], 'Did you mean "spark"'),
         (["--", MASTER], "means nothing to the local runner"),
+        (["--runner=DirectRunner", "--", MASTER], "means nothing to the direct runner"),
+        (["--", "--direct_running_mode=multi_processing"], "Give --workers, or --runner DirectRunner"),
+        (["--runner=prism", "--", "--prism_location=https://host.example/prism.zip"], "scripts/prism/setup"),
         (["--", "--runner=SparkRunner"], "goes before the --"),
         (["--workers=0"], "at least 1"),
     ],
@@ -113,6 +117,6 @@ def test_a_spark_failure_is_told_by_the_last_exception_not_by_a_retried_one():
 
 
 def test_a_worker_names_the_versions_that_are_not_the_launchers():
-    assert spark_worker.mismatch(spark_worker.versions()) is None
-    error = spark_worker.mismatch(spark_worker.versions() | {"apache-beam": "2.1.0"})
+    assert worker_command.mismatch(worker_command.versions()) is None
+    error = worker_command.mismatch(worker_command.versions() | {"apache-beam": "2.1.0"})
     assert f"has apache-beam {beam.__version__}, not 2.1.0." in str(error)

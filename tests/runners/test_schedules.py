@@ -16,7 +16,7 @@ from runners.mock_dataflow import graph_of, run_graph
 
 from tokenmill.cli.main import make_parser
 from tokenmill.cli.runner_flags import runner_of
-from tokenmill.pipelines import remote, spark
+from tokenmill.pipelines.runners import beam_options, spark
 from tokenmill.reader import Dataset
 from tokenmill.storage import files
 
@@ -104,9 +104,9 @@ def test_the_cronjobs_commands_parse_and_point_executors_at_the_pod(tmp_path):
     assert [call[1] for call in calls] == ["refresh", "verify", "gc"]
     for _, *words in calls[:2]:
         arguments = make_parser().parse_args(words[: words.index("--")])
-        arguments.beam_options, arguments.owns_process = words[words.index("--") + 1 :], False
+        arguments.beam_options = words[words.index("--") + 1 :]
         runner = runner_of(arguments)
-        assert remote.unknown_options(runner.beam_options) <= set(spark.OWN_OPTIONS)
+        assert beam_options.unknown_options(runner.beam_options) <= set(spark.OWN_OPTIONS)
         assert spark.configuration(runner, 64, 0)["spark.driver.host"] == "192.0.2.7"
 
 

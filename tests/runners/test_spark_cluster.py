@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tokenmill.pipelines import Runner
-from tokenmill.pipelines.spark import Installation
+from tokenmill.pipelines.runners.spark import Installation
 from tokenmill.schemas import UsageError
 
 from support import ROOT, TOKENMILL, digests, hub, make_texts, write

@@ -1,13 +1,19 @@
-"""Where a job runs."""
+"""The user's choice of runner, and what follows from it before Beam is imported."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.storage import urls
 
-_ALIASES = {"direct": "local", "fnapi": "local", "switchingdirect": "local", "bundlebaseddirect": "local"}
+Construct = Callable[[Any], object]
+"""Adds a job's stages to a Beam pipeline."""
+
+OWN_RUNNERS = ("local", "direct", "prism", "spark", "dataflow")
+_ALIASES = {"fnapi": "direct", "switchingdirect": "direct", "bundlebaseddirect": "direct"}
 # Below this many bytes, starting worker processes costs more than it saves.
 _SMALL_JOB = 4 << 20
 _DATAFLOW_NEEDS = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/tmp"}
@@ -15,16 +21,18 @@ _DATAFLOW_NEEDS = {"project": "PROJECT", "region": "REGION", "temp_location": "g
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
+    """Where a job runs. Raises a UsageError for settings that contradict each other."""
+
     name: str = "local"
-    """local, spark or dataflow, or the name of any Beam runner."""
+    """local, direct, prism, spark or dataflow, or the name of any Beam runner."""
     workers: int | None = None
     """Processes on the local runner, cores on Spark, and machines on Dataflow."""
     beam_options: Sequence[str] = ()
+    """Beam's own flags, as a list of words."""
     wait: bool = True
+    """Whether to wait for the job's end. Only Dataflow can do without."""
     shared_paths: bool = False
     """Whether local paths mean the same files on every worker, as on a shared mount."""
-    owns_process: bool = False
-    """Whether nothing else in this process uses Beam, so that a local job may skip importing its cloud connectors."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", short_name(self.name))
@@ -38,8 +46,9 @@ class Runner:
             self._check_dataflow()
         elif not self.wait:
             raise UsageError("--no-wait needs --runner dataflow: other runners' jobs end with this process.")
-        if self.name == "local" and (remote := [n for n in ("spark_master_url", "region") if self.option(n)]):
-            raise UsageError(f"--{remote[0]} means nothing to the local runner. Give --runner spark or dataflow.")
+        remote = [name for name in ("spark_master_url", "region") if self.option(name)]
+        if remote and self.name in ("local", "direct"):
+            raise UsageError(f"--{remote[0]} means nothing to the {self.name} runner. Give --runner spark or dataflow.")
 
     def _check_dataflow(self) -> None:
         # Left without these, Beam would ask gcloud for a region and create a bucket.
@@ -56,21 +65,37 @@ class Runner:
         return [None, *self.values(name)][-1]
 
     def values(self, name: str) -> list[str]:
+        """Every value given for one of Beam's options, in order."""
         words = [part for word in self.beam_options for part in (word.split("=", 1) if word[:2] == "--" else [word])]
         following = [after for word, after in zip(words, [*words[1:], "--"], strict=False) if word == f"--{name}"]
         return ["" if value.startswith("--") else value for value in following]
 
     @property
+    def module(self) -> str:
+        """The module of this package that runs the job. A job server of the user's own is left to Beam."""
+        own_server = self.name in ("prism", "spark") and self.option("job_endpoint")
+        own_workers = self.name == "spark" and self.option("environment_type") == "LOOPBACK"
+        return "by_name" if own_server or own_workers or self.name not in OWN_RUNNERS else self.name
+
+    @property
     def is_remote(self) -> bool:
+        """Whether the workers may run on other machines."""
         return is_remote(self.name, self.option)
 
     def check_reachable(self, locations: Sequence[str]) -> None:
+        """Raise a UsageError if the workers cannot see one of these paths."""
         if self.is_remote and not self.shared_paths:
             refuse_local(self.name, locations, "--shared-paths")
 
     def processes(self, weight: int) -> int:
+        """How many processes this machine gives a job of about `weight` bytes."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return self.workers or max(1, min(cores, -(-weight // _SMALL_JOB)))
+
+
+def setup_folder(name: str) -> Path:
+    """Where scripts/NAME/setup has put its results: $TOKENMILL_NAME, or .cache/NAME in the clone."""
+    return Path(os.environ.get(f"TOKENMILL_{name.upper()}") or Path(__file__).resolve().parents[2] / ".cache" / name)
 
 
 def short_name(name: str) -> str:
@@ -84,7 +109,7 @@ def is_remote(name: str, option: Callable[[str], str | None]) -> bool:
     environment = option("environment_type")
     if name == "dataflow":
         return True
-    if name == "local" or environment == "LOOPBACK":
+    if name in ("local", "direct") or environment == "LOOPBACK":
         return False
     if option("job_endpoint") not in (None, "embed") or environment in ("DOCKER", "EXTERNAL"):
         return True
@@ -96,6 +121,7 @@ def is_remote(name: str, option: Callable[[str], str | None]) -> bool:
 
 
 def refuse_local(name: str, locations: Sequence[str], flag: str) -> None:
+    """Raise a UsageError, which recommends `flag`, if one of these paths exists on this machine only."""
     if local := [url for url in locations if urls.is_local(url) or url.startswith("memory://")]:
         raise UsageError(
             f"the workers of the {name} runner cannot see the local path {listed(local, 3, width=500)}. Use a "

@@ -12,26 +12,22 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 import zipfile
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any, NamedTuple, Self
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.portable_runner import JobServiceHandle, PortableRunner
-from apache_beam.transforms.environments import ProcessEnvironment
 from google.protobuf import json_format  # type: ignore[import-untyped, unused-ignore]
 
-from tokenmill.pipelines import spark_worker
-from tokenmill.pipelines.local import COMMON_OPTIONS
-from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.worker_pool import WORKER_ENVIRONMENT
+from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners.beam_options import check_spelling, with_worker_command
+from tokenmill.pipelines.runners.settings import setup_folder
 from tokenmill.schemas.errors import JobError, TokenmillError, UsageError, recovered
 
 OWN_OPTIONS = ("conf", "app_name", "storage_level", "load_balance_bundles", "cache_disabled")
@@ -48,12 +44,15 @@ _log = logging.getLogger("tokenmill.spark")
 
 
 class Installation(NamedTuple):
+    """Spark's folder, and the jar of Beam's runner."""
+
     home: Path
     jar: Path
 
     @classmethod
     def find(cls, runner: Runner) -> Self:
-        folder = Path(os.environ.get("TOKENMILL_SPARK") or Path(__file__).resolve().parents[1] / ".cache" / "spark")
+        """Raise a UsageError that says what to install if Java, Spark or the jar is missing."""
+        folder = setup_folder("spark")
         home = Path(os.environ.get("SPARK_HOME") or folder / "pyspark")
         jar = Path(runner.option("spark_job_server_jar") or folder / f"job-server-{beam.__version__}.jar")
         if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
@@ -67,7 +66,14 @@ class Installation(NamedTuple):
         return cls(home.absolute(), jar.absolute())
 
 
-def master_of(runner: Runner, workers: int) -> str:
+def check(runner: Runner) -> None:
+    """Refuse unknown options, wrong settings and a missing installation."""
+    check_spelling(runner, OWN_OPTIONS)
+    configuration(runner, 1, 0)
+    Installation.find(runner)
+
+
+def _master(runner: Runner, workers: int) -> str:
     return runner.option("spark_master_url") or f"local[{workers}]"
 
 
@@ -76,7 +82,7 @@ def configuration(runner: Runner, workers: int, weight: int) -> dict[str, str]:
     if wrong := [value for value in runner.values("conf") if "=" not in value]:
         raise UsageError(f'--conf takes NAME=VALUE, as in spark.executor.memory=2g, not "{wrong[0]}".')
     given = {name: value for name, _, value in (pair.partition("=") for pair in runner.values("conf"))}
-    master = master_of(runner, workers)
+    master = _master(runner, workers)
     local = re.match(r"local(?:$|\[(\d+|\*))", master)
     cores = given.get("spark.executor.cores", "1")
     if local:
@@ -110,33 +116,19 @@ def _on_this_machine(master: str) -> bool:
 
 
 def beam_options(runner: Runner, master: str, cores: str) -> PipelineOptions:
+    """Beam's options for executors with this many cores: these defaults, under the user's."""
     defaults = [
         f"--spark_master_url={master}",
         "--app_name=tokenmill",
-        "--sdk_location=container",
-        "--experiments=disable_logging_submission_environment",
         # One Python process for each core, kept from stage to stage.
         f"--sdk_worker_parallelism={cores}",
         f"--environment_cache_millis={24 * 3600 * 1000}",
     ]
-    options = PipelineOptions([*COMMON_OPTIONS, *defaults, *runner.beam_options])
-    portable = options.view_as(PortableOptions)
-    if portable.environment_type in (None, "PROCESS") and not portable.environment_config:
-        command = portable.lookup_environment_option("process_command")
-        variables = (portable.lookup_environment_option("process_variables") or "").split(",")
-        process = {
-            "command": command or os.path.join(sysconfig.get_path("scripts"), "tokenmill-worker"),
-            "env": WORKER_ENVIRONMENT
-            | {spark_worker.EXPECTED: json.dumps(spark_worker.versions())}
-            | ProcessEnvironment.parse_environment_variables(filter(None, variables)),
-        }
-        portable.environment_type, portable.environment_config = "PROCESS", json.dumps(process)
-        portable.environment_options = None
-    return options
+    return with_worker_command(runner, defaults)
 
 
-def write_job(path: Path, construct: Callable[[Any], object], options: PipelineOptions, beam_jar: Path) -> None:
-    """A jar that holds the graph and its options where Beam's Java runner looks for them."""
+def write_job(path: Path, construct: Construct, options: PipelineOptions, beam_jar: Path) -> None:
+    """Write a jar that holds the graph and its options where Beam's Java runner looks for them."""
 
     class Recorder(PortableRunner):
         def run_portable_pipeline(self, pipeline: Any, options: PipelineOptions) -> None:
@@ -157,8 +149,10 @@ def write_job(path: Path, construct: Callable[[Any], object], options: PipelineO
     pipeline.run(test_runner_api=False)
 
 
-def run(construct: Callable[[Any], object], runner: Runner, workers: int, weight: int) -> None:
-    installed, master = Installation.find(runner), master_of(runner, workers)
+def run(construct: Construct, runner: Runner, weight: int) -> None:
+    """Run the job with spark-submit, and wait for it."""
+    workers = runner.processes(weight)
+    installed, master = Installation.find(runner), _master(runner, workers)
     settings = configuration(runner, workers, weight)
     environment = {"SPARK_LOCAL_IP": "127.0.0.1"} if _on_this_machine(master) else {}
     environment |= dict(os.environ) | {"SPARK_HOME": str(installed.home)}

@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.pipelines import recipes, runners
+from tokenmill.pipelines import recipes
 from tokenmill.pipelines.building import claiming
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.job import new_workspace, prepare, stage_tokenizer
+from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, parse_recipe, plain
 from tokenmill.storage import files, urls
@@ -67,9 +68,9 @@ def write_dataset(
     if groups < 1:
         raise UsageError(f"groups must be at least 1, not {groups}.")
     recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
-    runner = runners.short_name(type(texts.pipeline.runner).__name__)
-    if not shared_paths and runners.is_remote(runner, options.get):
-        runners.refuse_local(runner, [recipe.out], "shared_paths=True")
+    runner = short_name(type(texts.pipeline.runner).__name__)
+    if not shared_paths and is_remote(runner, options.get):
+        refuse_local(runner, [recipe.out], "shared_paths=True")
     if versions(recipe.out):
         raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")
     entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)

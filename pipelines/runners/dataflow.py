@@ -4,7 +4,6 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,21 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 
-from tokenmill.pipelines.local import COMMON_OPTIONS
-from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.worker_wheel import worker_wheel
+from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling
+from tokenmill.pipelines.runners.worker_wheel import worker_wheel
 from tokenmill.schemas.errors import JobError, UsageError, recovered
 
 
-def check_installed() -> None:
+def check(runner: Runner) -> None:
+    """Refuse unknown options, and a Beam without its Google Cloud libraries."""
     try:
         import apache_beam.runners.dataflow.internal.apiclient  # noqa: F401
     except ImportError:
         raise UsageError(
             '--runner dataflow needs Beam\'s Google Cloud libraries: pip install ".[dataflow]" in a clone of tokenmill.'
         ) from None
+    check_spelling(runner)
 
 
 def options(runner: Runner, wheel: str) -> list[str]:
@@ -39,7 +40,8 @@ def options(runner: Runner, wheel: str) -> list[str]:
     return [*COMMON_OPTIONS, *defaults, *runner.beam_options]
 
 
-def run(construct: Callable[[Any], object], runner: Runner) -> str | None:
+def run(construct: Construct, runner: Runner, weight: int) -> str | None:
+    """Submit the job and, unless told otherwise, wait for it. Returns its id, or None if no job was started."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             pipeline = beam.Pipeline("DataflowRunner", PipelineOptions(options(runner, worker_wheel(Path(folder)))))

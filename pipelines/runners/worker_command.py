@@ -1,4 +1,4 @@
-"""tokenmill-worker: the Python process that a Spark executor starts for each core, in Beam's PROCESS environment."""
+"""tokenmill-worker: the Python process that Prism or a Spark executor starts, in Beam's PROCESS environment."""
 
 import argparse
 import hashlib
@@ -10,15 +10,17 @@ import traceback
 from importlib import metadata
 from typing import Any, NoReturn
 
-from tokenmill.pipelines import overheads
-from tokenmill.pipelines.worker_wheel import source_files
+from tokenmill.pipelines.runners.worker_wheel import source_files
 from tokenmill.schemas.errors import JobError
 
 EXPECTED = "TOKENMILL_LAUNCHER_VERSIONS"
 
 
 def versions() -> dict[str, str]:
-    """The graph is pickled for the first three, and pyarrow decides the bytes of Parquet files."""
+    """Return the versions that the launcher and its workers must share.
+
+    The graph is pickled for the first three, and pyarrow decides the bytes of Parquet files.
+    """
     # Two commits of a clone have one version number.
     code = hashlib.sha256(b"".join(data for name, data in source_files() if name.endswith(".py"))).hexdigest()
     return {
@@ -30,6 +32,7 @@ def versions() -> dict[str, str]:
 
 
 def mismatch(expected: dict[str, str]) -> JobError | None:
+    """Return an error that names each version here that is not the `expected` one, if there is any."""
     here = versions()
     wrong = [
         f"{name} {here.get(name)}, not {version}" for name, version in expected.items() if here.get(name) != version
@@ -40,6 +43,7 @@ def mismatch(expected: dict[str, str]) -> JobError | None:
 
 
 def main() -> NoReturn:
+    """Serve the runner that started this process, until it goes."""
     parser = argparse.ArgumentParser(prog="tokenmill-worker", description=__doc__)
     parser.add_argument("--id", required=True)
     parser.add_argument("--provision_endpoint", required=True)
@@ -47,7 +51,7 @@ def main() -> NoReturn:
     if EXPECTED in os.environ and (child := os.fork()):
         _supervise(child)
     try:
-        _serve(arguments.id, arguments.provision_endpoint)
+        _serve(arguments.id.strip("'"), arguments.provision_endpoint)  # Prism puts quotes around the id.
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -56,7 +60,10 @@ def main() -> NoReturn:
 
 
 def _supervise(child: int) -> NoReturn:
-    """Beam would go on sending bundles to a worker that was killed. Spark does replace an executor, so end that."""
+    """Kill the parent process if the worker is killed, since Beam would go on sending it bundles.
+
+    Spark then replaces the executor, and a job on Prism ends.
+    """
     executor = os.getppid()
 
     def stop(*_: object) -> None:
@@ -76,7 +83,6 @@ def _serve(worker_id: str, endpoint: str) -> None:
     from apache_beam.runners.worker.bundle_processor import DATA_INPUT_URN
     from apache_beam.runners.worker.sdk_worker import SdkHarness
 
-    overheads.trim_beam()
     problem = mismatch(json.loads(os.environ.get(EXPECTED, "{}")))
 
     class Refusing(SdkHarness):

@@ -1,0 +1,33 @@
+"""Any other Beam runner, and Spark or Prism behind the user's own job server, with Beam's defaults."""
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners import create_runner
+
+from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, JOB_SERVER_TIMEOUT
+from tokenmill.pipelines.runners.settings import OWN_RUNNERS
+from tokenmill.schemas.errors import JobError, UsageError, suggestion
+
+
+def check(runner: Runner) -> None:
+    """Refuse a name that Beam does not know."""
+    try:
+        create_runner(runner.name)
+    except (ValueError, ImportError, AttributeError) as error:
+        hint = suggestion(runner.name, (*OWN_RUNNERS, "flink")) or f" Beam says: {error}"
+        raise UsageError(f'there is no runner "{runner.name}".{hint}') from None
+
+
+def run(construct: Construct, runner: Runner, weight: int) -> None:
+    """Submit the job and wait for it. An interrupt cancels it."""
+    pipeline = beam.Pipeline(runner.name, PipelineOptions([*COMMON_OPTIONS, JOB_SERVER_TIMEOUT, *runner.beam_options]))
+    construct(pipeline)
+    result = pipeline.run(test_runner_api=False)
+    try:
+        state = result.wait_until_finish()
+    except KeyboardInterrupt:
+        result.cancel()
+        raise
+    if state != "DONE":
+        raise JobError(f"the job ended in the state {state}. Run the same command again to resume.")

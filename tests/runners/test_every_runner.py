@@ -1,0 +1,73 @@
+"""The runners that need only this machine give the same dataset."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from tokenmill.pipelines import Runner
+from tokenmill.pipelines.runners import spark
+from tokenmill.schemas import UsageError
+from tokenmill.tokenization.raw_bytes import BytesTokenizer
+
+from support import TOKENMILL, build_from, digests, hub, make_texts, write
+
+
+class Observing(BytesTokenizer):
+    """Notes the children and the listening sockets of the process in which it encodes."""
+
+    def __init__(self, allowed):
+        pass
+
+    def encode(self, texts):
+        SEEN.append(children_and_ports())
+        return super().encode(texts)
+
+
+SEEN = []
+
+
+def children_and_ports():
+    process = psutil.Process()
+    return {*process.children(), *(each.laddr for each in process.net_connections() if each.status == "LISTEN")}
+
+
+def test_the_direct_runner_stays_in_this_process_and_opens_no_port(tmp_path):
+    source, before = write(tmp_path / "a.jsonl", make_texts(50)), children_and_ports()
+    settings = {"tokenizer": f"python:{__name__}:Observing", "dedup": True}
+    build_from(source, tmp_path / "local", **settings)
+    SEEN.clear()
+    build_from(source, tmp_path / "direct", Runner(name="DirectRunner", workers=2), **settings)
+    assert SEEN
+    assert all(seen <= before for seen in SEEN)
+    assert digests(tmp_path / "direct") == digests(tmp_path / "local")
+
+
+def test_a_prism_that_does_not_start_is_reported(cli, tmp_path):
+    program = write(tmp_path / "prism", b"#!/bin/sh\nexit 3\n")
+    program.chmod(0o755)
+    build = ("build", write(tmp_path / "a.jsonl", ["text"]), "--tokenizer=bytes", "--out", tmp_path / "out")
+    status, _, errors = cli(*build, "--runner=prism", "--", f"--prism_location={program}")
+    assert status == 1
+    assert "Prism ended with status 3 as it started" in errors
+
+
+@pytest.mark.slow
+def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path):
+    try:
+        spark.check(Runner(name="spark"))
+    except UsageError as error:
+        pytest.skip(str(error))
+    for number in range(3):
+        # The padding makes each file a unit, and the repeats give --dedup work across them.
+        texts = [*make_texts(1500, number), *make_texts(50, 99), ""]
+        write(tmp_path / "in" / f"{number}.jsonl", [{"text": text, "padding": "x" * 1000} for text in texts])
+    build = [TOKENMILL, "build", "in", "--tokenizer", hub("gpt2"), "--dedup", "--shuffle-seed=7", "--workers=2"]
+    fingerprints = set()
+    for name in ("local", "DirectRunner", "prism", "spark"):
+        command = [*(isolated if name == "prism" else ()), *build, "--shard-tokens=40000", "--out", name]
+        subprocess.run([*command, "--runner", name], cwd=tmp_path, check=True, timeout=600)
+        fingerprints.add(json.loads((tmp_path / name / "manifest.json").read_text())["fingerprint"])
+        assert digests(tmp_path / name) == digests(tmp_path / "local"), name
+    assert len(fingerprints) == 1
