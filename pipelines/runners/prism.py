@@ -22,6 +22,8 @@ from tokenmill.pipelines.runners.worker_pool import end_group
 from tokenmill.schemas.errors import JobError, UsageError
 
 _POLL_SECONDS = 0.05
+_DEATH_SECONDS = 1
+_KILLED = "Prism or its Python worker was killed, perhaps for lack of memory. Run the same command again to resume."
 # The time-out ends a server whose launcher was killed, once its job is over.
 _SERVER_OPTIONS = ("--serve_http=false", "--idle_shutdown_timeout=60s")
 _log = logging.getLogger("tokenmill.prism")
@@ -56,16 +58,19 @@ def run(construct: Construct, runner: Runner, weight: int) -> None:
     try:
         _await_port(server, port)
         result = pipeline.run(test_runner_api=False)
-        # If the server died during wait_until_finish, one of Beam's threads would print a traceback.
-        while not PipelineState.is_terminal(result.state):
+        while not PipelineState.is_terminal(state := result.state):
             time.sleep(_POLL_SECONDS)
+        if state == PipelineState.FAILED:
+            # A killed worker may take the server with it, which during wait_until_finish would print a traceback.
+            time.sleep(_DEATH_SECONDS)
+        if server.poll() is not None:
+            raise JobError(_KILLED)
         result.wait_until_finish()
-    except grpc.RpcError as error:
-        if error.code() != grpc.StatusCode.UNAVAILABLE:
+    except (grpc.RpcError, RuntimeError) as error:
+        server_died = isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNAVAILABLE
+        if not server_died and "SDK worker disconnected" not in str(error):
             raise
-        raise JobError(
-            "Prism or its Python worker was killed, perhaps for lack of memory. Run the same command again to resume."
-        ) from None
+        raise JobError(_KILLED) from None
     finally:
         end_group(server)
 
