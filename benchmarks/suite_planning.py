@@ -23,11 +23,11 @@ from tokenmill.formats.batching import BATCH_CHARACTERS
 from tokenmill.pipelines import Runner, build, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Recipe, Source
-from tokenmill.storage import plans
-from tokenmill.storage.workspace import Workspace
-from tokenmill.transforms import commit, settle
-from tokenmill.transforms.grouping import RunningTotal
-from tokenmill.transforms.hold_out import CANDIDATES, HeldOut
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.grouping import PrefixSums
+from tokenmill.transforms.select.hold_out import CANDIDATES, HeldOut
+from tokenmill.transforms.write import commit, partition
 
 FILE_BYTES = 100_000_000
 PARTS_PER_FILE = FILE_BYTES // BATCH_CHARACTERS
@@ -71,7 +71,7 @@ def table(root: Path, files: int) -> str:
 
 def sums(root: Path, files: int) -> str:
     """Prefix sums over the parts"""
-    total = RunningTotal.of((position, 5_000_000) for position in range(files * PARTS_PER_FILE))
+    total = PrefixSums.of((position, 5_000_000) for position in range(files * PARTS_PER_FILE))
     return f"{len(total.positions):,} parts, side input {len(pickle.dumps(total)) / 1e6:,.0f} MB"
 
 
@@ -86,7 +86,9 @@ def manifest(root: Path, files: int) -> str:
             sent += len(data)
             yield pickle.loads(data)
 
-    tallies = (settle.unit_tally((unit.number, synthetic.part_tallies(unit))) for unit in plans.read_units(workspace))
+    tallies = (
+        partition.unit_tally((unit.number, synthetic.part_tallies(unit))) for unit in plans.read_units(workspace)
+    )
     train = (
         ("train", synthetic.shard("train", number, min(SHARD_DOCUMENTS, documents - first)))
         for number, first in enumerate(range(0, documents, SHARD_DOCUMENTS))

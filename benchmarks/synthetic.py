@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.formats.batching import BATCH_CHARACTERS
 from tokenmill.schemas.manifest import File, Shard, ShardFiles, Totals
 from tokenmill.schemas.plan import PieceTally, Unit
-from tokenmill.transforms.settle import PartTally
+from tokenmill.transforms.write.partition import PartTally
 
 DOCUMENT_BYTES = 4000
 DOCUMENT_TOKENS = 1000

@@ -68,6 +68,8 @@ def add_settings(group: Any, settings: type[Settings], names: Collection[str], p
             options["metavar"] = about.extra["metavar"]
             if isinstance(kind, msgspec.inspect.IntType):
                 options["type"] = byte_count if field.name.endswith("bytes") else count
+            elif isinstance(kind, msgspec.inspect.FloatType):
+                options["type"] = float
             elif field.name in _ESCAPED:
                 options["type"] = unescaped
             if isinstance(kind, msgspec.inspect.VarTupleType):

@@ -11,7 +11,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tokenmill.cli import build, check_tokenizer, export, inspect, refresh, report, show, text, verify
+from tokenmill.cli import text
+from tokenmill.cli.commands import build, check_tokenizer, export, inspect, refresh, report, show, verify
 from tokenmill.schemas.errors import TokenmillError, UsageError
 from tokenmill.schemas.manifest import FORMAT_VERSION
 

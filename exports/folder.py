@@ -16,7 +16,7 @@ from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import differences
 from tokenmill.storage import files, urls
 from tokenmill.storage.outputs import EXPORT_STATE
-from tokenmill.storage.workspace import Workspace
+from tokenmill.storage.work.workspace import Workspace
 
 LATEST = "latest.txt"
 _SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}(?=[.-][^/]*$)")

@@ -10,14 +10,14 @@ import xxhash
 from tokenmill.exports.layout import Review
 from tokenmill.exports.llmc import header
 from tokenmill.exports.parameter_golf import ParameterGolf
-from tokenmill.formats.token_files import LLMC_HEADER_BYTES
+from tokenmill.formats.readers.token_files import LLMC_HEADER_BYTES
 from tokenmill.schemas.errors import DatasetError, counted, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import VALIDATION
 from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import files, urls
-from tokenmill.storage.shard_reader import read_documents_table
+from tokenmill.storage.dataset.shard_reader import read_documents_table
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # The share of validation's bytes by which the table's count may differ from the sources'.

@@ -16,7 +16,7 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.tables import column
 from tokenmill.storage.files import Draft
-from tokenmill.storage.segments import Documents
+from tokenmill.storage.work.segments import Documents
 
 
 class _Sink(io.RawIOBase):

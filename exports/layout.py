@@ -19,9 +19,9 @@ from tokenmill.schemas.recipe import TRAIN, VALIDATION, Export
 from tokenmill.schemas.tables import VOCABULARY, column
 from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import files, urls
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.segments import Documents
-from tokenmill.storage.shard_reader import read_documents_table, stream_shard
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
+from tokenmill.storage.work.segments import Documents
 
 Splits = dict[str, list[Shard]]
 

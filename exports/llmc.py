@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.exports.layout import Layout, Splits
-from tokenmill.formats.token_files import LLMC_HEADER_BYTES, LLMC_TYPES
+from tokenmill.formats.readers.token_files import LLMC_HEADER_BYTES, LLMC_TYPES
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION

@@ -16,8 +16,8 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.schemas.tables import column
 from tokenmill.storage import urls
+from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.files import Draft
-from tokenmill.storage.versions import read_listed
 
 # Its scripts look for this prefix, whatever the dataset's name.
 _PREFIX = "fineweb"

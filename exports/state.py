@@ -8,8 +8,8 @@ import msgspec
 from tokenmill.schemas.errors import DatasetError, MissingFileError, TokenmillError
 from tokenmill.schemas.manifest import Manifest, RelativePath
 from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.versions import read_manifest, version_url, versions
 from tokenmill.storage.outputs import EXPORT_STATE
-from tokenmill.storage.versions import read_manifest, version_url, versions
 
 
 class State(msgspec.Struct):

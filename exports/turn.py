@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from tokenmill.schemas.errors import ConflictError, MissingFileError, TokenmillError, listed
 from tokenmill.storage import files, urls
-from tokenmill.storage.workspace import Workspace
+from tokenmill.storage.work.workspace import Workspace
 
 
 class Turn:

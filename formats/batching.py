@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from itertools import repeat
 
-from tokenmill.formats import columnar, delimited, json_records, plain_text, token_files
+from tokenmill.formats.readers import columnar, delimited, json_records, plain_text, token_files
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Rows
 from tokenmill.formats.signatures import NotText
-from tokenmill.schemas.batch import BadRow, RawBatch
+from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import Origin, PieceTally, Unit
 from tokenmill.schemas.recipe import Format, Source
@@ -60,7 +60,7 @@ class UnitReader:
         self._source, self._tokenizer, self._end_marks = source, tokenizer, end_marks
         self._limit, self._max_bad_rows = max_document_bytes, max_bad_rows
 
-    def batches(self, unit: Unit) -> Iterator[RawBatch]:
+    def batches(self, unit: Unit) -> Iterator[Batch]:
         """At least one batch, and the same ones every time. The last carries the tallies."""
         filling = _Filling(unit, self._source.limit_docs, self._max_bad_rows)
         for index, piece in enumerate(unit.pieces):
@@ -85,17 +85,17 @@ class _Filling:
         self._unit, self._max_bad_rows = unit, max_bad_rows
         self._wanted = None if unit.only_rows is None else set(unit.only_rows)
         self._tallies: list[PieceTally] = []
-        self._batch = RawBatch(origin=_origin(unit, 0))
+        self._batch = Batch(origin=_origin(unit, 0))
         self._size = self._bad_rows = self._bytes_done = self._bytes_reported = 0
 
-    def finished(self, position: int, *, last: bool = False) -> RawBatch:
+    def finished(self, position: int, *, last: bool = False) -> Batch:
         batch, sequence = self._batch, self._batch.origin.sequence
         position = max(position, self._bytes_reported)
         batch.origin = _origin(self._unit, sequence, position - self._bytes_reported, self._tallies if last else None)
-        self._batch, self._size, self._bytes_reported = RawBatch(origin=_origin(self._unit, sequence + 1)), 0, position
+        self._batch, self._size, self._bytes_reported = Batch(origin=_origin(self._unit, sequence + 1)), 0, position
         return batch
 
-    def read(self, reading: Reading, index: int) -> Iterator[RawBatch]:
+    def read(self, reading: Reading, index: int) -> Iterator[Batch]:
         """Add a piece's rows, and give the batches that they fill."""
         piece, rows, bad_before = reading.piece, 0, self._bad_rows
         self._batch.files.append((len(self._batch.texts), index, piece.file.name))
@@ -172,6 +172,5 @@ def _origin(unit: Unit, sequence: int, input_bytes: int = 0, tallies: list[Piece
         split=first.file.split,
         files=[piece.number for piece in unit.pieces],
         input_bytes=input_bytes,
-        revived=unit.only_rows is not None,
         tallies=tallies,
     )

@@ -15,8 +15,8 @@ from tokenmill.formats.compression import SUFFIXES
 from tokenmill.formats.globs import Glob
 from tokenmill.formats.lake_tables import dead_files
 from tokenmill.formats.links import Links
+from tokenmill.formats.readers.token_files import MOST_FOLLOWERS
 from tokenmill.formats.split_names import held_out_names
-from tokenmill.formats.token_files import MOST_FOLLOWERS
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.recipe import Format, Recipe, Source, Split

@@ -89,7 +89,7 @@ def _splittable(file: InputFile, source: Source) -> bool:
 
 def _group_size(file: InputFile, dominant: bool) -> int:
     """The bytes that a Parquet file has for each row group; all of them if one group would hold up the job."""
-    from tokenmill.formats.columnar import row_groups
+    from tokenmill.formats.readers.columnar import row_groups
 
     sizes = row_groups(file)
     if not sizes or (dominant and max(sizes) > max(64 << 20, weight(file) // 16)):

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import listed, suggestion
+from tokenmill.schemas.ids import id_text
 from tokenmill.schemas.recipe import Source, parse_template
 
 Row = tuple[str | BadRow | None, str | None]
@@ -88,7 +89,7 @@ class Selector:
             text = self._text(record, line)
         if not self._source.id_field:
             return text, None
-        return text, _id_text(self._value(record, self._source.id_field))
+        return text, id_text(self._value(record, self._source.id_field))
 
     def _value(self, record: Mapping[str, object], name: str) -> Any:
         value = record.get(name, _ABSENT)
@@ -126,14 +127,6 @@ class Selector:
         if self._template:
             return "".join(literal + (values[name] if name else "") for literal, name in self._template)
         return str(values[self._source.text_field])
-
-
-def _id_text(value: object) -> str | None:
-    """An id as text that any table can hold. A blank cell or a NaN is no id, or all such rows would share one."""
-    if value is None or value != value:
-        return None
-    text = value.hex() if isinstance(value, bytes) else str(value).encode(errors="backslashreplace").decode()
-    return text if text.strip() else None
 
 
 def _paths(record: Mapping[str, object]) -> Iterable[str]:

@@ -11,7 +11,8 @@ import msgspec
 
 from tokenmill.schemas.errors import InputError, listed, suggestion
 from tokenmill.schemas.recipe import Format, Source
-from tokenmill.storage import files, urls, versions
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import versions
 from tokenmill.storage.files import Entry
 
 T = TypeVar("T")

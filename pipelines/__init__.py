@@ -1,16 +1,16 @@
 """Whole jobs. Importing this does not import Beam: a job starts its workers first, and they load side by side."""
 
-from tokenmill.pipelines.building import build
-from tokenmill.pipelines.engine import Watcher
-from tokenmill.pipelines.exporting import Exported, export
-from tokenmill.pipelines.own_pipeline import pin_tokenizer, write_dataset
+from tokenmill.pipelines.jobs.build import build
+from tokenmill.pipelines.jobs.export import Exported, export
+from tokenmill.pipelines.jobs.own_pipeline import pin_tokenizer, write_dataset
+from tokenmill.pipelines.jobs.refresh import refresh
+from tokenmill.pipelines.jobs.verify import verify
+from tokenmill.pipelines.launcher import Watcher
 from tokenmill.pipelines.recipes import load_recipe
-from tokenmill.pipelines.refreshing import refresh
 from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.submitting import Outcome
-from tokenmill.pipelines.verifying import verify
+from tokenmill.pipelines.submit import Outcome
 from tokenmill.schemas.verdict import Audit, Verdict
-from tokenmill.storage.collecting import Collection, gc
+from tokenmill.storage.dataset.gc import Collection, gc
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 __all__ = [

@@ -12,10 +12,11 @@ from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile, Piece
 from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import FILES, table_of
-from tokenmill.storage import history, plans
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import last_whole_version, missing_files, shards_of
 from tokenmill.storage.input_stream import InputStream
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.versions import last_whole_version, missing_files, shards_of
+from tokenmill.storage.work import plans
 
 
 @dataclass

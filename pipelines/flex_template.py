@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import apache_beam as beam
 
-from tokenmill.pipelines.engine import Engine
-from tokenmill.pipelines.refreshing import refresh
+from tokenmill.pipelines.jobs.refresh import refresh
+from tokenmill.pipelines.launcher import Launcher
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.beam_options import unknown_options
 from tokenmill.schemas.errors import TokenmillError
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         outcome = refresh(arguments.dataset, runner, max_removed=arguments.max_removed)
         if outcome.status == "unchanged":
             # A launch that leaves no job behind counts as failed.
-            with Engine(runner, 0) as engine:
+            with Launcher(runner, 0) as engine:
                 engine.run(lambda pipeline: pipeline | "Up to date" >> beam.Create([outcome.root]) | beam.Map(print))
     except TokenmillError as error:
         print(f"error: {error}", file=sys.stderr)

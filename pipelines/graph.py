@@ -1,106 +1,73 @@
-"""The Beam graph of a build and of a refresh. A build is a refresh with nothing to take over."""
+"""The Beam graph of a build.
 
-from operator import attrgetter
+plan ─► read ─► clean ─► filter ─► tokenize ─► count bytes ─► add boundaries ─► write parts
+                                                                                     │ keys and counts only
+commit ◄─ write shards ◄─ assign shards ◄─ shuffle ◄─ budgets ◄─ deduplicate ◄─ hold out
+
+`refresh_graph.py` joins the same steps to what a refresh takes over from its parent version.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import apache_beam as beam
 
 from tokenmill.pipelines.job import Job
-from tokenmill.transforms import AttachByteLengths, CleanText, InsertBoundaries, Tokenize
-from tokenmill.transforms.commit import CommitManifest
-from tokenmill.transforms.dropped import RecordDrops
-from tokenmill.transforms.grouping import Deal, PCollection
-from tokenmill.transforms.held_out_ids import BarIds
-from tokenmill.transforms.hold_out import ChooseHeldOut, MarkHeldOut
-from tokenmill.transforms.inherit import KeepHeldOut, ListDropped, RewriteDropped, ScanShards
-from tokenmill.transforms.parts import NumberRows, SkipFinished, WriteParts
-from tokenmill.transforms.read import ReadDocuments, ReadPlan
-from tokenmill.transforms.revive import ReviveDuplicates, unusable_copies
-from tokenmill.transforms.select_train import SelectTrain
-from tokenmill.transforms.settle import Settle
-from tokenmill.transforms.shards import AssignShards, ListShards, WriteShards
-from tokenmill.transforms.shuffle import Shuffle, levels_for
+from tokenmill.schemas.part import Part
+from tokenmill.schemas.plan import Unit
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.documents.apply import ApplyStages
+from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
+from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkHeldOut
+from tokenmill.transforms.select.shuffle import Shuffle, levels_for
+from tokenmill.transforms.select.train import SelectTrain
+from tokenmill.transforms.write.commit import Commit
+from tokenmill.transforms.write.dropped import Drops, RecordDrops
+from tokenmill.transforms.write.partition import PartitionRows
+from tokenmill.transforms.write.parts import NumberRows, SkipFinished, WriteParts
+from tokenmill.transforms.write.shards import Assigned, AssignShards, WriteShards
 
 
-def build_graph(pipeline: beam.Pipeline, job: Job) -> PCollection:
-    """Returns a collection that holds the version's number once it is committed."""
-    parts = pipeline | "Plan" >> ReadPlan(job.workspace) | "Tokenize units" >> _tokenize_units(job)
-    return to_version(parts, job) if job.workspace.version == 1 else _to_next_version(parts, job)
+def build_graph(pipeline: Any, job: Job) -> PCollection[int]:
+    """The result holds the version's number once it is committed."""
+    return pipeline | ReadPlan(job.workspace) | MakeParts(job) | MakeFirstVersion(job)
 
 
-@beam.ptransform_fn  # type: ignore[untyped-decorator]
-def _tokenize_units(units: PCollection, job: Job) -> PCollection:
-    units, finished = units | "Skip finished" >> SkipFinished(job.workspace)
-    parts = to_parts(units | "Read" >> ReadDocuments(job.readers, job.workspace, spread=job.spread), job)
-    return (parts, finished) | "Number rows" >> NumberRows()
+@transform
+def MakeParts(units: PCollection[Unit], job: Job) -> PCollection[Part]:
+    """The top row of the diagram. Parts that an earlier run finished are taken up."""
+    units, finished = units | SkipFinished(job.workspace)
+    batches = units | ReadDocuments(job.readers, job.workspace, job.spread)
+    return (batches | ApplyStages(job.stages) | WriteParts(job.workspace), finished) | NumberRows()
 
 
-def to_parts(batches: PCollection, job: Job) -> PCollection:
-    """RawBatches → Parts. Runners fuse these stages, so a batch passes through them by reference."""
-    recipe, tokenizer = job.recipe, job.tokenizer
-    return (
-        batches
-        | "Clean" >> CleanText(recipe.nul)
-        | "Tokenize" >> Tokenize(tokenizer, recipe.max_document_bytes)
-        | "Count bytes" >> AttachByteLengths(tokenizer, recipe.unscored_span)
-        | "Insert BOS" >> InsertBoundaries(tokenizer, eos=recipe.eos)
-        | "Write parts" >> WriteParts(job.workspace)
-    )
+@transform
+def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
+    """The bottom row. Only keys and counts travel here, and the tokens stay in storage."""
+    held_out = parts | ChooseHeldOut(job.recipe, fanout=job.units // 1000) | AddIds(parts, job.recipe)
+    selected = parts | MarkHeldOut(held_out) | SelectTrain(job.recipe, job.hash_buckets)
+    return selected | WriteFiles(job, held_out) | Commit(job.workspace)
 
 
-def to_version(parts: PCollection | tuple[PCollection, ...], job: Job) -> PCollection:
-    """Parts → a committed first version. From here on only keys and counts travel; the tokens stay in storage."""
-    if isinstance(parts, tuple):
-        parts = parts | "Number rows" >> NumberRows()
-    held_out = _with_ids(parts | "Choose held out" >> ChooseHeldOut(job.recipe, fanout=job.units // 1000), parts, job)
-    parts = parts | "Hold out" >> MarkHeldOut(held_out) | "Select train" >> SelectTrain(job.recipe, _buckets(job))
-    return _write(parts, held_out, job, {})
-
-
-def _to_next_version(parts: PCollection, job: Job) -> PCollection:
-    pipeline, recipe, workspace = parts.pipeline, job.recipe, job.workspace
-    shards = pipeline | "Parent" >> beam.Create([workspace.version - 1]) | "Parent shards" >> ListShards(workspace.root)
-    pages = pipeline | "Parent drops" >> ListDropped(workspace)
-    held_out = _with_ids(parts | "Keep held out" >> KeepHeldOut(workspace, drop_carried=job.drop_carried), parts, job)
-    parent = shards | "Scan shards" >> ScanShards(workspace, held_out, _buckets(job) if recipe.dedup else None)
-
-    copies: tuple[PCollection, ...] = ()
-    revived, with_ids = None, [source.name for source in recipe.sources if source.id_field]
-    if recipe.dedup:
-        copies = parent["copies"], pages | "Unusable texts" >> beam.FlatMap(unusable_copies, workspace, _buckets(job))
-    if recipe.dedup and (job.has_stale or with_ids):
-        revive = ReviveDuplicates(workspace, _buckets(job), copies, job.settings, job.units, with_ids)
-        units, revived = pages | "Revive duplicates" >> revive
-        again = units | "Tokenize duplicates" >> _tokenize_units(job)
-        parts = (parts, again) | "All parts" >> Deal(attrgetter("origin.position"))
-    parent["inherited_pages"], parent["old_excluded"] = pages | "Rewrite drops" >> RewriteDropped(workspace, revived)
-
-    spent = parent["spent"] | "Spent tokens" >> beam.CombinePerKey(sum)
-    select = SelectTrain(recipe, _buckets(job), copies, spent)
-    del parent["copies"], parent["spent"]
-    return _write(parts | "Hold out" >> MarkHeldOut(held_out) | "Select train" >> select, held_out, job, parent)
-
-
-def _with_ids(held_out: PCollection, parts: PCollection, job: Job) -> PCollection:
-    with_ids = [source.name for source in job.recipe.sources if source.id_field]
-    return parts | "Bar ids" >> BarIds(held_out, with_ids) if with_ids else held_out
-
-
-def _write(parts: PCollection, held_out: PCollection, job: Job, parent: dict[str, PCollection]) -> PCollection:
+@transform
+def WriteFiles(
+    parts: PCollection[Part],
+    job: Job,
+    held_out: PCollection[HeldOut],
+    more_assigned: Sequence[PCollection[Assigned]] = (),
+    more_drops: Sequence[PCollection[Drops]] = (),
+) -> dict[str, PCollection[Any]]:
+    """Write the shards and the ledger of dropped rows, and give what `Commit` takes."""
     recipe, workspace = job.recipe, job.workspace
-    settled = parts | "Settle" >> Settle(held_out, recipe.shuffle_seed)
-    train, dropped = settled["train"], settled["dropped"]
+    train, held, drops, tallies = parts | PartitionRows(held_out, recipe.shuffle_seed)
     if recipe.shuffle_seed is not None:
-        train = train | "Shuffle" >> Shuffle(workspace, levels_for(job.weight // 2), eos=recipe.eos)
-    placed = (train, settled["held_out"]) | "Assign shards" >> AssignShards(recipe.shard_tokens, job.first_shard)
-    if parent:
-        placed = (*placed, parent.pop("placed"))
-        dropped = (dropped, parent.pop("dropped")) | "All drops" >> Deal(attrgetter("position"))
-    results = parent | {"held_out": held_out, "tallies": settled["tallies"]}
-    results["shards"] = placed | "Write shards" >> WriteShards(workspace, eos=recipe.eos)
-    results["pages"] = dropped | "Record drops" >> RecordDrops(workspace)
-    return results | "Commit" >> CommitManifest(workspace)
-
-
-def _buckets(job: Job) -> int:
-    """Enough hash ranges that one holds a few million documents at most, even if they are short."""
-    return 4 + (job.weight >> 28) + (job.parent_documents >> 20)
+        train = train | Shuffle(workspace, levels_for(job.weight // 2), recipe.eos)
+    assigned = (train, held) | AssignShards(recipe.shard_tokens, job.first_shard)
+    if more_drops:
+        drops = (drops, *more_drops) | beam.Flatten() | beam.Reshuffle()
+    return {
+        "shards": (*assigned, *more_assigned) | WriteShards(workspace, recipe.eos),
+        "pages": drops | RecordDrops(workspace),
+        "held_out": held_out,
+        "tallies": tallies,
+    }

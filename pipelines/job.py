@@ -15,13 +15,17 @@ from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.recipes import input_paths
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
-from tokenmill.schemas.plan import Intent
+from tokenmill.schemas.plan import JobSpec
 from tokenmill.schemas.recipe import OPERATING, Recipe, plain
 from tokenmill.schemas.tables import VOCABULARY
-from tokenmill.storage import files, history, plans, urls
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.versions import read_manifest
-from tokenmill.storage.workspace import Workspace
+from tokenmill.stages.registry import all_stages, digest
+from tokenmill.stages.stage import Stage
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import read_manifest
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, pin
 
@@ -38,9 +42,9 @@ class Job:
 
     recipe: Recipe
     workspace: Workspace
-    tokenizer: PinnedTokenizer
     readers: dict[str, UnitReader]
-    settings: dict[str, str]
+    stages: list[Stage]
+    digests: dict[str, str]
     """For each source, a digest of all that affects its parts."""
     units: int
     spread: bool
@@ -52,6 +56,11 @@ class Job:
     has_stale: bool = False
     drop_carried: bool = False
 
+    @property
+    def hash_buckets(self) -> int:
+        """Enough ranges of hashes that one holds a few million documents at most, even if they are short."""
+        return 4 + (self.weight >> 28) + (self.parent_documents >> 20)
+
 
 def new_workspace(root: str, version: int) -> Workspace:
     return Workspace(root, version, f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}")
@@ -62,7 +71,7 @@ def library_versions() -> dict[str, str]:
     return {name: distribution.version for name, distribution in found.items() if distribution}
 
 
-def stage_tokenizer(
+def copy_tokenizer(
     workspace: Workspace, entry: TokenizerEntry, contents: dict[str, bytes], allow_special: tuple[str, ...], name: str
 ) -> PinnedTokenizer:
     """Put a tokenizer's files where workers find them, so that none of them calls the Hub."""
@@ -79,7 +88,7 @@ def source_tokenizers(recipe: Recipe, workspace: Workspace) -> dict[str, PinnedT
             pinned[source.name] = PinnedTokenizer.of(root, read_manifest(root))
         elif source.source_tokenizer:
             entry, contents = pin(find_tokenizer(source.source_tokenizer), Recipe(tokenizer="-", out="-"))
-            pinned[source.name] = stage_tokenizer(workspace, entry, contents, (), f"source-{number}")
+            pinned[source.name] = copy_tokenizer(workspace, entry, contents, (), f"source-{number}")
     return pinned
 
 
@@ -122,27 +131,19 @@ def prepare(
 ) -> Job:
     """Cut the files to read into units, and store the plan."""
     decoders = source_tokenizers(recipe, workspace) if changes.files else {}
-    entry = tokenizer.entry
-    common = (
-        (entry.sha256, entry.probe_digest, entry.bos_id, entry.eos_id, entry.dtype),
-        (recipe.nul, recipe.eos, recipe.allow_special, recipe.unscored_span),
-        (batching.BATCH_CHARACTERS, batching.BATCH_ROWS, metadata.version("tokenmill")),
-    )
-    settings = {}
+    stages, to_read, stale = all_stages(recipe, tokenizer), changes.to_read(), changes.stale()
+    # Nothing would tell that a file without a stamp has changed since an earlier run, so no part is reused then.
+    run = None if all(file.stamp for _, file in to_read) else workspace.run
+    common = digest(stages), batching.BATCH_CHARACTERS, batching.BATCH_ROWS, metadata.version("tokenmill"), run
+    digests = {}
     for source in recipe.sources:
         decoder = decoders[source.name].entry if source.name in decoders else None
-        settings[source.name] = hashlib.sha256(
-            msgspec.json.encode((common, source.reading_only(), decoder))
-        ).hexdigest()
-    to_read, stale = changes.to_read(), changes.stale()
-    if not all(file.stamp for _, file in to_read):
-        # Nothing would tell that such a file has changed since an earlier run, so no part of one is reused.
-        settings = {name: digest + workspace.run for name, digest in settings.items()}
-    units = planning.plan_units(to_read, recipe.sources, settings)
-    intent = Intent(
+        digests[source.name] = hashlib.sha256(msgspec.json.encode((common, source.reading_only(), decoder))).hexdigest()
+    units = planning.plan_units(to_read, recipe.sources, digests)
+    spec = JobSpec(
         recipe=recipe.deciding() | ({"tokenizer": parent.recipe["tokenizer"]} if parent else {}),
         operating=operating_settings(recipe),
-        tokenizer=entry,
+        tokenizer=tokenizer.entry,
         revisions=listing.revisions if listing else {},
         skipped=sorted((each.source, each.name, each.reason) for each in listing.skipped) if listing else [],
         needs_train=not parent and not any(split.names_files or split.first for split in recipe.held_out()),
@@ -155,13 +156,13 @@ def prepare(
         },
     )
     eos = _eos_spelling(tokenizer) if any(file.format == "text" for _, file in to_read) else None
-    plans.write_plan(workspace, intent, units, changes.inputs(), stale)
+    plans.write_plan(workspace, spec, units, changes.inputs(), stale)
     return Job(
         recipe=recipe,
         workspace=workspace,
-        tokenizer=tokenizer,
         readers=unit_readers(recipe, decoders, recipe.max_bad_rows, eos),
-        settings=settings,
+        stages=stages,
+        digests=digests,
         units=len(units),
         spread=any(unit.spread for unit in units),
         input_bytes=sum(unit.size for unit in units),

@@ -13,8 +13,10 @@ from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import Recipe, parse_recipe, plain, upgraded
 from tokenmill.schemas.tables import FILES
-from tokenmill.storage import files, history, urls
-from tokenmill.storage.listed_tables import read_listed_table
+from tokenmill.stages.filters import active_filters
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.listed_tables import read_listed_table
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,7 +40,10 @@ def checked(recipe: Recipe) -> Recipe:
     recipe = parse_recipe(_anchored(plain(parse_recipe(plain(recipe))), "."))
     paths = input_paths(recipe)
     literal = {part for part in recipe.literal_paths if any(f"{path}/".startswith(f"{part}/") for path in paths)}
-    return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal.union(*map(literal_parts, paths)))))
+    literal = literal.union(*map(literal_parts, paths))
+    # Defaults are filled in, so that a later change of one does not reach a stored dataset.
+    filters = {name: value for each in active_filters(recipe.filters) for name, value in plain(each).items()}
+    return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)), filters=filters)
 
 
 def input_paths(recipe: Recipe) -> list[str]:

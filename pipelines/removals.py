@@ -12,13 +12,16 @@ import pyarrow.compute as pc
 from tokenmill.formats import planning
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import among
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, HELD_OUT_IDS, column
-from tokenmill.storage import plans
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.versions import shards_of
+from tokenmill.stages.registry import with_texts
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.loss import check_not_emptied
+from tokenmill.storage.dataset.versions import shards_of
+from tokenmill.storage.work import plans
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,6 @@ class Removal:
 
 def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carried: bool) -> list[Removal]:
     """Reads the new and changed files, without tokenizing, where their texts decide what else goes."""
-    from tokenmill.transforms.hold_out import HeldOut
-    from tokenmill.transforms.inherit import check_not_emptied
-
     root, stale = recipe.out, changes.stale()
     present = {(file.source, file.name) for file in changes.files}
     removals = [
@@ -48,7 +48,7 @@ def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carri
         )
         if documents
     ]
-    if not (drop_carried or any(source.id_field for source in recipe.sources)):
+    if not (drop_carried or recipe.sources_with_ids):
         return removals
     held = read_listed_table(root, parent.ledger.held_out, HELD_OUT)
     found = Counter[bytes]()
@@ -67,33 +67,35 @@ def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carri
         leaving = held.filter(~np.array(staying, bool)).filter(pc.field("state") != "withdrawn")
         removals += _by_file(leaving, "text no longer in the sources")
 
-    with_ids = {source.name for source in recipe.sources if source.id_field}
+    with_ids = set(recipe.sources_with_ids)
     new_ids = [{"source": source, "id": identity} for source, identity in ids if identity and source in with_ids]
     known = read_listed_table(root, parent.ledger.held_out_ids, HELD_OUT_IDS)
-    held_out = HeldOut(ids=pa.concat_tables([known, pa.Table.from_pylist(new_ids, HELD_OUT_IDS)]))
+    held_ids = HeldOutIds(known).adding(pa.Table.from_pylist(new_ids, HELD_OUT_IDS))
     for shard in shards_of(root, parent.splits[TRAIN]) if TRAIN in parent.splits and with_ids else ():
         if shard.sources.keys() & with_ids and plans.may_hold(
             changes.ledger.take(changes.previous[changes.unchanged]), shard
         ):
             table = read_listed_table(root, shard.files.documents, DOCUMENTS, "source", "file", "row", "id")
             removals += _by_file(
-                table.filter(held_out.has_id_of(table) & (plans.file_index(table, stale) < 0)), "id held out"
+                table.filter(held_ids.matches(table) & (plans.file_index(table, stale) < 0)), "id held out"
             )
     return removals
 
 
 def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tuple[str, bytes, str | None]]:
-    """The source, hash and id of each row of the new and changed files that has a held-out text."""
-    from tokenmill.transforms.clean import clean
+    """The source, hash and id of each row of the new and changed files that has a held-out text.
 
+    A row that a filter drops gives its id, and no hash.
+    """
     hashes = np.sort(column(held, "hash"))
     with tempfile.TemporaryDirectory() as folder:
         readers = unit_readers(recipe, source_tokenizers(recipe, new_workspace(folder, 0)), recipe.max_bad_rows)
         for unit in planning.plan_units(changes.to_read(), recipe.sources, dict.fromkeys(readers, "")):
             for batch in readers[unit.pieces[0].file.source].batches(unit):
-                found = clean(batch, recipe.nul).hashes
-                for row in np.flatnonzero(among(found, hashes)):
-                    yield batch.origin.source, found[row : row + 1].tobytes(), batch.ids[row]
+                cleaned = with_texts(batch, recipe)
+                for row in np.flatnonzero(among(cleaned.hashes, hashes)):
+                    text_hash = cleaned.hashes[row : row + 1].tobytes() if cleaned.texts[row] else b""
+                    yield batch.origin.source, text_hash, batch.ids[row]
 
 
 def _by_file(documents: pa.Table, reason: str) -> list[Removal]:

@@ -10,8 +10,8 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import Extent
 from tokenmill.storage import files, urls
-from tokenmill.storage.segments import map_extent
-from tokenmill.storage.shard_reader import array_extent
+from tokenmill.storage.dataset.shard_reader import array_extent
+from tokenmill.storage.work.segments import map_extent
 
 # One cache serves a whole process. Files are immutable, so nothing in it goes stale.
 BLOCK_BYTES = 1 << 18

@@ -11,7 +11,7 @@ from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.rows import Stretch
 from tokenmill.schemas.keys import Array
 from tokenmill.storage import urls
-from tokenmill.storage.shard_reader import NPY_HEADER_BYTES
+from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES
 
 _REMOTE_THREADS = 16
 _Placed = tuple[int, int, int, int, int]

@@ -7,8 +7,8 @@ from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.recipe import TRAIN, differences, upgraded
 from tokenmill.schemas.tables import FILES
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.versions import shards_of
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import shards_of
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry
 from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.tables import VOCABULARY, column
 from tokenmill.storage import urls
-from tokenmill.storage.listed_tables import read_listed_table
-from tokenmill.storage.shard_reader import read_documents_table
-from tokenmill.storage.versions import read_manifest, read_page, shards_of
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.shard_reader import read_documents_table
+from tokenmill.storage.dataset.versions import read_manifest, read_page, shards_of
 
 # Each open shard takes three memory maps, and a process may have only so many.
 OPEN_SHARDS = 128

@@ -11,8 +11,8 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.tables import column
-from tokenmill.storage.segments import Documents
-from tokenmill.storage.shard_reader import stream_shard
+from tokenmill.storage.dataset.shard_reader import stream_shard
+from tokenmill.storage.work.segments import Documents
 
 # The share of the scored bytes that a tokenizer may lose before bits per byte count as too low.
 MAX_LOST_SHARE = 0.001

@@ -1,10 +1,14 @@
-"""The elements of the pipeline's top row. Each is a batch of rows in columns, which a stage passes on enriched."""
+"""The batch of documents that passes from a reader, through the stages, into a part."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
 
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.plan import Origin
+
+_UNSET: Array = np.empty(0)
 
 
 class BadRow(NamedTuple):
@@ -14,55 +18,58 @@ class BadRow(NamedTuple):
     excerpt: str = ""
 
 
-@dataclass(kw_only=True)
-class RawBatch:
-    """Rows as read. A text is None where it is missing or its row is bad."""
+class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Rows in columns. Each stage fills in its own, and a dropped row stays in place with an empty text."""
 
+    # From the reader.
     origin: Origin
-    texts: list[str | None] = field(default_factory=list)
-    ids: list[str | None] = field(default_factory=list)
-    rows: list[int] = field(default_factory=list)
+    texts: list[Any] = []
+    """Strings. Until they are cleaned, None stands for a text that is missing or a row that is bad."""
+    ids: list[str | None] = []
+    columns: dict[str, list[Any]] = {}
+    """The fields that stages have asked for, with None where a row has none."""
+    rows: list[int] = []
     """Each row's index in its piece."""
-    files: list[tuple[int, int, str]] = field(default_factory=list)
+    files: list[tuple[int, int, str]] = []
     """For each piece: the index of its first row in this batch, its index in the unit, and its file's name."""
-    bad: dict[int, BadRow] = field(default_factory=dict)
+    bad: dict[int, BadRow] = {}
 
+    # From Clean, and from any stage that drops rows.
+    dropped: dict[str, list[int]] = {}
+    """The rows that were dropped, by the name of the reason."""
+    utf8: list[bytes] = []
+    text_bytes: Array = _UNSET
+    hashes: Array = _UNSET
+    nul_stripped: Array = _UNSET
 
-@dataclass(kw_only=True)
-class TextBatch:
-    """Cleaned rows. A dropped row stays in place, with an empty text and its reason as its fate."""
+    # From Tokenize. Row i's tokens are tokens[offsets[i]:offsets[i + 1]].
+    tokens: Array = _UNSET
+    offsets: Array = _UNSET
 
-    raw: RawBatch
-    texts: list[str]
-    utf8: list[bytes]
-    fate: Array
-    hashes: Array
-    nul_stripped: Array
-
-
-@dataclass(kw_only=True)
-class TokenBatch:
-    """Tokenized rows. Row i's tokens are tokens[offsets[i]:offsets[i + 1]]."""
-
-    text: TextBatch
-    tokens: Array
-    offsets: Array
-
-
-@dataclass(kw_only=True)
-class CountedBatch(TokenBatch):
-    """Tokenized rows with a length and a mask for each token, and totals for each row."""
-
-    byte_lengths: Array
-    text_mask: Array | None
+    # From CountBytes: two values for each token, and totals for each row.
+    byte_lengths: Array = _UNSET
+    text_mask: Array | None = None
     """None where it is false on the boundaries alone, which the offsets tell."""
-    exact: Array
-    scored_tokens: Array
-    scored_bytes: Array
-    straddling_tokens: Array
-    lost_bytes: Array
+    exact: Array = _UNSET
+    scored_tokens: Array = _UNSET
+    scored_bytes: Array = _UNSET
+    straddling_tokens: Array = _UNSET
+    lost_bytes: Array = _UNSET
     """The scored bytes that the tokens do not spell."""
     id_lengths: Array | None = None
     """Each id's byte length, if all through this batch a token's length is its id's."""
+
+    # From AddBoundaries.
     boundaries: int = 0
     """How many of each row's tokens are BOS and EOS."""
+
+    def replace(self, **columns: Any) -> Self:
+        """A copy with these columns. Beam does not let a step change its input."""
+        return msgspec.structs.replace(self, **columns)
+
+    def drop(self, rows: list[int], reason: str) -> Self:
+        """A copy of a cleaned batch in which these rows are dropped. They keep their hash and their `text_bytes`."""
+        texts, utf8 = list(self.texts), list(self.utf8)
+        for row in rows:
+            texts[row], utf8[row] = "", b""
+        return self.replace(texts=texts, utf8=utf8, dropped=self.dropped | {reason: rows})

@@ -18,7 +18,7 @@ ROWS = pa.schema(
     [
         *DOCUMENTS,
         ("piece", pa.int64()),
-        ("fate", pa.uint8()),
+        ("status", pa.uint8()),
         ("blank", pa.bool_()),
         ("line", pa.int64()),
         ("cause", pa.string()),
@@ -54,7 +54,7 @@ class Segment(msgspec.Struct, frozen=True, kw_only=True):
 class Part:
     origin: Origin
     segment: Segment
-    fate: Array | None = None
+    status: Array | None = None
     """What the stages so far have decided for each row, where that is more than the table says."""
 
     def file_numbers(self, table: pa.Table) -> Array:
@@ -63,7 +63,7 @@ class Part:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class DocumentRefs:
     """Documents in output order: document i is row `row[i]` of `segments[segment[i]]`."""
 
     position: int
@@ -86,15 +86,15 @@ class Run:
         )
 
     @classmethod
-    def joined(cls, position: int, runs: Sequence["Run"]) -> Self:
-        firsts = np.cumsum([0, *(len(run.segments) for run in runs)])
-        keys = [run.key for run in runs if run.key is not None]
+    def joined(cls, position: int, chunks: Sequence["DocumentRefs"]) -> Self:
+        firsts = np.cumsum([0, *(len(refs.segments) for refs in chunks)])
+        keys = [refs.key for refs in chunks if refs.key is not None]
         return cls(
             position=position,
-            segments=[segment for run in runs for segment in run.segments],
-            segment=np.concatenate([run.segment + first for run, first in zip(runs, firsts, strict=False)]),
-            row=np.concatenate([run.row for run in runs]),
-            tokens=np.concatenate([run.tokens for run in runs]),
+            segments=[segment for refs in chunks for segment in refs.segments],
+            segment=np.concatenate([refs.segment + first for refs, first in zip(chunks, firsts, strict=False)]),
+            row=np.concatenate([refs.row for refs in chunks]),
+            tokens=np.concatenate([refs.tokens for refs in chunks]),
             key=np.concatenate(keys) if keys else None,
         )
 
@@ -131,9 +131,9 @@ class Run:
 
 def _unpack(
     position: int, segments: list[Segment], count: int, arrays: list[tuple[bytes, str]], key: Array | None
-) -> Run:
+) -> DocumentRefs:
     segment, steps, tokens = (
         np.frombuffer(pa.decompress(data, count * np.dtype(kind).itemsize), kind) for data, kind in arrays
     )
     row = np.cumsum(steps, dtype=np.uint32)
-    return Run(position=position, segments=segments, segment=segment, row=row, tokens=tokens, key=key)
+    return DocumentRefs(position=position, segments=segments, segment=segment, row=row, tokens=tokens, key=key)

@@ -89,8 +89,6 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     files: list[int] = []
     """The file number of each of the unit's pieces. Texts from a user's own PCollection have none."""
     input_bytes: int = 0
-    revived: bool = False
-    """Whether these are duplicates that a refresh reads again, in place of copies that leave."""
     tallies: list[PieceTally] | None = None
     """Set on a unit's last batch."""
 
@@ -100,8 +98,8 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
         return self.unit << _SEQUENCE_BITS | self.sequence
 
 
-class Intent(msgspec.Struct, frozen=True, kw_only=True):
-    """What a run means to commit. It waits in storage, so that the job's graph stays small."""
+class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What the commit needs to know. It waits in storage, so that the job's graph stays small."""
 
     recipe: dict[str, Any]
     operating: dict[str, Any]

@@ -25,7 +25,8 @@ Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Word = Annotated[str, Meta(min_length=1)]
 
 
-def _about(description: str, metavar: str | tuple[str, str] = "N") -> Meta:
+def about(description: str, metavar: str | tuple[str, str] = "N") -> Meta:
+    """Annotates a setting with its help text, and with the name of its value on the command line."""
     return Meta(description=description, extra={"metavar": metavar})
 
 
@@ -36,11 +37,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class Quota(Settings, frozen=True, kw_only=True):
     """Which documents to hold out. Give at most one setting; with none, 1% of the documents, at most 50,000."""
 
-    docs: Annotated[Count | None, _about("Hold out this many distinct texts, chosen by hash; 0 for none.")] = None
-    bytes: Annotated[Positive | None, _about("Hold out texts, chosen by hash, until they fill this many bytes.")] = None
-    first: Annotated[Positive | None, _about("Hold out the first N documents, in order.")] = None
-    files: Annotated[tuple[Word, ...], _about("Hold out these files, in order.", "GLOB")] = ()
-    split: Annotated[Word | None, _about("Hold out this split of the source dataset, in order.", "NAME")] = None
+    docs: Annotated[Count | None, about("Hold out this many distinct texts, chosen by hash; 0 for none.")] = None
+    bytes: Annotated[Positive | None, about("Hold out texts, chosen by hash, until they fill this many bytes.")] = None
+    first: Annotated[Positive | None, about("Hold out the first N documents, in order.")] = None
+    files: Annotated[tuple[Word, ...], about("Hold out these files, in order.", "GLOB")] = ()
+    split: Annotated[Word | None, about("Hold out this split of the source dataset, in order.", "NAME")] = None
 
     def __post_init__(self) -> None:
         if len(self.given) > 1:
@@ -58,8 +59,8 @@ class Quota(Settings, frozen=True, kw_only=True):
 class Split(Quota, frozen=True, kw_only=True):
     """A named held-out split, or one source's share of it."""
 
-    name: Annotated[Word, _about("The split's name, which is also its folder.")]
-    source: Annotated[Word | None, _about("Take documents from this source only.")] = None
+    name: Annotated[Word, about("The split's name, which is also its folder.")]
+    source: Annotated[Word | None, about("Take documents from this source only.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,27 +74,27 @@ class Split(Quota, frozen=True, kw_only=True):
 class Source(Settings, frozen=True, kw_only=True):
     """A named corpus, and how to get texts out of it."""
 
-    name: Annotated[Word, _about("The source's name in the manifest and the document tables.")]
-    paths: Annotated[tuple[Word, ...], _about("Files, folders or globs, as paths or fsspec URLs.")] = ()
-    dataset: Annotated[Word | None, _about("A dataset on the Hugging Face Hub, in place of paths.", "NAME")] = None
-    config: Annotated[Word | None, _about("The Hub dataset's configuration.", "NAME")] = None
-    revision: Annotated[Word | None, _about("The Hub dataset's branch, tag or commit.", "REV")] = None
-    split: Annotated[Word, _about("The split to read of a Hub, save_to_disk or tokenmill dataset.", "NAME")] = TRAIN
-    format: Annotated[Format | None, _about("The files' format, where the extension does not tell.")] = None
-    text_field: Annotated[Word, _about("The field that holds the text; meta.body for a nested one.", "F")] = "text"
-    template: Annotated[Word | None, _about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
-    id_field: Annotated[Word | None, _about("A field that identifies a document across edits.", "F")] = None
-    encoding: Annotated[Word, _about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
-    delimiter: Annotated[Word | None, _about("The character between CSV columns.", "C")] = None
+    name: Annotated[Word, about("The source's name in the manifest and the document tables.")]
+    paths: Annotated[tuple[Word, ...], about("Files, folders or globs, as paths or fsspec URLs.")] = ()
+    dataset: Annotated[Word | None, about("A dataset on the Hugging Face Hub, in place of paths.", "NAME")] = None
+    config: Annotated[Word | None, about("The Hub dataset's configuration.", "NAME")] = None
+    revision: Annotated[Word | None, about("The Hub dataset's branch, tag or commit.", "REV")] = None
+    split: Annotated[Word, about("The split to read of a Hub, save_to_disk or tokenmill dataset.", "NAME")] = TRAIN
+    format: Annotated[Format | None, about("The files' format, where the extension does not tell.")] = None
+    text_field: Annotated[Word, about("The field that holds the text; meta.body for a nested one.", "F")] = "text"
+    template: Annotated[Word | None, about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
+    id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
+    encoding: Annotated[Word, about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
+    delimiter: Annotated[Word | None, about("The character between CSV columns.", "C")] = None
     quoting: Annotated[
-        Literal["double", "none"] | None, _about("Whether quotes in CSV and TSV enclose cells. Unset, they do.")
+        Literal["double", "none"] | None, about("Whether quotes in CSV and TSV enclose cells. Unset, they do.")
     ] = None
-    separator: Annotated[Word | None, _about("The string between the documents of a text file.", "S")] = None
-    source_tokenizer: Annotated[Word | None, _about("Decode token ids in the source with this tokenizer.", "T")] = None
-    as_is: Annotated[bool, _about("Read every listed file, with no check for a likely misreading.")] = False
-    limit_docs: Annotated[Positive | None, _about("Stop reading a source after this many rows.")] = None
-    token_budget: Annotated[Count | None, _about("Sample at most this many train tokens from a source.")] = None
-    validation: Annotated[Quota | None, _about("This source's own share of the validation split.")] = None
+    separator: Annotated[Word | None, about("The string between the documents of a text file.", "S")] = None
+    source_tokenizer: Annotated[Word | None, about("Decode token ids in the source with this tokenizer.", "T")] = None
+    as_is: Annotated[bool, about("Read every listed file, with no check for a likely misreading.")] = False
+    limit_docs: Annotated[Positive | None, about("Stop reading a source after this many rows.")] = None
+    token_budget: Annotated[Count | None, about("Sample at most this many train tokens from a source.")] = None
+    validation: Annotated[Quota | None, about("This source's own share of the validation split.")] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.paths, str):
@@ -152,46 +153,47 @@ def marker_pairs(spans: Sequence[str | Sequence[str]] | None) -> tuple[tuple[str
 class Export(Settings, frozen=True, kw_only=True):
     """A copy of the dataset in another tool's format."""
 
-    format: Annotated[ExportFormat, _about("The format to write.")]
-    out: Annotated[Word, _about("The folder to write to.", "DIR")]
-    name: Annotated[Word | None, _about("The dataset's name, in formats whose file names hold one.", "NAME")] = None
-    eos_token: Annotated[Word | None, _about("The EOS, where one is needed and none is declared.", "S")] = None
-    sequence_length: Annotated[Positive | None, _about("For hf: rows of this many tokens, not documents.")] = None
+    format: Annotated[ExportFormat, about("The format to write.")]
+    out: Annotated[Word, about("The folder to write to.", "DIR")]
+    name: Annotated[Word | None, about("The dataset's name, in formats whose file names hold one.", "NAME")] = None
+    eos_token: Annotated[Word | None, about("The EOS, where one is needed and none is declared.", "S")] = None
+    sequence_length: Annotated[Positive | None, about("For hf: rows of this many tokens, not documents.")] = None
 
 
 class Recipe(Settings, frozen=True, kw_only=True):
     """All that a build needs to know."""
 
-    sources: Annotated[tuple[Source, ...], _about("The corpora, in the order in which train holds them.")] = ()
-    tokenizer: Annotated[Word, _about('A Hub name, a file or folder, or "bytes".', "NAME|PATH")]
-    out: Annotated[Word, _about("The dataset's folder, as a path or an fsspec URL.", "DIR")]
-    nul: Annotated[Literal["strip", "drop", "keep"], _about("What to do with a text that holds NUL.")] = "strip"
-    bos_token: Annotated[Word | None, _about("The special token that goes before each document.", "S")] = None
-    synthetic_bos: Annotated[bool, _about("Add a BOS to the vocabulary, at the highest id + 1.")] = False
-    eos: Annotated[bool, _about("Also put an EOS after each document.")] = False
-    eos_token: Annotated[Word | None, _about("The EOS, in place of the one that the tokenizer declares.", "S")] = None
-    allow_special: Annotated[tuple[Word, ...], _about("Encode this special token's spelling as its id.", "S")] = ()
+    sources: Annotated[tuple[Source, ...], about("The corpora, in the order in which train holds them.")] = ()
+    tokenizer: Annotated[Word, about('A Hub name, a file or folder, or "bytes".', "NAME|PATH")]
+    out: Annotated[Word, about("The dataset's folder, as a path or an fsspec URL.", "DIR")]
+    nul: Annotated[Literal["strip", "drop", "keep"], about("What to do with a text that holds NUL.")] = "strip"
+    filters: Annotated[dict[str, Any], about("The settings of the filters that choose among the rows.")] = {}
+    bos_token: Annotated[Word | None, about("The special token that goes before each document.", "S")] = None
+    synthetic_bos: Annotated[bool, about("Add a BOS to the vocabulary, at the highest id + 1.")] = False
+    eos: Annotated[bool, about("Also put an EOS after each document.")] = False
+    eos_token: Annotated[Word | None, about("The EOS, in place of the one that the tokenizer declares.", "S")] = None
+    allow_special: Annotated[tuple[Word, ...], about("Encode this special token's spelling as its id.", "S")] = ()
     lossy: Annotated[
-        Literal["keep", "drop", "fail"], _about("What to do with a document whose tokens do not spell its text.")
+        Literal["keep", "drop", "fail"], about("What to do with a document whose tokens do not spell its text.")
     ] = "keep"
     unscored_span: Annotated[
         tuple[str | tuple[str, ...], ...] | None,
-        _about("Mask the text after OPEN, through the next CLOSE. There may be several pairs.", ("OPEN", "CLOSE")),
+        about("Mask the text after OPEN, through the next CLOSE. There may be several pairs.", ("OPEN", "CLOSE")),
     ] = None
-    validation: Annotated[Quota, _about("The validation split, for sources that have no quota of their own.")] = Quota()
-    splits: Annotated[tuple[Split, ...], _about("More held-out splits, chosen after validation, in order.")] = ()
-    split_seed: Annotated[Count, _about("Seeds the choice of held-out texts.")] = 0
-    sample_seed: Annotated[Count, _about("Seeds the sampling that fills a token budget.")] = 0
-    shuffle_seed: Annotated[Count | None, _about("Shuffle train across all sources and shards.")] = None
-    dedup: Annotated[bool, _about("Drop exact duplicates from train.")] = False
-    shard_tokens: Annotated[Positive, _about("Start a new shard after about this many tokens.")] = 100_000_000
-    max_bad_rows: Annotated[Count, _about("Set up to N bad rows aside in a rejects file.")] = 0
+    validation: Annotated[Quota, about("The validation split, for sources that have no quota of their own.")] = Quota()
+    splits: Annotated[tuple[Split, ...], about("More held-out splits, chosen after validation, in order.")] = ()
+    split_seed: Annotated[Count, about("Seeds the choice of held-out texts.")] = 0
+    sample_seed: Annotated[Count, about("Seeds the sampling that fills a token budget.")] = 0
+    shuffle_seed: Annotated[Count | None, about("Shuffle train across all sources and shards.")] = None
+    dedup: Annotated[bool, about("Drop exact duplicates from train.")] = False
+    shard_tokens: Annotated[Positive, about("Start a new shard after about this many tokens.")] = 100_000_000
+    max_bad_rows: Annotated[Count, about("Set up to N bad rows aside in a rejects file.")] = 0
     max_document_bytes: Annotated[
-        Annotated[int, Meta(ge=1, le=2_000_000_000)], _about("Refuse a document larger than this.")
+        Annotated[int, Meta(ge=1, le=2_000_000_000)], about("Refuse a document larger than this.")
     ] = 28_000_000
-    exports: Annotated[tuple[Export, ...], _about("Exports that every build and refresh keeps up to date.")] = ()
+    exports: Annotated[tuple[Export, ...], about("Exports that every build and refresh keeps up to date.")] = ()
     literal_paths: Annotated[
-        tuple[Word, ...], _about("Paths with *, ? or [ in them that are never globs. A run adds those that exist.")
+        tuple[Word, ...], about("Paths with *, ? or [ in them that are never globs. A run adds those that exist.")
     ] = ()
 
     def __post_init__(self) -> None:
@@ -225,6 +227,10 @@ class Recipe(Settings, frozen=True, kw_only=True):
             own.append(Split(name=VALIDATION, **msgspec.structs.asdict(self.validation)))
         return [split for split in (*own, *self.splits) if split.docs != 0]
 
+    @property
+    def sources_with_ids(self) -> list[str]:
+        return [source.name for source in self.sources if source.id_field]
+
     def sources_of(self, split: Split) -> list[Source]:
         """The sources that a quota draws from."""
         if split.source:
@@ -233,7 +239,8 @@ class Recipe(Settings, frozen=True, kw_only=True):
 
     def deciding(self) -> dict[str, Any]:
         """The settings that decide the output, as the manifest stores them."""
-        return {name: value for name, value in plain(self).items() if name not in ("out", *OPERATING)}
+        left_out = ("out", *OPERATING, *["filters"] * (not self.filters))
+        return {name: value for name, value in plain(self).items() if name not in left_out}
 
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.

@@ -1,7 +1,6 @@
 """The Arrow schemas of a dataset's tables, and conversions to and from them."""
 
 from collections.abc import Mapping
-from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
@@ -12,24 +11,6 @@ from tokenmill.schemas.manifest import Summary, Totals
 
 _HASH = pa.binary(16)
 
-
-class Fate(IntEnum):
-    """What becomes of a row. The reasons for a drop stand in their order of precedence."""
-
-    TRAIN = 0
-    HELD_OUT = 1
-    BAD_ROW = 2
-    MISSING = 3
-    NUL = 4
-    EMPTY = 5
-    HELD_OUT_COPY = 6
-    DUPLICATE = 7
-    NO_TOKENS = 8
-    LOSSY = 9
-    OVER_BUDGET = 10
-
-
-REASONS = tuple(fate.name.lower() for fate in Fate if fate >= Fate.BAD_ROW)
 
 _ORIGIN = [("source", pa.string()), ("file", pa.string()), ("row", pa.int64())]
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from tokenmill.storage.dataset.versions import versions
 from tokenmill.storage.files import Entry
-from tokenmill.storage.versions import versions
 
 EXPORT_STATE = "tokenmill-export.json"
 _MARK = re.compile(rf"(.*)/({re.escape(EXPORT_STATE)}|work/000001/started|vocabulary\.parquet)", re.DOTALL)

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import zstandard
 
 from tokenmill.formats.planning import plan_units
-from tokenmill.pipelines.building import list_sources
 from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.recipes import checked
 
 from support import jsonl, make_texts, recipe_for, write

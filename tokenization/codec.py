@@ -11,14 +11,14 @@ import numpy as np
 from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import InputError, UsageError, listed, suggestion
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.capcode import Capcode
+from tokenmill.tokenization.families.capcode import Capcode
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 from tokenmill.tokenization.finding import TokenizerFiles
 from tokenmill.tokenization.loading import load_tokenizer, reporting
-from tokenmill.tokenization.raw_bytes import BytesTokenizer
 from tokenmill.tokenization.size_limit import Costs, SizeLimit
 
 if TYPE_CHECKING:
-    from tokenmill.tokenization.aligner import Aligner
+    from tokenmill.tokenization.accounting.aligner import Aligner
 
 # Whole documents go to the library in groups this small, so that its 64-bit ids are narrowed while still in cache.
 _GROUP_CHARACTERS = 1 << 17
@@ -38,7 +38,7 @@ PROBES = (
 
 class Codec:
     def __init__(self, found: TokenizerFiles, allow_special: Sequence[str] = ()) -> None:
-        from tokenmill.tokenization.spelling import UNKNOWN, Spelling
+        from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling
 
         self.kind, self.tokenizer = found.kind, load_tokenizer(found, frozenset(allow_special))
         self.vocabulary = vocabulary = self.tokenizer.vocabulary
@@ -204,14 +204,14 @@ class Codec:
 
     @cached_property
     def _aligner(self) -> "Aligner":
-        from tokenmill.tokenization.aligner import Aligner
+        from tokenmill.tokenization.accounting.aligner import Aligner
 
         return Aligner(self.spelling, partial(self._round_trip, self.spell), self.dummy_prefix)
 
     @cached_property
     def _decoded_aligner(self) -> "Aligner":
-        from tokenmill.tokenization.aligner import Aligner
-        from tokenmill.tokenization.spelling import Spelling
+        from tokenmill.tokenization.accounting.aligner import Aligner
+        from tokenmill.tokenization.accounting.spelling import Spelling
 
         return Aligner(Spelling(BytesTokenizer.vocabulary.pieces, ()), partial(self._round_trip, self.decode), False)
 

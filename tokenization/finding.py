@@ -10,7 +10,7 @@ import msgspec
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.storage import files, urls
-from tokenmill.tokenization import llama, tik_token
+from tokenmill.tokenization.families import llama, tik_token
 
 REFERENCE = "tokenizer.txt"
 _DECLARATIONS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")

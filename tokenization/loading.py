@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from tokenmill.schemas.errors import InputError, TokenmillError
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 from tokenmill.tokenization.finding import REFERENCE, TokenizerFiles
 from tokenmill.tokenization.interface import Tokenizer, Vocabulary
-from tokenmill.tokenization.raw_bytes import BytesTokenizer
 
 _FAMILIES = {
     "huggingface": "hugging_face:HuggingFaceTokenizer",

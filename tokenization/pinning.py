@@ -11,7 +11,7 @@ from tokenmill.schemas.errors import JobError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.storage import urls
-from tokenmill.storage.versions import describe, read_listed
+from tokenmill.storage.dataset.versions import describe, read_listed
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import TokenizerFiles
 

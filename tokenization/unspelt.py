@@ -9,8 +9,8 @@ import numpy as np
 from tokenmill.reader.lost_bytes import CHARACTER_BYTES
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.kernel import kernel
-from tokenmill.tokenization.spelling import UNKNOWN, Spelling, Tables, spell
+from tokenmill.tokenization.accounting.kernel import kernel
+from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling, Tables, spell
 
 _SPACE = 0x20
 

@@ -1,81 +1,69 @@
-"""The few ways in which stages move elements between workers."""
+"""The ways of bringing elements together that several stages share, on top of Beam's GroupByKey and combiners."""
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+import socket
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas.keys import Array
+from tokenmill.transforms.composite import PCollection, transform
 
-PCollection = Any
+T = TypeVar("T")
 
-
-class GroupByKey(beam.PTransform):
-    """Beam's own, over (key, value) pairs with one coder whatever their types, as Flatten needs on Spark."""
-
-    def expand(self, pairs: PCollection) -> PCollection:
-        inputs = pairs if isinstance(pairs, tuple) else (pairs,)
-        typed = [
-            each | f"Pair {index}" >> beam.Map(_itself).with_output_types(tuple[Any, Any])
-            for index, each in enumerate(inputs)
-        ]
-        return (typed[0] if len(typed) == 1 else typed | beam.Flatten()) | beam.GroupByKey()
+_MERGED_AT_ONCE = 16
 
 
-def _itself(element: Any) -> Any:
-    return element
+@transform
+def GroupAll(inputs: tuple[PCollection[Any], ...]) -> PCollection[Any]:
+    """GroupByKey over several collections of (key, value). Spark flattens them only if they have one coder."""
+    typed = [
+        each | f"Pair {index}" >> beam.Map(lambda pair: pair).with_output_types(tuple[Any, Any])
+        for index, each in enumerate(inputs)
+    ]
+    return (typed[0] if len(typed) == 1 else typed | beam.Flatten()) | beam.GroupByKey()
 
 
-class Deal(beam.PTransform):
-    """Deals elements to all workers. Unlike Reshuffle's random keys, these keep the order of the deal."""
+@transform
+def Merge(elements: PCollection[Any], merge: Callable[[list[Any]], Any], fanout: int = 1) -> PCollection[Any]:
+    """Reduce many workers' arrays or tables to one, or to none if there are none. `merge` takes a list of them.
 
-    def __init__(self, key: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self._key = key
-
-    def expand(self, elements: PCollection) -> PCollection:
-        inputs = elements if isinstance(elements, tuple) else (elements,)
-        keyed = tuple(each | f"Key {index}" >> beam.Map(_keyed, self._key) for index, each in enumerate(inputs))
-        return keyed | GroupByKey() | beam.FlatMap(_values)
-
-
-def _keyed(element: Any, key: Callable[[Any], Any]) -> tuple[Any, Any]:
-    return key(element), element
+    With a `fanout`, that many workers each merge a share first.
+    """
+    combine = partial(_merge_in_turn, merge=merge)
+    # Beam's own fan-out has a Flatten, on which its Python engine stalls if a later stage reads the same input.
+    if fanout > 1:
+        elements = elements | beam.Map(_by_process, fanout) | beam.CombinePerKey(combine) | beam.Values()
+    return elements | beam.CombineGlobally(combine).without_defaults()
 
 
-def _values(group: tuple[Any, Iterable[Any]]) -> Iterator[Any]:
-    yield from group[1]
+def _merge_in_turn(elements: Any, merge: Any) -> Any:
+    """A few at a time, since all of them together may not fit in memory."""
+    rest, merged = iter(elements), list[Any]()
+    while some := list(islice(rest, _MERGED_AT_ONCE)):
+        merged = [merge([*merged, *some])]
+    return merged[0]
 
 
-def tagged(element: tuple[Any, Any], tag: str) -> tuple[Any, tuple[str, Any]]:
-    return element[0], (tag, element[1])
-
-
-class Join(beam.PTransform):
-    """Named collections of (key, value) → (key, {name: values})."""
-
-    def expand(self, named: dict[str, PCollection]) -> PCollection:
-        pairs = tuple(each | f"Tag {name}" >> beam.Map(tagged, name) for name, each in named.items())
-        return pairs | GroupByKey() | beam.Map(_by_name, list(named))
-
-
-def _by_name(group: tuple[Any, Iterable[tuple[str, Any]]], names: list[str]) -> tuple[Any, dict[str, list[Any]]]:
-    values: dict[str, list[Any]] = {name: [] for name in names}
-    for name, value in group[1]:
-        values[name].append(value)
-    return group[0], values
+def _by_process(element: Any, fanout: int) -> tuple[int, Any]:
+    """One key for each process, so that a bundle merges its elements before it sends any."""
+    return hash((socket.gethostname(), os.getpid())) % fanout, element
 
 
 @dataclass(frozen=True)
-class RunningTotal:
+class PrefixSums:
+    """The total size of the elements before each position."""
+
     positions: Array
     sums: Array
 
     @classmethod
-    def of(cls, sizes: Iterable[tuple[int, int]]) -> "RunningTotal":
+    def of(cls, sizes: Iterable[tuple[int, int]]) -> "PrefixSums":
         pairs = np.fromiter(chain.from_iterable(sizes), np.int64).reshape(-1, 2)
         pairs = pairs[np.argsort(pairs[:, 0])]
         return cls(pairs[:, 0].copy(), np.concatenate([[0], np.cumsum(pairs[:, 1])]))
@@ -88,16 +76,8 @@ class RunningTotal:
         return int(self.sums[-1])
 
 
-def running_total(elements: PCollection, name: str, size: Callable[[Any], tuple[int, int]]) -> Any:
-    """A side input of prefix sums. `size` gives an element's position and size: 16 bytes a part are gathered."""
-    sizes = elements | f"Count {name}" >> beam.Map(_under_one_key, size) | f"Gather {name}" >> GroupByKey()
-    totals = sizes | f"Sum {name}" >> beam.Map(_summed)
-    return beam.pvalue.AsSingleton(totals, default_value=RunningTotal.of([]))
-
-
-def _under_one_key(element: Any, size: Callable[[Any], tuple[int, int]]) -> tuple[int, Any]:
-    return 0, size(element)
-
-
-def _summed(group: tuple[int, Iterable[tuple[int, int]]]) -> RunningTotal:
-    return RunningTotal.of(group[1])
+def prefix_sums(elements: PCollection[T], name: str, size: Callable[[T], int]) -> Any:
+    """A side input of PrefixSums over elements that have a `position`. One worker gathers 16 bytes for each."""
+    sizes = elements | f"Count {name}" >> beam.Map(lambda each: (0, (each.position, size(each))))
+    sums = (sizes,) | f"Gather {name}" >> GroupAll() | f"Sum {name}" >> beam.Map(lambda group: PrefixSums.of(group[1]))
+    return beam.pvalue.AsSingleton(sums, default_value=PrefixSums.of([]))

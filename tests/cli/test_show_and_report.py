@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tokenmill.cli import survey
+from tokenmill.cli.report import survey
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Source
@@ -77,7 +77,7 @@ def test_show_finds_any_position_across_documents_and_shards(cli, pythia):
 
 
 def test_show_counts_positions_through_a_paged_list_of_shards(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.transforms.commit.SHARDS_PER_PAGE", 4)
+    monkeypatch.setattr("tokenmill.transforms.write.commit.SHARDS_PER_PAGE", 4)
     dataset = build_texts(tmp_path, list("abcdefghij"), shard_tokens=1)
     (shown,) = json.loads(cli("show", dataset.root, "--token", 13, "--context", 0, "--json")[1])["documents"]
     assert dataset["train"].entry.shard_pages
@@ -144,7 +144,9 @@ def test_help_and_info_import_nothing_heavy(hostile):
     loaded = subprocess.run(
         [sys.executable, "-c", code, hostile.root], capture_output=True, text=True, check=True
     ).stdout
-    assert "tokenmill.cli.show" in loaded.split() and not {"numpy", "pyarrow", "apache_beam"} & set(loaded.split())
+    assert "tokenmill.cli.commands.show" in loaded.split() and not {"numpy", "pyarrow", "apache_beam"} & set(
+        loaded.split()
+    )
 
 
 @pytest.mark.slow

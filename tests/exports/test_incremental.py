@@ -7,7 +7,7 @@ import pytest
 from exports.support import latest, listed, llmc, shown, tokens_in
 
 from tokenmill.pipelines import Runner, build, export, refresh
-from tokenmill.pipelines.exporting import update_exports
+from tokenmill.pipelines.jobs.export import update_exports
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Export, Quota, UsageError
 from tokenmill.storage import files

@@ -11,7 +11,7 @@ import pytest
 from exports.support import latest, llmc, shown, tokens_in
 
 from tokenmill.pipelines import Runner, gc, refresh
-from tokenmill.pipelines.exporting import update_exports
+from tokenmill.pipelines.jobs.export import update_exports
 from tokenmill.reader import Dataset
 from tokenmill.schemas import ConflictError, DatasetError, Export, StorageError
 from tokenmill.schemas.errors import MissingFileError

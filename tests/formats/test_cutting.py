@@ -11,7 +11,7 @@ from inputs import WRITERS, batches_of, parquet, read, records_of, rows_in
 
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.planning import plan_units
-from tokenmill.pipelines.building import list_sources
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.schemas import InputError
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.plan import BLOCK_BYTES, Piece, Unit
@@ -46,8 +46,8 @@ def test_any_cut_of_lines_gives_the_whole_files_rows(tmp_path_factory, data, cut
     path = write(tmp_path_factory.mktemp("cut") / "a", data + b'\n{"text": "z"}' * (kind == "jsonl"))
     whole = read_in_pieces(path, [], kind)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.formats.lines._GROUP", chunk)
-        patch.setattr("tokenmill.formats.lines._CHUNK", chunk)
+        patch.setattr("tokenmill.formats.readers.lines._GROUP", chunk)
+        patch.setattr("tokenmill.formats.readers.lines._CHUNK", chunk)
         assert read_in_pieces(path, cuts, kind) == whole
     if kind == "lines":
         assert len(whole) == len(data.removeprefix(b"\xef\xbb\xbf").splitlines())
@@ -73,14 +73,14 @@ def test_a_separator_is_found_across_any_chunks(tmp_path_factory, text, separato
     text = "\n" + text
     expected = re.split(separator.replace("\n", r"\r?\n"), text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.formats.plain_text._CHUNK", chunk)
+        patch.setattr("tokenmill.formats.readers.plain_text._CHUNK", chunk)
         found = read(tmp_path_factory.mktemp("cut") / "a.txt", text.encode(), separator=separator)
     assert found == (expected if expected[-1] else expected[:-1])
 
 
 @pytest.mark.parametrize("chunk", range(1, 24))
 def test_json_is_parsed_across_any_chunks(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr("tokenmill.formats.json_records._CHUNK", chunk)
+    monkeypatch.setattr("tokenmill.formats.readers.json_records._CHUNK", chunk)
     texts = ['a"🐕\\', "\r\n", "b" * 50]
     records = [{"n": -1.5e-300, "text": text, "x": [True, None, float("-inf")]} for text in texts]
     *good, bad = read(tmp_path / "a.json", json.dumps([*records, 123456789]).encode(), max_bad_rows=1)

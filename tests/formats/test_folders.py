@@ -8,7 +8,7 @@ import pytest
 from inputs import batches_of, parquet, read, records_of, rows_in
 
 from tokenmill.pipelines import build, refresh
-from tokenmill.pipelines.building import list_sources
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Export, InputError, Quota, Recipe, Source
 

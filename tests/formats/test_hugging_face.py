@@ -8,7 +8,7 @@ from huggingface_hub import HfFileSystem
 from inputs import COMPRESSORS, WRITERS, batches_of, parquet, read, records_of, rows_in
 
 from tokenmill.pipelines import build, refresh, verify
-from tokenmill.pipelines.building import list_sources
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, Recipe, Source
 

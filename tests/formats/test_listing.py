@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tokenmill.pipelines import export
-from tokenmill.pipelines.building import list_sources
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.recipes import checked
 from tokenmill.schemas import Export, InputError, Quota, Source, StorageError, UsageError
 

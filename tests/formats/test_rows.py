@@ -148,7 +148,7 @@ def test_limit_docs_stops_in_the_middle_of_a_file_and_opens_no_later_one(tmp_pat
 
 
 def test_batches_are_the_same_whether_rows_come_singly_or_together(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.lines._GROUP", 150)
+    monkeypatch.setattr("tokenmill.formats.readers.lines._GROUP", 150)
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 11)
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_CHARACTERS", 60)
     path = write(tmp_path / "a.jsonl", [{"text": "x" * (n % 13), "id": None} for n in range(200)])

@@ -65,7 +65,7 @@ def test_ids_that_spell_no_text_are_a_bad_row(tmp_path, ids, cause):
 def test_llmc_documents_come_back_whole_wherever_the_shards_are_cut(tmp_path_factory, texts, cuts, ending, wide):
     folder = write_shards(tmp_path_factory.mktemp("llmc"), ids_of(texts), cuts, ending, wide)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.formats.token_files._CHUNK_BYTES", 8)
+        patch.setattr("tokenmill.formats.readers.token_files._CHUNK_BYTES", 8)
         assert read(folder, source_tokenizer="bytes") == texts
 
 

@@ -12,7 +12,7 @@ from manual.pages import runs
 
 from tokenmill.reader import Dataset, Loader
 from tokenmill.schemas import Quota
-from tokenmill.storage.versions import versions
+from tokenmill.storage.dataset.versions import versions
 
 from support import ROOT, build_from, hub, make_texts, texts_of, write
 

@@ -1,11 +1,11 @@
 import pytest
 
-from tokenmill.transforms import tokenize
+from tokenmill.stages import tokenize
 
 
 @pytest.fixture
 def tokenized(monkeypatch):
     """The texts that reach the tokenizer."""
-    seen, real = [], tokenize.TokenBatch
-    monkeypatch.setattr(tokenize, "TokenBatch", lambda **fields: seen.extend(fields["text"].texts) or real(**fields))
+    seen, real = [], tokenize.Batch
+    monkeypatch.setattr(tokenize, "Batch", lambda **fields: seen.extend(fields["text"].texts) or real(**fields))
     return seen

@@ -6,8 +6,8 @@ import pytest
 from tokenmill.pipelines import build
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, InputError, JobError, Quota
-from tokenmill.storage.collecting import gc
-from tokenmill.transforms import commit
+from tokenmill.storage.dataset.gc import gc
+from tokenmill.transforms.write import commit
 
 from support import assert_sound, build_from, digests, jsonl, make_texts, recipe_for, texts_of, write
 

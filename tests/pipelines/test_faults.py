@@ -15,7 +15,7 @@ from tokenmill.cli.main import main
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError
 from tokenmill.storage import files
-from tokenmill.storage.versions import check_listed
+from tokenmill.storage.dataset.versions import check_listed
 
 from support import TOKENMILL, assert_gone, digests, family_of, make_texts, write
 

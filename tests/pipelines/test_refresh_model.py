@@ -8,7 +8,7 @@ import pytest
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
-from tokenmill.storage.collecting import gc
+from tokenmill.storage.dataset.gc import gc
 
 import model
 from support import assert_sound, build_from, make_texts, texts_of, write
@@ -52,7 +52,7 @@ class Corpus:
 @pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 2, 5, 7))])
 def test_train_is_what_the_model_says_and_validation_never_changes(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 7)
-    monkeypatch.setattr("tokenmill.transforms.dropped.PAGE_ROWS", 5)
+    monkeypatch.setattr("tokenmill.transforms.write.dropped.PAGE_ROWS", 5)
     corpus, out, dedup = Corpus(tmp_path / "in", random.Random(seed)), tmp_path / "out", bool(seed & 1)
     for _ in range(4):
         corpus.add()

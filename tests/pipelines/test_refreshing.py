@@ -7,7 +7,7 @@ import pytest
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import ConflictError, DatasetError, InputError, Quota, UsageError
-from tokenmill.storage import history
+from tokenmill.storage.dataset import history
 
 import model
 from support import assert_sound, build_from, digests, make_texts, shard_texts, sources_in, texts_of, write

@@ -17,7 +17,7 @@ from support import TOKENMILL, assert_gone, build_from, digests, family_of, json
 # A tokenizer of the user's own, which says that it has reached a worker and then waits.
 STUCK = """
 import os, time
-from tokenmill.tokenization.raw_bytes import BytesTokenizer
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
 class Stuck(BytesTokenizer):
     def __init__(self, allowed):

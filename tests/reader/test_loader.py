@@ -294,7 +294,7 @@ def test_wrong_settings_are_named(plain, options, message):
 
 
 def test_a_window_crosses_many_shards_of_a_paged_list(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.transforms.commit.SHARDS_PER_PAGE", 4)
+    monkeypatch.setattr("tokenmill.transforms.write.commit.SHARDS_PER_PAGE", 4)
     dataset = build_texts(tmp_path, list("abcdefghij"), shard_tokens=1)
     assert dataset["train"].entry.shard_pages
     (batch,) = Loader(dataset, sequence_length=20, batch_size=1)

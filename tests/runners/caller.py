@@ -16,7 +16,7 @@ import psutil
 
 from tokenmill.pipelines import Runner, build, verify
 from tokenmill.schemas import Recipe, Source, TokenmillError
-from tokenmill.tokenization.raw_bytes import BytesTokenizer
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
 
 class Fragile(BytesTokenizer):

@@ -9,7 +9,7 @@ import pytest
 from tokenmill.pipelines import Runner
 from tokenmill.pipelines.runners import spark
 from tokenmill.schemas import UsageError
-from tokenmill.tokenization.raw_bytes import BytesTokenizer
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
 from support import TOKENMILL, build_from, digests, hub, make_texts, write
 

@@ -7,7 +7,9 @@ from itertools import product
 
 import pytest
 
-from tokenmill.pipelines import building, refresh, refreshing
+from tokenmill.pipelines import refresh
+from tokenmill.pipelines.jobs import build as building
+from tokenmill.pipelines.jobs import refresh as refreshing
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Split
 from tokenmill.storage import files

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from tokenmill.pipelines import refresh, verify
-from tokenmill.pipelines.engine import Engine
+from tokenmill.pipelines.launcher import Launcher
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Quota, TokenmillError
 from tokenmill.storage import files
-from tokenmill.storage.collecting import gc
-from tokenmill.transforms import check, shards
+from tokenmill.storage.dataset.gc import gc
+from tokenmill.transforms.verify import check
+from tokenmill.transforms.write import shards
 
 from support import build_texts, make_texts, texts_of, write
 
@@ -117,12 +118,12 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
 
     def check_shards(_, graph):
         """verify's own steps, without the cost of a Beam job for each manifest."""
-        subject = check.Subject(**graph.keywords)
-        listed = shards._list(subject.version, subject.root)
-        check._report((0, [check.check_shard(each, subject) for each in listed]), subject.workspace)
+        target = check.Target(**graph.keywords)
+        listed = shards._list(target.version, target.root)
+        check._report((0, [check.check_shard(each, target) for each in listed]), target.workspace)
 
     arrays = len(list(sound.glob("*/*.npy")))
-    monkeypatch.setattr(Engine, "run", check_shards)
+    monkeypatch.setattr(Launcher, "run", check_shards)
     for seed in seeds:
         print("seed", seed)
         root = store(lambda manifest: mutate(manifest, random.Random(seed)))  # noqa: B023

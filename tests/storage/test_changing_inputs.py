@@ -5,7 +5,7 @@ from inputs import WRITERS, records_of
 
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.planning import plan_units
-from tokenmill.pipelines.building import list_sources
+from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.schemas import InputError
 
 from support import make_texts, recipe_for, write

@@ -3,8 +3,8 @@ import pytest
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError
-from tokenmill.storage.collecting import gc
-from tokenmill.storage.workspace import Workspace
+from tokenmill.storage.dataset.gc import gc
+from tokenmill.storage.work.workspace import Workspace
 
 from support import assert_sound, build_texts, digests, make_texts, texts_of, write
 
@@ -22,7 +22,7 @@ def test_gc_removes_only_what_no_kept_version_needs(tmp_path, cli, monkeypatch):
 
     Workspace(str(out), 4, "another run").beat()
     assert not any(path.startswith("work/") for path in gc(str(out), 2, dry_run=True).removed_files)
-    monkeypatch.setattr("tokenmill.storage.collecting.FRESH_SECONDS", 0)
+    monkeypatch.setattr("tokenmill.storage.dataset.gc.FRESH_SECONDS", 0)
     before = digests(out)
     status, listed, _ = cli("gc", out, "--keep", 2, "--dry-run")
     assert (status, digests(out)) == (0, before)

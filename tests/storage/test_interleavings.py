@@ -11,7 +11,7 @@ from tokenmill.pipelines import build, export, gc, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import ConflictError, Export, StorageError, TokenmillError
 from tokenmill.storage import files
-from tokenmill.storage.versions import check_listed, listed_files, versions
+from tokenmill.storage.dataset.versions import check_listed, listed_files, versions
 
 from support import build_texts, recipe_for, texts_of, write
 
@@ -44,7 +44,7 @@ class World:
             self.watched(self.refresh, die)
         shutil.copytree(self._folder, self._saved)
         # A stall may outlast any heartbeat.
-        monkeypatch.setattr("tokenmill.storage.collecting.FRESH_SECONDS", 0)
+        monkeypatch.setattr("tokenmill.storage.dataset.gc.FRESH_SECONDS", 0)
 
     def reset(self):
         shutil.rmtree(self._folder)

@@ -10,7 +10,7 @@ from tokenmill.pipelines import gc, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 from tokenmill.schemas.manifest import parse_manifest
-from tokenmill.storage.versions import listed_files
+from tokenmill.storage.dataset.versions import listed_files
 
 from support import build_texts, make_texts, texts_of, write
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from tokenization_support import codec_of, counted
 
-from tokenmill.tokenization import aligner
-from tokenmill.tokenization.spelling import Spelling
+from tokenmill.tokenization.accounting import aligner
+from tokenmill.tokenization.accounting.spelling import Spelling
 
 # Id 255 spells the byte that stands for an unknown token.
 BYTES = Spelling([bytes([value]) for value in range(256)], set())

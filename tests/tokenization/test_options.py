@@ -10,9 +10,9 @@ from tokenmill.pipelines import verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 from tokenmill.schemas.errors import InputError, UsageError
+from tokenmill.tokenization.accounting.spans import find_spans, mask_spans
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import pin
-from tokenmill.tokenization.spans import find_spans, mask_spans
 
 from support import build_texts, hub, recipe_for, texts_of, write
 

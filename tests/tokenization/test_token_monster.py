@@ -16,7 +16,7 @@ from tokenization_support import codec_of, counted
 from tokenmill.pipelines import verify
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import InputError
-from tokenmill.tokenization.capcode import Capcode
+from tokenmill.tokenization.families.capcode import Capcode
 
 from support import build_texts, make_texts, needs, write
 

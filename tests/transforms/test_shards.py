@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from tokenmill.schemas import Quota
-from tokenmill.schemas.part import Extent, Run, Segment
-from tokenmill.transforms import parts
-from tokenmill.transforms.grouping import RunningTotal
-from tokenmill.transforms.shards import place
+from tokenmill.schemas.part import DocumentRefs, Extent, Segment
+from tokenmill.transforms.grouping import PrefixSums
+from tokenmill.transforms.write import parts
+from tokenmill.transforms.write.shards import assign
 
 import model
 from support import assert_sound, build_from, build_texts, digests, hub, joined, make_texts, shard_texts, write
@@ -16,12 +16,12 @@ SEGMENT = Segment(documents=EXTENT, tokens=EXTENT, byte_lengths=EXTENT, text_mas
 
 def test_offsets_past_32_bits_are_exact():
     sizes = [2**31 - 1, 2**31 - 1, 2, 1, 2**31, 5]
-    totals = RunningTotal.of([(9, sum(sizes)), (3, 2**53 + 1)])
+    totals = PrefixSums.of([(9, sum(sizes)), (3, 2**53 + 1)])
     assert (totals.before(9), totals.total) == (2**53 + 1, 2**53 + 1 + sum(sizes))
-    run = Run.of(9, SEGMENT, np.arange(len(sizes)), np.array(sizes))
-    placed = [(number, row) for (_, number), cut in place(run, "train", totals.before(9), 2**32) for row in cut.row]
+    refs = DocumentRefs.of(9, SEGMENT, np.arange(len(sizes)), np.array(sizes))
+    placed = [(number, row) for (_, number), cut in assign(refs, "train", totals.before(9), 2**32) for row in cut.row]
     assert placed == [((2**53 + 1 + sum(sizes[:row])) // 2**32, row) for row in range(len(sizes))]
-    assert run.size == sum(sizes)
+    assert refs.size == sum(sizes)
 
 
 def test_a_document_larger_than_a_shard_and_a_tail_of_three_tokens_are_written_whole(tmp_path):

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tokenmill.transforms import shuffle
-from tokenmill.transforms.shuffle import Shuffle
+from tokenmill.transforms.select import shuffle
+from tokenmill.transforms.select.shuffle import Shuffle
 
 import model
 from support import assert_sound, build_texts, make_texts, shard_texts, sources_in, texts_of
@@ -13,18 +13,18 @@ from support import assert_sound, build_texts, make_texts, shard_texts, sources_
 def test_the_order_is_the_same_through_any_number_of_levels(tmp_path, monkeypatch, levels):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 9)
     monkeypatch.setattr(
-        "tokenmill.pipelines.graph.Shuffle", lambda space, _, eos: Shuffle(space, levels, eos=eos, pile_tokens=1500)
+        "tokenmill.pipelines.graph.Shuffle", lambda space, _, eos: Shuffle(space, levels, eos=eos, bucket_tokens=1500)
     )
     gathered, gather = [], shuffle.Gather
-    monkeypatch.setattr(shuffle, "Gather", lambda run, eos: gathered.append(run) or gather(run, eos))
+    monkeypatch.setattr(shuffle, "Gather", lambda refs, eos: gathered.append(refs) or gather(refs, eos))
     texts = [f"{text} [unscored] end" if n % 40 == 0 else text for n, text in enumerate(make_texts(300))]
     dataset = build_texts(tmp_path, texts, shuffle_seed=5, shard_tokens=5000, unscored_span=("[", "]"))
     assert shard_texts(dataset) == model.shards(model.shuffled(texts, 5), 5000)
     assert dataset["train"].entry.text_bytes - dataset["train"].entry.scored_bytes == 8 * len("unscored]")
     assert_sound(tmp_path / "out")
     # No worker held more than a small share, or read from more than a few places.
-    assert max(run.size for run in gathered) < dataset["train"].entry.tokens / 8
-    assert max(len(run.segments) for run in gathered) <= 4
+    assert max(refs.size for refs in gathered) < dataset["train"].entry.tokens / 8
+    assert max(len(refs.segments) for refs in gathered) <= 4
 
 
 def test_copies_part_and_every_shard_has_the_mix_of_sources(tmp_path):

@@ -1,0 +1,1 @@
+"""The commands. Each module has `register`, which adds its parsers."""

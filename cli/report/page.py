@@ -1,0 +1,158 @@
+"""The report: one page with no script, which asks for nothing from anywhere."""
+
+from collections.abc import Iterator
+from importlib import resources
+
+import numpy as np
+
+from tokenmill.cli import text
+from tokenmill.cli.excerpts import Excerpt
+from tokenmill.cli.report.markup import Markup, histogram, table, tag
+from tokenmill.cli.report.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, samples, survey
+from tokenmill.reader import Dataset, SplitReader
+from tokenmill.schemas.errors import counted
+from tokenmill.schemas.manifest import Manifest, Totals
+from tokenmill.stages.registry import REASONS
+from tokenmill.storage import urls
+from tokenmill.storage.dataset.versions import read_manifest, versions
+
+MARK = '<meta name="generator" content="tokenmill report">'
+_HEAD = (
+    f'<meta charset="utf-8">{MARK}<meta name="viewport" content="width=device-width, initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+_VERSIONS = 50
+_MEANINGS = {reason.name: reason.meaning for reason in REASONS.values()}
+
+
+def page(dataset: Dataset) -> str:
+    manifest, name = dataset.manifest, urls.base_name(dataset.root)
+    style = Markup(resources.files("tokenmill.cli.report").joinpath("report.css").read_text("utf-8"))
+    splits = list(dataset.splits.values())
+    sections = {
+        "Splits and sources": [_splits(manifest)],
+        "Documents": [_plots(dataset, split) for split in splits],
+        "Dropped rows": [_drops(manifest)],
+        "Lossy documents": list(_lossy(dataset)),
+        "Versions": list(_history(dataset)),
+        "Samples": [
+            tag("p", "Shades part the tokens, and faint ones are not scored. Point at one for its id and its bytes."),
+            *(_excerpt(split.name, excerpt) for split in splits for excerpt in samples(dataset, split)),
+        ],
+    }
+    body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
+    head = tag("head", Markup(_HEAD), tag("title", f"{name}: tokenmill report"), tag("style", style))
+    return f"<!doctype html>\n{tag('html', head, tag('body', _header(name, manifest), *body), lang='en')}\n"
+
+
+def _header(name: str, manifest: Manifest) -> Markup:
+    entry, total = manifest.tokenizer, Totals()
+    for split in manifest.splits.values():
+        total.add(split)
+    figures = {
+        "documents": total.documents,
+        "tokens": total.tokens,
+        "of text": text.size(total.text_bytes),
+        "rows dropped": sum(manifest.counts.dropped.values()),
+        "lossy documents": total.lossy,
+    }
+    about = (
+        f"Version {manifest.version} · tokenizer {manifest.recipe.get('tokenizer')}, {entry.vocab_size:,} ids, "
+        f"BOS {entry.bos_id} · fingerprint {manifest.fingerprint[:16]}"
+    )
+    cards = (tag("div", tag("b", value), label) for label, value in figures.items())
+    return tag("header", tag("h1", name), tag("p", about), tag("div", *cards, class_="figures"))
+
+
+def _splits(manifest: Manifest) -> Markup:
+    boundaries = 1 + manifest.has_eos
+
+    def figures(totals: Totals) -> tuple[object, ...]:
+        ratio = totals.text_bytes / max(totals.tokens - boundaries * totals.documents, 1)
+        return totals.documents, totals.tokens, totals.text_bytes, totals.scored_bytes, f"{ratio:.2f}", totals.lossy
+
+    rows: list[tuple[object, ...]] = []
+    for name, split in manifest.splits.items():
+        rows.append((tag("b", name), *figures(split), split.shard_count))
+        rows += [(tag("span", source, class_="source"), *figures(each), "") for source, each in split.sources.items()]
+    return table(("", "Documents", "Tokens", "Text bytes", "Scored bytes", "Bytes per token", "Lossy", "Shards"), rows)
+
+
+def _plots(dataset: Dataset, split: SplitReader) -> Markup:
+    found = survey(dataset, split)
+    if not found.shards:
+        return tag("p", f"{split.name} is empty.")
+    share = f" ({found.shards} of {split.entry.shard_count:,} shards)" * (found.shards < split.entry.shard_count)
+    last = max(int(np.flatnonzero(found.lengths)[-1]) + 1, 12)
+    powers = {at: int(edge) for at, edge in enumerate(LENGTH_EDGES[: last + 1]) if np.log2(edge) % 2 == 0}
+    shown = list(powers.items())[:: 1 + len(powers) // 10]
+    ticks = {at: _short(edge) for at, edge in shown}
+    lengths = histogram(f"{split.name}: tokens per document{share}", found.lengths[:last], LENGTH_EDGES, ticks)
+    last = max(int(np.flatnonzero(found.ratios)[-1]) + 1, 24)
+    ticks = {
+        at: f"{RATIO_EDGES[at]:g}" + "+" * (at == len(found.ratios)) for at in range(0, last + 1, 4 << (last > 48))
+    }
+    ratios = histogram(f"{split.name}: bytes per token{share}", found.ratios[:last], RATIO_EDGES, ticks)
+    return tag("div", lengths, ratios, class_="plots")
+
+
+def _short(power: int) -> str:
+    """A power of two, as context lengths are written."""
+    return f"{power >> 20}M" if power >> 20 else f"{power >> 10}K" if power >> 10 else str(power)
+
+
+def _drops(manifest: Manifest) -> Markup:
+    counts = manifest.counts
+    carried = f", and {counts.carried:,} held-out documents outlived their source" * bool(counts.carried)
+    stripped = f" NUL was removed from {counts.nul_stripped:,}." * bool(counts.nul_stripped)
+    summary = tag("p", f"{counts.read:,} rows were read{carried}. {counts.kept:,} documents were kept.{stripped}")
+    rows = [
+        (tag("span", tag("b", reason), f" {_MEANINGS.get(reason, '')}"), count, f"{count / max(counts.read, 1):.2%}")
+        for reason, count in counts.dropped.items()
+    ]
+    return tag("div", summary, table(("Reason", "Rows", "Share"), rows) if rows else "")
+
+
+def _lossy(dataset: Dataset) -> Iterator[Markup]:
+    if not (count := dataset.manifest.counts.lossy):
+        yield tag("p", "None: every document's tokens spell its text.")
+        return
+    yield tag(
+        "p",
+        f"Documents whose tokens do not spell their text: {count:,}. Their bytes still count in full. An outline marks "
+        "the first token that stands for more or fewer bytes than it spells.",
+    )
+    for split in dataset.splits.values():
+        if (entry := split.entry).lossy and entry.lossy_measured == entry.lossy:
+            share = f"{entry.lost_bytes:,} of {entry.scored_bytes:,} scored bytes"
+            yield tag("p", f"{split.name}: the tokens do not spell {share}.")
+        yield from (_excerpt(split.name, *example) for example in lossy_examples(dataset, split))
+
+
+def _history(dataset: Dataset) -> Iterator[Markup]:
+    known = [version for version in versions(dataset.root) if version <= dataset.manifest.version]
+    rows = []
+    for version in reversed(known[-_VERSIONS:]):
+        manifest = read_manifest(dataset.root, version)
+        counts, tokens = manifest.counts, sum(split.tokens for split in manifest.splits.values())
+        rows.append((version, counts.read, counts.kept, tokens, tag("code", manifest.fingerprint[:16])))
+    yield table(("Version", "Rows read", "Documents", "Tokens", "Fingerprint"), rows)
+    if len(known) > _VERSIONS:
+        yield tag("p", f"{len(known) - _VERSIONS:,} older versions are not listed.")
+
+
+def _excerpt(split: str, excerpt: Excerpt, marked: int | None = None) -> Markup:
+    spans = [
+        tag(
+            "span",
+            piece.text,
+            class_=" ".join(["unscored"] * (not piece.scored) + ["marked"] * (at == marked)),
+            title=f"id {piece.id}, {piece.bytes} bytes",
+        )
+        for at, piece in enumerate(excerpt.pieces, excerpt.first_shown)
+    ]
+    before = excerpt.first_shown > excerpt.start
+    after = excerpt.first_shown + len(spans) < excerpt.start + excerpt.tokens
+    size = f"{counted(excerpt.tokens, 'token')}, {counted(excerpt.text_bytes, 'byte')}"
+    caption = tag("figcaption", tag("b", f"{split} document {excerpt.document:,}"), f" · {size} · {excerpt.origin}")
+    return tag("figure", caption, tag("p", "… " * before, *spans, " …" * after, class_="tokens"))

@@ -1,0 +1,71 @@
+"""What the report learns from a split's tables. It reads a bounded number of them, however large the split."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenmill.cli.excerpts import Excerpt, of_document
+from tokenmill.reader import Dataset, SplitReader
+from tokenmill.reader.lost_bytes import LossEstimator
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.tables import column
+from tokenmill.storage.dataset.shard_reader import read_documents_table
+
+SURVEYED_SHARDS = 64
+# Three bins for each doubling of a length, with whole numbers as edges.
+LENGTH_EDGES = np.unique(np.ceil(2 ** (np.arange(3 * 32 + 1) / 3)))
+RATIO_EDGES = np.arange(81) / 4
+_SAMPLES, _SAMPLE_TOKENS, _LOSSY_EXAMPLES, _SEARCHED_TOKENS = 3, 120, 3, 100_000
+
+
+@dataclass
+class Survey:
+    shards: int = 0
+    lengths: Array = field(default_factory=lambda: np.zeros(len(LENGTH_EDGES) - 1, np.int64))
+    ratios: Array = field(default_factory=lambda: np.zeros(len(RATIO_EDGES) - 1, np.int64))
+    """Documents by their bytes for each text token. The last bin holds all that are higher, too."""
+
+
+def _spread(total: int, most: int) -> list[int]:
+    return sorted({index * total // most for index in range(most)}) if total else []
+
+
+def survey(dataset: Dataset, split: SplitReader) -> Survey:
+    found, boundaries = Survey(), 1 + dataset.manifest.has_eos
+    for index in _spread(split.entry.shard_count, SURVEYED_SHARDS):
+        documents = read_documents_table(dataset.root, split.shard(index).entry)
+        tokens = column(documents, "tokens")
+        ratios = column(documents, "text_bytes") / np.maximum(tokens - boundaries, 1)
+        found.shards += 1
+        found.lengths += np.histogram(tokens, LENGTH_EDGES)[0]
+        found.ratios += np.histogram(ratios.clip(max=RATIO_EDGES[-1]), RATIO_EDGES)[0]
+    return found
+
+
+def samples(dataset: Dataset, split: SplitReader) -> list[Excerpt]:
+    return [of_document(dataset, split, index, _SAMPLE_TOKENS) for index in _spread(len(split), _SAMPLES)]
+
+
+def lossy_examples(dataset: Dataset, split: SplitReader) -> list[tuple[Excerpt, int | None]]:
+    """The first lossy documents, each around the position of the first token that shows a loss, if one does."""
+    found: list[tuple[Excerpt, int | None]] = []
+    for number, entry in enumerate(split.entries() if split.entry.lossy else ()):
+        if not entry.lossy:
+            continue
+        for row in np.flatnonzero(~column(split.shard(number).documents, "exact")).tolist():
+            index = split.before(number, "documents") + row
+            at = _first_loss(dataset, split, index)
+            excerpt = of_document(dataset, split, index, _SAMPLE_TOKENS // 2, max((at or 0) - 20, 0))
+            found.append((excerpt, None if at is None else excerpt.start + at))
+            if len(found) == _LOSSY_EXAMPLES:
+                return found
+    return found
+
+
+def _first_loss(dataset: Dataset, split: SplitReader, index: int) -> int | None:
+    """The text is not stored, so a loss shows only as a token that stands for more or fewer bytes than it spells."""
+    document = split[index]
+    span = slice(1, min(len(document.tokens) - dataset.manifest.has_eos, _SEARCHED_TOKENS))
+    spelt = LossEstimator(dataset.manifest, dataset.vocabulary).spelt(document.tokens[span], np.array([0]))
+    differing = np.flatnonzero(spelt != document.byte_lengths[span])
+    return 1 + int(differing[0]) if len(differing) else None

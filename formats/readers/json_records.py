@@ -1,0 +1,198 @@
+"""JSON Lines, and a JSON array of records."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypedDict
+
+import msgspec
+
+from tokenmill.formats.readers.lines import line_groups
+from tokenmill.formats.reading import RECORD_SLACK, Reading
+from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, excerpt, invalid_text
+from tokenmill.schemas.batch import BadRow
+from tokenmill.schemas.errors import InputError
+
+_BLANK = re.compile(r"[ \t\r\n]*")
+_INDENTED = re.compile(r"\{[ \t]*[\r\n]")
+_CHUNK = 1 << 20
+_REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def _least_size(data: bytes) -> int:
+    """An escape of two bytes stands for one, and one of six for at least one."""
+    return max(len(data) - data.count(b"\\") + data.count(b"\\\\") - 4 * data.count(b"\\u"), len(data) // 6)
+
+
+@lru_cache
+def _record_decoder(*columns: str) -> Callable[[bytes], Any]:
+    wanted = TypedDict("wanted", dict.fromkeys(columns, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(wanted).decode
+
+
+@lru_cache
+def _text_decoder(field: str) -> Callable[[bytes], Any]:
+    record = msgspec.defstruct("record", [("text", str | None, None)], rename={"text": field}, gc=False)
+    return msgspec.json.Decoder(record).decode
+
+
+def read_json_lines(reading: Reading) -> Rows:
+    selector = reading.selector
+    for lines in line_groups(reading, _least_size):
+        if selector.is_plain and (texts := _plain_texts(lines, reading)):
+            selector.saw_text()
+            reading.lines += len(lines)
+            yield texts
+            continue
+        decode = _record_decoder(*selector.columns)
+        for line in lines:
+            reading.lines += 1
+            try:
+                record = decode(line)
+            except _REFUSALS:
+                # Files that were joined with `cat` keep their byte-order marks.
+                if line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield _unusual(line, reading)
+                continue
+            row = selector.row(record, reading.lines)
+            if selector.wants_fields:
+                with suppress(ValueError, RecursionError):
+                    selector.note_fields(json.loads(line.decode(errors="replace")))
+            yield row
+
+
+def _plain_texts(lines: list[bytes], reading: Reading) -> list[str | None] | None:
+    """The lines' texts, unless any of the lines needs a closer look."""
+    decode = _text_decoder(reading.source.text_field)
+    try:
+        texts = [decode(line).text for line in lines]
+    except _REFUSALS:
+        return None
+    return texts if any(texts) and sum(map(len, lines)) <= reading.limit else None
+
+
+def _unusual(line: bytes, reading: Reading) -> Row:
+    """Parse all of a line with Python's own parser, which also takes the NaN that Python's own writer writes."""
+    text = line.decode("utf-8-sig", DECODING_ERRORS)
+    try:
+        return _checked_row(json.loads(text), reading, reading.lines)
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not valid JSON ({getattr(error, 'msg', error)}, column {getattr(error, 'pos', 0) + 1})"
+        if "\0" in text[:8]:
+            cause += ". If the file is UTF-16, give --encoding utf-16-le or utf-16-be"
+        elif reading.piece.file.format == "jsonl" and (text.lstrip().startswith("[") or text.strip() == "{"):
+            cause += ". JSON Lines has one record on each line; for an array or indented records, give --format json"
+        return invalid_text(text, reading.source, reading.lines) or BadRow(reading.lines, cause, excerpt(line)), None
+
+
+def _checked_row(record: object, reading: Reading, line: int) -> Row:
+    if not isinstance(record, dict):
+        is_array = isinstance(record, list) and reading.piece.file.format == "jsonl"
+        cure = ". For an array of records, give --format json" if is_array else ""
+        return BadRow(line, f"it is not a JSON object{cure}", excerpt(json.dumps(record))), None
+    text, identity = reading.selector.row(record, line)
+    if reading.selector.wants_fields:
+        reading.selector.note_fields(record)
+    return (isinstance(text, str) and invalid_text(text, reading.source, line)) or text, identity
+
+
+def read_json(reading: Reading) -> Rows:
+    """A .json file holds an array as often as it holds JSON Lines, and sometimes indented records, as jq writes."""
+    values = _Values(reading)
+    if values.peek() == "[":
+        yield from _array(values, reading)
+    elif values.is_indented():
+        while values.peek():
+            line = reading.lines + 1
+            yield _checked_row(values.value(), reading, line)
+    else:
+        reading.raw.seek(0)
+        reading.lines = 0
+        yield from read_json_lines(reading)
+
+
+def _array(values: "_Values", reading: Reading) -> Rows:
+    values.expect("[")
+    more = values.peek() != "]" or not values.expect("]")
+    while more:
+        values.peek()
+        line = reading.lines + 1
+        yield _checked_row(values.value(), reading, line)
+        more = values.expect(",]") == ","
+    if values.peek():
+        raise values.broken("there is more after the array")
+
+
+class _Values:
+    """Parses a long JSON text one value at a time, with Python's parser."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._stream = reading, reading.text()
+        self._buffer, self._at = "", 0
+        self._parse = json.JSONDecoder().raw_decode
+
+    def is_indented(self) -> bool:
+        if len(self._buffer) - self._at < 16:
+            self._extend(16)
+        return bool(_INDENTED.match(self._buffer, self._at))
+
+    def _extend(self, size: int = 0) -> bool:
+        data = self._stream.read(max(_CHUNK, size))
+        self._buffer, self._at = self._buffer[self._at :] + data, 0
+        return bool(data)
+
+    def _advance(self, to: int) -> None:
+        self._reading.lines += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def broken(self, cause: str, at: int = 0) -> InputError:
+        line = self._reading.lines + 1 + self._buffer.count("\n", self._at, at)
+        return InputError(f"{self._reading.place(line)}: the JSON is broken or cut off ({cause}).")
+
+    def peek(self) -> str:
+        while True:
+            if blank := _BLANK.match(self._buffer, self._at):
+                self._advance(blank.end())
+            if self._at < len(self._buffer) or not self._extend():
+                return self._buffer[self._at : self._at + 1]
+
+    def expect(self, marks: str) -> str:
+        mark = self.peek()
+        if not mark or mark not in marks:
+            raise self.broken(f"expected {' or '.join(marks)}")
+        self._at += 1
+        return mark
+
+    def _least_size(self) -> int:
+        starts = range(self._at, len(self._buffer), _CHUNK)
+        return sum(_least_size(self._buffer[at : at + _CHUNK].encode(errors="replace")) for at in starts)
+
+    def value(self) -> object:
+        while True:
+            try:
+                value, end = self._parse(self._buffer, self._at)
+            except (ValueError, RecursionError) as error:
+                cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0)
+                unfinished = cause.startswith("Unterminated string") or len(self._buffer) - at < 16
+                if not unfinished:
+                    raise self.broken(cause, at) from None
+                size = len(self._buffer) - self._at
+                room = self._reading.limit + RECORD_SLACK - self._least_size()
+                if room < 0:
+                    raise self._reading.too_large(self._reading.lines + 1) from None
+                # Doubling keeps the repeated parsing of one long value linear.
+                before = self._at
+                if not self._extend(min(size, room)):
+                    raise self.broken(cause, at - before) from None
+            else:
+                # A bare number may go on in the next chunk.
+                if isinstance(value, dict) or len(self._buffer) - end > 16:
+                    self._advance(end)
+                    return value
+                size = end - self._at
+                if not self._extend():
+                    self._advance(size)
+                    return value

@@ -1,0 +1,101 @@
+"""Plain text: a document for each file, for each line, or between separators."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tokenmill.formats.readers.lines import check_line_ends, line_groups
+from tokenmill.formats.reading import Reading
+from tokenmill.formats.records import DECODING_ERRORS, Rows, invalid_text
+from tokenmill.formats.signatures import NotText
+from tokenmill.schemas.batch import BadRow
+from tokenmill.schemas.errors import InputError
+
+_CHUNK = 1 << 16
+# A text about language models may show an end-of-text string on a line of its own, but not this often.
+_MANY_END_MARKS = 100
+
+
+def read_text_lines(reading: Reading) -> Rows:
+    for lines in line_groups(reading):
+        if sum(map(len, lines)) <= reading.limit and (texts := _valid_texts(lines)):
+            reading.lines += len(lines)
+            yield texts
+            continue
+        for line in lines:
+            reading.lines += 1
+            text = line.removesuffix(b"\n").removesuffix(b"\r").decode(errors=DECODING_ERRORS)
+            yield invalid_text(text, reading.source, reading.lines) or text, None
+
+
+def _valid_texts(lines: list[bytes]) -> list[str | None] | None:
+    try:
+        return [line.removesuffix(b"\n").removesuffix(b"\r").decode() for line in lines]
+    except UnicodeDecodeError:
+        return None
+
+
+def read_text(reading: Reading) -> Rows:
+    try:
+        for text in _documents(reading):
+            yield invalid_text(text, reading.source, None) or text, None
+    except NotText as error:
+        if reading.source.separator:
+            raise
+        # Here the file is the row, so it can be set aside like one.
+        yield BadRow(None, str(error)), None
+
+
+@lru_cache
+def _pattern(separator: str) -> re.Pattern[str]:
+    """A line end in the separator matches Windows' too, or such a file would silently be one document."""
+    return re.compile(r"\r?\n".join(map(re.escape, re.split(r"\r?\n", separator))))
+
+
+def _documents(reading: Reading) -> Iterator[str]:
+    stream, separator = reading.text(), reading.source.separator
+    pattern = _pattern(separator) if separator else None
+    longest = 2 * len(separator or "") + 1
+    settled: list[str] = []
+    tail, size, count = "", 0, 0
+    while True:
+        chunk = stream.read(_CHUNK)
+        tail += chunk
+        ended = len(chunk) < _CHUNK
+        # A separator that starts near the end of a chunk may go on in the next.
+        safe, start = len(tail) if ended else max(len(tail) - longest, 0), 0
+        for match in pattern.finditer(tail) if pattern else ():
+            if match.start() >= safe:
+                break
+            yield "".join([*settled, tail[start : match.start()]])
+            settled, size, start, count = [], 0, match.end(), count + 1
+        settled.append(tail[start:safe])
+        tail, size = tail[max(start, safe) :], size + len(settled[-1])
+        if size > reading.limit:
+            _check_one_document("".join(settled[:64]), reading)
+            raise reading.too_large(None, count)
+        if ended:
+            break
+    last = "".join(settled)
+    if not count and "\n" in (separator or "") and "\n" not in last:
+        check_line_ends(last.encode(errors="replace"), reading)
+    _check_one_document(last, reading)
+    if last or not pattern:
+        yield last
+
+
+def _check_one_document(text: str, reading: Reading) -> None:
+    """Refuse a file that end-of-text strings divide into many documents, unless a setting says how to read it."""
+    source = reading.source
+    for mark in () if source.separator or source.format or source.as_is else reading.end_marks:
+        if text.count(mark) < _MANY_END_MARKS:
+            continue
+        lines = re.findall(rf"^[ \t]*{re.escape(mark)}[ \t\r]*$", text, re.MULTILINE)
+        if len(lines) >= _MANY_END_MARKS:
+            is_regular = len(_pattern(f"\n{mark}\n").findall(text)) == len(lines)
+            separator = shlex.quote(f"\\n{mark}\\n" if is_regular else mark)
+            raise InputError(
+                f"{reading.url} has many lines that hold just {mark}, so it seems to be many documents. "
+                f"Give --separator {separator} to cut it there, or --format text to read it as one."
+            )

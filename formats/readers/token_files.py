@@ -1,0 +1,119 @@
+"""Sources that are already token ids: llm.c shards, and another tokenmill dataset's."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenmill.formats.reading import Reading
+from tokenmill.formats.records import Rows
+from tokenmill.schemas.batch import BadRow
+from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.plan import Piece
+from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES, parse_npy_header, read_documents_table
+from tokenmill.storage.dataset.versions import read_manifest, shards_of
+from tokenmill.storage.input_stream import changed
+
+LLMC_HEADER_BYTES = 1024
+LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_CHUNK_BYTES = 1 << 20
+# How many more files one document may reach into.
+MOST_FOLLOWERS = 16
+
+
+def _llmc_chunks(stream: io.BufferedReader, url: str) -> Iterator[Array]:
+    header = stream.read(LLMC_HEADER_BYTES)
+    magic, version, count = np.frombuffer(header.ljust(12, b"\0"), "<i4", 3).tolist()
+    if len(header) < LLMC_HEADER_BYTES or (magic, version) not in LLMC_TYPES:
+        raise InputError(f"{url} is not an llm.c token file: its header has magic {magic} and version {version}.")
+    dtype, found = np.dtype(LLMC_TYPES[magic, version]), 0
+    while data := stream.read(_CHUNK_BYTES):
+        found += len(data)
+        yield np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    if found != count * dtype.itemsize:
+        raise InputError(f"{url} is cut off or damaged: its header counts {count:,} tokens, in {found:,} bytes.")
+
+
+def read_llmc(reading: Reading) -> Rows:
+    """The documents that begin in this file. The last may go on in the files that follow."""
+    assert reading.tokenizer
+    bos, file = reading.tokenizer.entry.bos_id, reading.piece.file
+    # Tokens before the first BOS end the previous file's last document.
+    pending: list[Array] | None = None
+    orphans = size = 0
+
+    def extend(ids: Array) -> None:
+        nonlocal size, orphans
+        if pending is None:
+            orphans += len(ids)
+            return
+        pending.append(ids)
+        size += len(ids)
+        if size > reading.limit + 2:
+            raise reading.too_large(None)
+
+    for chunk in _llmc_chunks(reading.binary(), file.url):
+        head, *documents = np.split(chunk, np.flatnonzero(chunk == bos))
+        extend(head)
+        for document in documents:
+            if pending is not None:
+                yield reading.decode(np.concatenate(pending)), None
+            elif orphans and not file.continues:
+                yield _headless(orphans, bos), None
+            pending, size = [], 0
+            extend(document)
+    if pending is None:
+        if orphans and not file.continues:
+            yield _headless(orphans, bos), None
+        return
+    for chunk in _following(reading):
+        ends = np.flatnonzero(chunk == bos)
+        extend(chunk[: ends[0]] if len(ends) else chunk)
+        if len(ends):
+            break
+    yield reading.decode(np.concatenate(pending)), None
+
+
+def _headless(tokens: int, bos: int) -> BadRow:
+    return BadRow(
+        None,
+        f"its first {tokens:,} tokens come before any BOS (id {bos}): either they end a document of a shard that is "
+        "not read with it, or --source-tokenizer is wrong",
+    )
+
+
+def _following(reading: Reading) -> Iterator[Array]:
+    for count, after in enumerate(reading.piece.file.followers):
+        if count == MOST_FOLLOWERS:
+            raise InputError(f"{reading.url}: its last document runs through more than {count} files with no BOS.")
+        other = Reading(Piece(0, after, 0, 0), reading.source, reading.limit, None)
+        for chunk in _llmc_chunks(other.binary(), after.url):
+            other.raw.check_unchanged()
+            yield chunk
+
+
+def read_tokenmill(reading: Reading) -> Rows:
+    """One shard's documents, checked against its manifest."""
+    assert reading.tokenizer
+    root, path = reading.tokenizer.root, reading.url.removeprefix(f"{reading.tokenizer.root}/")
+    manifest = read_manifest(root)
+    shards = (shard for split in manifest.splits.values() for shard in shards_of(root, split))
+    if not (shard := next((shard for shard in shards if shard.files.tokens.path == path), None)):
+        raise changed(reading.piece.file)
+    table = read_documents_table(root, shard).select(["tokens", "id"])
+    stream, eos = reading.binary(), manifest.has_eos
+    header = stream.read(NPY_HEADER_BYTES)
+    checksum = hashlib.sha256(header)
+    dtype = parse_npy_header(header, reading.url, "tokens", shard.tokens, shard.files.tokens)
+    damaged = InputError(f"{reading.url} is cut off or damaged. Run `tokenmill verify` on its dataset.")
+    for batch in table.to_batches(4096):
+        for size, identity in zip(*batch.to_pydict().values(), strict=True):
+            data = stream.read(size * dtype.itemsize)
+            checksum.update(data)
+            if len(data) != size * dtype.itemsize:
+                raise damaged
+            yield reading.decode(np.frombuffer(data, dtype)[1 : size - eos], bare=True), identity
+    if checksum.hexdigest() != shard.files.tokens.sha256:
+        raise damaged

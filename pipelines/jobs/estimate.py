@@ -1,0 +1,133 @@
+"""A build's dry run: what would be read, and the tokens and disk that a sample of it suggests."""
+
+import tempfile
+from dataclasses import dataclass
+from itertools import groupby
+
+import msgspec
+
+from tokenmill.formats import planning
+from tokenmill.formats.batching import UnitReader
+from tokenmill.pipelines import recipes
+from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.jobs.build import list_sources
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.plan import InputFile, Unit
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.tokenization.codec import Codec
+from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.pinning import open_codec, pin
+
+_SAMPLED_UNITS = 12
+_SAMPLED_CHARACTERS = 500_000
+_TABLE_ROW_BYTES = 30
+_PART_ROW_BYTES = 150
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    url: str
+    format: str
+    compression: str | None
+    size: int
+    split: str | None
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    name: str
+    files: list[ListedFile]
+    documents: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """From a sample, and before held-out copies and duplicates are dropped."""
+
+    sources: list[SourceEstimate]
+    dataset_bytes: int
+    peak_bytes: int
+    notes: list[str]
+
+
+def sample(recipe: Recipe, files: list[InputFile]) -> dict[str, list[Batch]]:
+    """For each source, the first batch of a few units from all through it."""
+    return _sample(recipe, _units(recipe, files))
+
+
+def _units(recipe: Recipe, files: list[InputFile]) -> list[Unit]:
+    return planning.plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
+
+
+def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict[str, list[Batch]]:
+    with tempfile.TemporaryDirectory() as folder:
+        decoders = source_tokenizers(recipe, new_workspace(folder, 0))
+        readers: dict[str, UnitReader] = unit_readers(recipe, decoders, recipe.max_bad_rows, eos)
+        samples: dict[str, list[Batch]] = {}
+        for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
+            own = [_from_the_start(unit) for unit in grouped if not _is_inside_parquet(unit)]
+            chosen = own[:: -(-len(own) // _SAMPLED_UNITS)]
+            samples.setdefault(name, []).extend(next(readers[name].batches(unit)) for unit in chosen)
+        return samples
+
+
+def _is_inside_parquet(unit: Unit) -> bool:
+    return unit.pieces[0].file.format == "parquet" and unit.pieces[0].start > 0
+
+
+def _from_the_start(unit: Unit) -> Unit:
+    """A piece of Parquet has whole row groups, so its size says little of its rows. The whole file's does."""
+    first = unit.pieces[0]
+    if first.file.format != "parquet" or first.is_whole:
+        return unit
+    return msgspec.structs.replace(unit, pieces=[msgspec.structs.replace(first, stop=first.file.size)])
+
+
+def thinned(batch: Batch, characters: int) -> list[str]:
+    """Texts from all through a batch, of about so many characters together."""
+    texts = list(filter(None, batch.texts))
+    return texts[:: max(1, sum(map(len, texts)) // characters)]
+
+
+def estimate(recipe: Recipe) -> Estimate:
+    recipe = recipes.checked(recipe)
+    listing, found = list_sources(recipe), find_tokenizer(recipe.tokenizer)
+    entry, _ = pin(found, recipe)
+    units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)
+    eos = None if entry.eos_id is None else codec.vocabulary.pieces[entry.eos_id]
+    samples, sources, put_down = _sample(recipe, units, eos), [], 0.0
+    unbudgeted: list[tuple[float, float]] = []
+    for source in recipe.sources:
+        own = [unit for unit in units if unit.pieces[0].file.source == source.name]
+        documents = tokens = 0.0
+        # Held-out files are scaled apart from train's, which alone have a limit or a budget.
+        for is_train in (True, False):
+            size = sum(unit.size for unit in own if is_train != bool(unit.pieces[0].file.split))
+            batches = [batch for batch in samples.get(source.name, []) if is_train != bool(batch.origin.split)]
+            scale = size / max(sum(batch.origin.input_bytes for batch in batches), 1)
+            if is_train and source.limit_docs and batches:
+                scale = min(scale, source.limit_docs / max(len(batches[0].texts), 1))
+            kept = scale * sum(sum(map(bool, batch.texts)) for batch in batches)
+            count = scale * sum(_tokens(batch, codec) for batch in batches) + kept * (1 + recipe.eos)
+            share = min(1, source.token_budget / max(count, 1)) if is_train and source.token_budget is not None else 1
+            documents, tokens = documents + kept * share, tokens + count * share
+            characters = scale * sum(len(text or "") for batch in batches for text in batch.texts)
+            put_down += characters * sum(unit.size for unit in own if unit.spread) / max(sum(u.size for u in own), 1)
+            unbudgeted.append((kept, count))
+        files = [
+            ListedFile(file.url, file.format, file.compression, file.size, file.split)
+            for file in listing.files
+            if file.source == source.name
+        ]
+        sources.append(SourceEstimate(source.name, files, round(documents), round(tokens)))
+    width = 2 if entry.dtype == "uint16" else 4
+    size = sum(source.tokens * (width + 2) + source.documents * _TABLE_ROW_BYTES for source in sources)
+    parts = sum(count * (width + 1) + kept * _PART_ROW_BYTES for kept, count in unbudgeted)
+    copies = 1 if recipe.shuffle_seed is None else 2
+    return Estimate(sources, size, round(size + copies * parts + put_down), listing.notes())
+
+
+def _tokens(batch: Batch, codec: Codec) -> float:
+    texts = thinned(batch, _SAMPLED_CHARACTERS)
+    return len(codec.encode(texts)[0]) * sum(map(len, filter(None, batch.texts))) / max(sum(map(len, texts)), 1)

@@ -1,0 +1,119 @@
+"""For a user's own pipeline: a tokenizer for its stages, and a dataset from its texts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from tokenmill.pipelines import recipes
+from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.job import copy_tokenizer, new_workspace, prepare
+from tokenmill.pipelines.jobs.build import claiming
+from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
+from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, parse_recipe, plain
+from tokenmill.stages.filters import active_filters
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.versions import describe, versions
+from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.pinning import PinnedTokenizer, pin
+
+
+def pin_tokenizer(
+    name: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    bos_token: str | None = None,
+    synthetic_bos: bool = False,
+    eos_token: str | None = None,
+    allow_special: Sequence[str] = (),
+) -> PinnedTokenizer:
+    """Fix a tokenizer for the steps of `tokenmill.transforms`.
+
+    Args:
+        name: A Hub name, a file or folder, or "bytes".
+        folder: Where its files are copied, for workers to read.
+        bos_token, synthetic_bos, eos_token, allow_special: As in a `Recipe`.
+
+    Returns:
+        A reference to those files, small enough for a job's graph.
+
+    Raises:
+        InputError: The tokenizer cannot be found or loaded.
+        UsageError: It has no such special token, or needs to be told its BOS.
+    """
+    settings = {"bos_token": bos_token, "synthetic_bos": synthetic_bos, "eos_token": eos_token}
+    recipe = recipes.checked(
+        parse_recipe(plain(settings | {"tokenizer": name, "out": folder, "allow_special": allow_special}))
+    )
+    entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)
+    # Named by its content, so that jobs can share a folder and none of the user's files is overwritten.
+    root = urls.join(recipe.out, f"tokenizer-{describe('', msgspec.json.encode(entry)).sha256[:16]}")
+    for path, data in contents.items():
+        files.write(urls.join(root, path), data)
+    return PinnedTokenizer(root, entry, recipe.allow_special)
+
+
+def write_dataset(
+    texts: Any, recipe: Recipe, *, source: str = "texts", groups: int = 256, shared_paths: bool = False
+) -> Any:
+    """Add the steps that turn texts into a dataset. Documents are ordered by hash, and it cannot be refreshed.
+
+    Args:
+        texts: A bounded PCollection of str.
+        recipe: The settings, without sources or exports.
+        source: The name under which the dataset counts these texts.
+        groups: Enough that the texts' size divided by it fits a worker's memory. It changes no byte.
+        shared_paths: Whether every worker sees local paths as this machine does.
+
+    Returns:
+        A PCollection that holds the version's number once it is committed.
+
+    Raises:
+        UsageError: The collection, the recipe or the pipeline's options do not suit.
+        DatasetError: The recipe's `out` is not empty.
+    """
+    import apache_beam as beam
+
+    from tokenmill.pipelines.graph import MakeFirstVersion
+    from tokenmill.transforms.composite import transform
+    from tokenmill.transforms.documents.apply import ApplyStages
+    from tokenmill.transforms.documents.texts import SortTexts
+    from tokenmill.transforms.write.parts import NumberRows, WriteParts
+
+    if not isinstance(texts, beam.PCollection) or not texts.is_bounded:
+        raise UsageError("write_dataset takes a bounded PCollection of str: a version is committed once, at its end.")
+    if recipe.sources or any(split.names_files or split.first for split in recipe.held_out()):
+        raise UsageError("a PCollection has no files and no order, so the recipe must name no sources, files or first.")
+    if any(each.columns() for each in active_filters(recipe.filters)):
+        raise UsageError("a PCollection of str has no fields for a filter to read. Filter it with beam.Filter.")
+    if recipe.exports:
+        raise UsageError("write_dataset writes no exports. Run `tokenmill export` once the pipeline has finished.")
+    options = texts.pipeline.options.get_all_options(drop_default=True)
+    if options.get("runtime_type_check") or options.get("performance_runtime_type_check"):
+        raise UsageError("Beam's type checks at run time cannot check arrays. Switch them off for write_dataset.")
+    if groups < 1:
+        raise UsageError(f"groups must be at least 1, not {groups}.")
+    recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
+    runner = short_name(type(texts.pipeline.runner).__name__)
+    if not shared_paths and is_remote(runner, options.get):
+        refuse_local(runner, [recipe.out], "shared_paths=True")
+    if versions(recipe.out):
+        raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")
+    entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)
+    workspace = new_workspace(recipe.out, 1)
+    with claiming(workspace, recipe, entry):
+        tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
+        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), runner=runner)
+    job = replace(job, units=groups, weight=groups << 28)
+
+    @transform
+    def WriteDataset(collection: Any) -> Any:
+        # The user's windows would split the groups, and with them the counts.
+        whole = collection | beam.WindowInto(beam.window.GlobalWindows())
+        parts = whole | SortTexts(source, workspace.run, groups) | ApplyStages(job.stages) | WriteParts(workspace)
+        return (parts,) | NumberRows() | MakeFirstVersion(job)
+
+    return texts | f"Write {source} to {recipe.out}".replace("/", "|") >> WriteDataset()

@@ -1,0 +1,210 @@
+"""refresh: a new version from the sources as they are now."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenmill.formats import planning
+from tokenmill.formats.listing import Listing, list_inputs
+from tokenmill.pipelines import recipes
+from tokenmill.pipelines.changes import Changes, find_changes
+from tokenmill.pipelines.job import locations, new_workspace, operating_settings, prepare
+from tokenmill.pipelines.jobs.build import leaving_parts
+from tokenmill.pipelines.jobs.export import check_exports, update_exports
+from tokenmill.pipelines.launcher import Launcher, Watcher
+from tokenmill.pipelines.removals import find_removals
+from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.submit import Outcome, submit
+from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
+from tokenmill.schemas.manifest import Manifest, Shard
+from tokenmill.schemas.recipe import TRAIN, Recipe, differences, plain
+from tokenmill.schemas.tables import column
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.loss import check_loss
+from tokenmill.storage.dataset.versions import listed_files, read_manifest, shards_of
+from tokenmill.storage.work import plans
+from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
+
+# What a refresh may change of a source that the dataset already has.
+_MOVABLE = ("paths", "revision", "token_budget", "as_is")
+
+
+def refresh(
+    root: str | os.PathLike[str],
+    runner: Runner | None = None,
+    *,
+    settings: Recipe | Mapping[str, Any] | None = None,
+    max_removed: float = 5,
+    drop_carried: bool = False,
+    dry_run: bool = False,
+    watcher: Watcher | None = None,
+) -> Outcome:
+    """Commit a new version if the sources have changed. `settings` are a recipe's, and go over the stored ones."""
+    root, runner = urls.absolute(root), runner or Runner()
+    if not 0 <= max_removed <= 100:
+        raise UsageError(f"--max-removed is a percentage from 0 to 100, not {max_removed}.")
+    parent, given = read_manifest(root), plain(settings or {})
+    stored = recipes.stored_recipe(root, parent)
+    if "sources" in given:
+        names = [None, *(source.get("name") for source in given["sources"])]
+        stored = msgspec.structs.replace(stored, splits=tuple(each for each in stored.splits if each.source in names))
+    recipe = recipes.checked(recipes.stored_recipe(root, parent, {"splits": plain(stored.splits)} | given))
+    _check_refreshable(stored, recipe, parent, given.get("tokenizer"))
+    check_exports(recipe)
+    runner.check_reachable(locations(recipe))
+    listing = list_inputs(recipe)
+    _check_present(stored, recipe, listing, max_removed)
+    changes = find_changes(recipe, parent, listing.files)
+    to_read, stale = changes.to_read(), changes.stale()
+    at_risk = [shard for shard in _train(root, parent) if plans.may_hold(stale, shard)]
+    outcome = Outcome(
+        status="planned",
+        root=root,
+        manifest=parent,
+        input_bytes=sum(file.size for _, file in to_read),
+        rewritten_shards=len(at_risk),
+        rewritten_bytes=_size(at_risk),
+        notes=listing.notes() + _notes(stored, recipe, changes),
+        **changes.names(),  # type: ignore[arg-type]
+    )
+    same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
+    if same_recipe and not (to_read or len(stale) or (drop_carried and parent.counts.carried)):
+        if not dry_run:
+            if changes.digested:
+                history.remember_stamps(root, changes.inputs())
+            history.remember_settings(root, parent.version, operating_settings(recipe))
+            history.tidy(root, parent.version)
+            outcome.notes.extend(update_exports(recipe, runner))
+        return replace(outcome, status="unchanged")
+    if not recipe.dedup:
+        _check_certain_loss(changes, max_removed, parent)
+    if dry_run:
+        return replace(outcome, removals=find_removals(recipe, parent, changes, drop_carried))
+
+    tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
+    weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
+    with Launcher(runner, weight) as launcher, leaving_parts(workspace, runner.wait):
+        launcher.load(tokenizer.read(), warm_up, recipe.allow_special)
+        history.tidy(root, parent.version)
+        # The parent may be a copy, or of a release that synced nothing.
+        files.sync_tree(root, {file.path for file in listed_files(root, parent)} - set(changes.missing))
+        job = prepare(
+            recipe,
+            workspace,
+            tokenizer,
+            changes,
+            runner=runner.name,
+            listing=listing,
+            parent=parent,
+            max_removed=max_removed,
+            drop_carried=drop_carried,
+        )
+        manifest, job_id = submit(job, launcher, watcher)
+    outcome.notes.extend(update_exports(recipe, runner))
+    if not manifest:
+        return replace(outcome, status="submitted", job_id=job_id)
+    kept = {shard.stem for shard in _train(root, manifest)}
+    rewritten = [shard for shard in at_risk if shard.stem not in kept]
+    return replace(
+        outcome,
+        status="committed",
+        manifest=manifest,
+        rewritten_shards=len(rewritten),
+        rewritten_bytes=_size(rewritten),
+        notes=library_notes(parent.tokenizer) + outcome.notes,
+    )
+
+
+def _train(root: str, manifest: Manifest) -> list[Shard]:
+    return list(shards_of(root, manifest.splits[TRAIN])) if TRAIN in manifest.splits else []
+
+
+def _size(shards: list[Shard]) -> int:
+    return sum(file.bytes for shard in shards for file in shard.files)
+
+
+def _notes(stored: Recipe, recipe: Recipe, changes: Changes) -> list[str]:
+    """What a user may expect of this refresh, and it does not do."""
+    budgets = {source.name: source.token_budget for source in stored.sources}
+    notes = [
+        f'the new token_budget of source "{source.name}" applies to new and changed files only. Build anew to resample.'
+        for source in recipe.sources
+        if budgets.get(source.name, source.token_budget) != source.token_budget
+    ]
+    if held := [file.url for _, file in changes.to_read() if file.split]:
+        notes.append(f"held-out splits are frozen, so new rows of {listed(held, 3)} are dropped as held_out_copy.")
+    if changes.missing:
+        notes.append(
+            f"the dataset lacks all or part of {listed(changes.missing, 3)}, so its input files are read again."
+        )
+    return notes
+
+
+def _unplaced(settings: Any) -> Any:
+    """Without the places of held-out files, which may move as sources do."""
+    if isinstance(settings, dict):
+        return {key: bool(value) if key == "files" else _unplaced(value) for key, value in settings.items()}
+    return list(map(_unplaced, settings)) if isinstance(settings, list) else settings
+
+
+def _check_names(stored: Recipe, recipe: Recipe) -> None:
+    """Ids count within a source, so under a new name edits of its held-out documents would train."""
+    old, new = set(stored.sources_with_ids), set(recipe.sources_with_ids)
+    gone, added = sorted(old - {s.name for s in recipe.sources}), sorted(new - {s.name for s in stored.sources})
+    if gone and added and stored.held_out():
+        raise UsageError(
+            f'if source "{added[0]}" is "{gone[0]}", it must keep that name, to which its held-out ids belong. '
+            "If it is another corpus, add it in one refresh and remove the old one in the next."
+        )
+
+
+def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokenizer: str | None) -> None:
+    if any(source.is_collection for source in stored.sources):
+        raise DatasetError(f"{stored.out} was written from a PCollection, which cannot be read again.")
+    if limited := [source.name for source in recipe.sources if source.limit_docs]:
+        raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
+    _check_names(stored, recipe)
+    old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
+    known = {source["name"]: source for source in old.pop("sources")}
+    found: list[str] = []
+    for source in new.pop("sources"):
+        if source["name"] in known:
+            moved = {name: source[name] for name in _MOVABLE}
+            found += differences(known[source["name"]] | moved, source, f"sources.{source['name']}")
+        elif source["validation"] and source["validation"]["docs"] != 0:
+            raise UsageError(f'the new source "{source["name"]}" cannot have a validation quota: validation is frozen.')
+    if tokenizer in (None, old["tokenizer"]) or find_tokenizer(recipe.tokenizer).sha256 == parent.tokenizer.sha256:
+        new["tokenizer"] = old["tokenizer"]
+    if found := [*found, *differences(old, new)]:
+        raise UsageError(
+            f"a refresh can add, move and remove sources, but not change settings: {listed(found, 5, width=500)}. "
+            "Build a new dataset for that."
+        )
+
+
+def _check_present(stored: Recipe, recipe: Recipe, listing: Listing, max_removed: float) -> None:
+    """A source with no file at all is a missing mount more often than not, however small its share."""
+    known = {path for source in stored.sources for path in source.paths}
+    known |= {path for split in stored.held_out() for path in split.files}
+    if unknown := [path for path in listing.unmatched if path not in known]:
+        raise InputError(f"there is no file at {listed(unknown, 3)}. Check the path.")
+    present = {file.source for file in listing.files}
+    if max_removed < 100 and (absent := [source for source in recipe.sources if source.name not in present]):
+        raise InputError(
+            f'source "{absent[0].name}" has no files at {listed(absent[0].paths, 3)}. Check that it is mounted. '
+            "If it is meant to go, leave it out of a --recipe, or give --max-removed 100."
+        )
+
+
+def _check_certain_loss(changes: Changes, max_removed: float, parent: Manifest) -> None:
+    """Stop before any work if removed and emptied files alone are too many. The commit checks the rest."""
+    stale, readable = changes.stale(), [file for _, file in changes.to_read() if file.size]
+    names, sizes = {(file.source, file.name) for file in readable}, {file.size for file in readable}
+    gone = [(row["source"], row["file"]) not in names and row["size"] not in sizes for row in stale.to_pylist()]
+    check_loss(stale, column(stale, "train_documents") * np.array(gone, bool), 0, "documents", max_removed, parent)

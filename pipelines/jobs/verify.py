@@ -1,0 +1,178 @@
+"""verify: prove that a version is what its manifest says and, if asked, what its sources say."""
+
+import os
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokenmill.formats import planning
+from tokenmill.formats.batching import UnitReader
+from tokenmill.formats.listing import list_inputs
+from tokenmill.pipelines import recipes
+from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.runners import Runner
+from tokenmill.schemas.errors import DatasetError, UsageError, counted
+from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
+from tokenmill.schemas.plan import JobSpec
+from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, column
+from tokenmill.schemas.verdict import Verdict
+from tokenmill.stages.registry import text_stages
+from tokenmill.stages.stage import Stage
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import check_listed, read_manifest, shards_of
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.workspace import Workspace
+
+
+class _Sources(NamedTuple):
+    """How to read a version's sources again, and their size."""
+
+    readers: dict[str, UnitReader]
+    stages: list[Stage]
+    size: int
+
+
+def verify(
+    root: str | os.PathLike[str],
+    runner: Runner | None = None,
+    *,
+    version: int | None = None,
+    sources: bool = False,
+    strict: bool = False,
+    scratch: str | os.PathLike[str] | None = None,
+    watcher: Watcher | None = None,
+) -> Verdict:
+    """Check every file, document and count of a version. A local job writes nothing into the dataset.
+
+    Args:
+        root: The dataset's folder, as a path or a URL.
+        runner: Where the job runs. By default on this machine.
+        version: By default the current one.
+        sources: Also read the sources again, and compare every row with what the dataset made of it.
+        strict: Count lossy documents as a problem too.
+        scratch: Where workers on other machines report. By default the dataset's `work/`.
+        watcher: Called now and then with the progress.
+
+    Returns:
+        A verdict, which is false and lists the problems if anything is wrong.
+
+    Raises:
+        DatasetError: There is no such version, or its manifest cannot be read.
+    """
+    root, runner = urls.absolute(root), runner or Runner()
+    if not runner.wait:
+        raise UsageError("verify has to wait for its result, so it does not take --no-wait.")
+    manifest = read_manifest(root, version)
+    verdict = Verdict(version=manifest.version)
+    try:
+        shards = {name: list(shards_of(root, split)) for name, split in manifest.splits.items()}
+        verdict.add(Verdict(problems=list(_damage(root, manifest)) or list(_miscounts(root, manifest, shards))))
+    except DatasetError as error:
+        verdict.add(Verdict(problems=[str(error)]))
+    if not verdict.ok:
+        return verdict
+    size = sum(file.bytes for listed in shards.values() for shard in listed for file in shard.files)
+    with ExitStack() as stack:
+        launcher = stack.enter_context(Launcher(runner, size if sources else size // 8))
+        folder = scratch or (root if runner.is_remote else stack.enter_context(tempfile.TemporaryDirectory()))
+        workspace = new_workspace(urls.absolute(folder), 0)
+        runner.check_reachable([root, workspace.root])
+        stack.callback(workspace.fall_silent)
+        audit = _plan_audit(root, manifest, workspace, runner) if sources else None
+        with watching(workspace, size + (audit.size if audit else 0), watcher):
+            launcher.run(partial(_graph, root=root, version=manifest.version, workspace=workspace, sources=audit))
+        verdict.add(msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict))
+    if verdict.shards != sum(map(len, shards.values())):
+        verdict.add(Verdict(problems=[f"the runner checked {verdict.shards:,} shards, which is not each one once."]))
+    if strict and manifest.counts.lossy:
+        verdict.add(Verdict(problems=[f"{counted(manifest.counts.lossy, 'lossy document')}; --strict allows none."]))
+    return verdict
+
+
+def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources: _Sources | None) -> None:
+    import apache_beam as beam
+
+    from tokenmill.transforms.documents.apply import ApplyStages
+    from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
+    from tokenmill.transforms.stored import ListDropped, ListShards
+    from tokenmill.transforms.verify.audit import AuditSources
+    from tokenmill.transforms.verify.check import ReportVerdict, Target, check_shard
+
+    target, shards = Target(root, version, workspace), pipeline | ListShards(root, version)
+    verdicts = [shards | beam.Map(check_shard, target)]
+    if sources:
+        batches = (
+            pipeline | ReadPlan(workspace) | ReadDocuments(sources.readers, workspace) | ApplyStages(sources.stages)
+        )
+        verdicts += (batches, shards, pipeline | ListDropped(root, version)) | AuditSources(target)
+    tuple(verdicts) | ReportVerdict(workspace)
+
+
+def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Runner) -> _Sources:
+    """Plan to read the files that the version was made of. Files that came since are no part of it."""
+    recipe = recipes.stored_recipe(root, manifest)
+    if any(source.is_collection for source in recipe.sources):
+        raise DatasetError(f"{root} was written from a PCollection, so there are no sources to read again.")
+    ledger = read_listed_table(root, manifest.ledger.files, FILES)
+    known = set(zip(ledger["source"].to_pylist(), ledger["file"].to_pylist(), strict=True))
+    found = [file for file in list_inputs(recipe, manifest.revisions).files if (file.source, file.name) in known]
+    runner.check_reachable([file.url for file in found])
+    units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
+    spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
+    plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
+    readers = unit_readers(recipe, source_tokenizers(recipe, workspace), max_bad_rows=sys.maxsize)
+    return _Sources(readers, text_stages(recipe), sum(unit.size for unit in units))
+
+
+def _damage(root: str, manifest: Manifest) -> Iterator[str]:
+    for file in manifest.own_files():
+        try:
+            check_listed(root, file)
+        except DatasetError as error:
+            yield str(error)
+
+
+def _miscounts(root: str, manifest: Manifest, shards: dict[str, list[Shard]]) -> Iterator[str]:
+    """Where the manifest disagrees with itself or with the ledger."""
+    counts, splits = manifest.counts, manifest.splits
+    inputs = read_listed_table(root, manifest.ledger.files, FILES)
+    held_out = read_listed_table(root, manifest.ledger.held_out, HELD_OUT, "split", "hash", "state")
+    states, names, hashes = (column(held_out, name) for name in ("state", "split", "hash"))
+    in_ledger: Counter[str] = Counter()
+    for page in manifest.ledger.dropped:
+        in_ledger.update(read_listed_table(root, page.file, DROPPED, "reason")["reason"].to_pylist())
+    vocabulary = read_listed_table(root, manifest.tokenizer.vocabulary, VOCABULARY, "id")
+    agreements = {
+        "the fingerprint": (manifest.fingerprint, fingerprint(shards.items())),
+        "vocab_size": (manifest.tokenizer.vocab_size, len(vocabulary)),
+        "the count of kept documents": (counts.kept, sum(split.documents for split in splits.values())),
+        "the count of lossy documents": (counts.lossy, sum(split.lossy for split in splits.values())),
+        "nul_stripped": (counts.nul_stripped, sum(split.nul_stripped for split in splits.values())),
+        "the count of dropped rows": (counts.dropped, dict(in_ledger)),
+        "the count of carried documents": (counts.carried, int((states == "carried").sum())),
+        "the count of rows read": (counts.read, int(column(inputs, "rows").sum()) if len(inputs) else counts.read),
+        "rows read and carried": (counts.read + counts.carried, counts.kept + sum(counts.dropped.values())),
+        "the held-out splits' sizes": (
+            {name: split.documents for name, split in splits.items() if name != "train"},
+            dict(Counter(names[states != "withdrawn"])),
+        ),
+    }
+    for name, split in splits.items():
+        summed = SplitEntry.of(shards[name])
+        for field in [field for field in SplitEntry.__struct_fields__ if not field.startswith("shard")]:
+            agreements[f"{name}'s {field}"] = getattr(split, field), getattr(summed, field)
+    for what, (stated, found) in agreements.items():
+        if stated != found:
+            yield f"version {manifest.version} gives {what} as {stated}, and its files as {found}."
+    if len(np.unique(hashes)) != sum(len(np.unique(hashes[names == name])) for name in set(names)):
+        yield "two held-out splits share a text."

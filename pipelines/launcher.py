@@ -1,0 +1,104 @@
+"""Running one job, and watching it."""
+
+import importlib
+import logging
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from types import ModuleType
+from typing import Self, TypeVar
+
+from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners.worker_pool import WorkerPool
+from tokenmill.schemas.errors import JobError, StorageError, TokenmillError, recovered
+from tokenmill.storage import urls
+from tokenmill.storage.work.workspace import HEARTBEAT_SECONDS, Workspace
+from tokenmill.tokenization.finding import TokenizerFiles
+
+T = TypeVar("T")
+Watcher = Callable[[int, int, dict[str, int]], None]
+"""Called now and then with the input bytes done, their total, and all counts of work done."""
+
+
+class Launcher:
+    """A runner made ready for one job of about `weight` bytes. Leaving it ends every process that it started."""
+
+    def __init__(self, runner: Runner, weight: int) -> None:
+        self.runner, self._weight = runner, weight
+        self._pool: WorkerPool | None = None
+
+    def __enter__(self) -> Self:
+        """Raise a UsageError if the runner cannot work, and start the local runner's processes."""
+        with ExitStack() as stack:
+            # Beam calls logging.basicConfig, which changes the caller's logging unless there is a handler already.
+            handler = logging.NullHandler()
+            logging.root.addHandler(handler)
+            stack.callback(logging.root.removeHandler, handler)
+            # A check imports Beam, which a plain local job puts off until its workers are loading too.
+            if self.runner.name != "local" or self.runner.beam_options:
+                self._module().check(self.runner)
+            if self.runner.name == "local" and (workers := self.runner.processes(self._weight)) > 1:
+                self._pool = stack.enter_context(closing(WorkerPool(workers)))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _module(self) -> ModuleType:
+        return importlib.import_module(f"tokenmill.pipelines.runners.{self.runner.module}")
+
+    def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object) -> T:
+        """Return `function(tokenizer, *arguments)`. Local workers inherit what it loads, if that can cross a fork."""
+        call = partial(function, tokenizer, *arguments)
+        if not self._pool or tokenizer.kind in ("tokenmonster", "python"):
+            return call()
+        loaded = self._pool.start(call)
+        self._module()  # Import Beam meanwhile.
+        return loaded.result() or call()
+
+    def run(self, construct: Construct) -> str | None:
+        """Run the job, and return its id if the runner gives one. Any failure is raised as a TokenmillError."""
+        if self._pool and not self._pool.started:
+            self._pool.start()
+        run: Callable[..., str | None] = self._module().run
+        try:
+            if self._pool:
+                return run(construct, self.runner, self._weight, self._pool)
+            return run(construct, self.runner, self._weight)
+        except Exception as error:
+            text = "".join(traceback.format_exception(error))
+            logging.getLogger("tokenmill").debug("The job failed.", exc_info=True)
+            if isinstance(error, TokenmillError) and "[while running" not in str(error):
+                raise
+            cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+            raise recovered(text) or JobError(f"the job failed: {cause[0][:1000]}") from error
+
+
+@contextmanager
+def watching(workspace: Workspace, total: int, watcher: Watcher | None) -> Iterator[None]:
+    """Keep the launcher's heartbeat fresh, and pass the workers' progress on."""
+    stopped = threading.Event()
+
+    def watch() -> None:
+        reported: Counter[str] = Counter()
+        while not stopped.wait(0.25 if urls.is_local(workspace.root) and watcher else HEARTBEAT_SECONDS / 2):
+            with suppress(StorageError):
+                workspace.beat()
+                done = workspace.progress()
+                # The commit clears the counts with the rest of the workspace.
+                if watcher and done >= reported:
+                    reported = done
+                    watcher(min(done["input_bytes"] + done["reused_bytes"], total), total, done)
+
+    workspace.beat()
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()

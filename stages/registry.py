@@ -1,0 +1,72 @@
+"""The stages in their order, and what follows from their declarations."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Mapping
+
+import msgspec
+import numpy as np
+
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.reasons import CORE_REASONS, Status
+from tokenmill.schemas.recipe import OPERATING, Recipe
+from tokenmill.stages.boundaries import AddBoundaries
+from tokenmill.stages.clean import Clean
+from tokenmill.stages.count_bytes import CountBytes
+from tokenmill.stages.filters import FILTERS, active_filters
+from tokenmill.stages.stage import Stage
+from tokenmill.stages.tokenize import Encode
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+_TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
+_STAGES: tuple[type[Stage], ...] = (Clean, *FILTERS, *_TOKEN_STAGES)
+_DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
+
+REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
+"""Every reason for a drop, by its status, in the order in which they apply."""
+STATUSES = {reason.name: status for status, reason in REASONS.items()}
+DELIBERATE = [status for status, reason in REASONS.items() if reason.deliberate]
+assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
+
+
+def text_stages(recipe: Recipe) -> list[Stage]:
+    """The stages that decide which rows have a text, and what it is. `verify --sources` runs them again."""
+    return [Clean.of(msgspec.structs.asdict(recipe)), *active_filters(recipe.filters)]
+
+
+def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer) -> list[Stage]:
+    settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer}
+    return [*text_stages(recipe), *(stage.of(settings) for stage in _TOKEN_STAGES)]
+
+
+def with_texts(batch: Batch, recipe: Recipe) -> Batch:
+    """A batch after the text stages, for a look at the sources outside a Beam job."""
+    for stage in text_stages(recipe):
+        batch = stage.apply(batch)
+    return batch
+
+
+def digest(stages: Iterable[Stage]) -> str:
+    """A digest of the stages' code and settings, without those that only decide whether a run succeeds."""
+    described: list[object] = [list(STATUSES)]
+    for stage in stages:
+        settings = {name: value for name, value in msgspec.structs.asdict(stage).items() if name not in OPERATING}
+        if tokenizer := settings.get("tokenizer"):  # Each run keeps its copy of the tokenizer in another folder.
+            settings["tokenizer"] = msgspec.structs.replace(tokenizer, root="")
+        described += inspect.getsource(inspect.getmodule(stage) or type(stage)), settings
+    return hashlib.sha256(msgspec.json.encode(described)).hexdigest()
+
+
+def status_of(batch: Batch) -> Array:
+    """Each row's status: TRAIN, or that of the reason for which a stage dropped it."""
+    status = np.full(len(batch.texts), Status.TRAIN, np.uint8)
+    for name, rows in batch.dropped.items():
+        status[rows] = STATUSES[name]
+    status[list(batch.bad)] = Status.BAD_ROW
+    return status
+
+
+def in_order(counts: Mapping[str, int]) -> dict[str, int]:
+    """Counts of dropped rows, in the order of their reasons."""
+    return {name: counts[name] for name in STATUSES if counts.get(name)}

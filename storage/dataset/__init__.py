@@ -1,0 +1,1 @@
+"""A dataset's folder: its versions, its shards and its tables."""

@@ -1,0 +1,19 @@
+"""Reading a table that a manifest lists, checked against its checksum and its schema."""
+
+import pyarrow as pa
+
+from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.manifest import File
+from tokenmill.schemas.tables import parse_parquet, with_lost_bytes
+from tokenmill.storage.dataset.versions import read_listed
+from tokenmill.storage.urls import join
+
+
+def read_listed_table(root: str, file: File, schema: pa.Schema, *columns: str) -> pa.Table:
+    """These columns, or all of the schema's. Columns that a later release adds are left out."""
+    wanted = pa.schema(map(schema.field, columns or schema.names))
+    try:
+        table = parse_parquet(read_listed(root, file), wanted.names)
+        return (with_lost_bytes(table) if "lost_bytes" in wanted.names else table).select(wanted.names).cast(wanted)
+    except (pa.ArrowException, OSError, KeyError) as error:
+        raise DatasetError(f"{join(root, file.path)} is not the table that it is listed as: {error}") from None

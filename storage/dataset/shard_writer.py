@@ -1,0 +1,80 @@
+"""Writing one shard from the chunks of documents that it holds."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tokenmill.schemas import ragged
+from tokenmill.schemas.manifest import File, Shard, ShardFiles, Summary
+from tokenmill.schemas.part import DocumentRefs
+from tokenmill.schemas.tables import DOCUMENTS, column, summarize
+from tokenmill.storage.files import Draft
+from tokenmill.storage.urls import join
+from tokenmill.storage.work.gathering import Gather
+from tokenmill.storage.work.workspace import Workspace
+
+_ROW_GROUP = 1 << 16
+
+
+def npy_header(dtype: np.dtype[np.generic], count: int) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": (count,)})
+    return header.getvalue()
+
+
+def write_shard(workspace: Workspace, split: str, number: int, chunks: Sequence[DocumentRefs], eos: bool) -> Shard:
+    """Memory holds one refs at a time, whatever the size of the shard."""
+    wide = (refs for refs in chunks if any(segment.byte_lengths.kind != "|u1" for segment in refs.segments))
+    longest = max((int(Gather(refs, eos).array("byte_lengths").max()) for refs in wide), default=0)
+    dtypes = {
+        "tokens": np.dtype(chunks[0].segments[0].tokens.kind),
+        "byte_lengths": ragged.narrowest(longest),
+        "text_mask": np.dtype(bool),
+    }
+    summary, hashes, pending = Summary(), hashlib.sha256(), [DOCUMENTS.empty_table()]
+    with ExitStack() as stack:
+        drafts = {
+            name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in (*dtypes, "documents")
+        }
+        # Hashing and writing release the GIL, so a few shards can still keep many cores busy.
+        threads = stack.enter_context(ThreadPoolExecutor(len(dtypes)))
+        for name, dtype in dtypes.items():
+            drafts[name].write(npy_header(dtype, sum(refs.size for refs in chunks)))
+
+        def append(name: str, gather: Gather) -> None:
+            for piece in gather.pieces(name):
+                drafts[name].write(piece.astype(dtypes[name], copy=False))
+
+        tables, start = io.BytesIO(), 0
+        with pq.ParquetWriter(tables, DOCUMENTS, compression="zstd", use_dictionary=["source", "file"]) as writer:
+            for refs in chunks:
+                gather = Gather(refs, eos)
+                appended = [threads.submit(append, name, gather) for name in dtypes]
+                pending.append(gather.table.set_column(0, "start", pc.add(gather.table["start"], start)))
+                start += refs.size
+                if sum(map(len, pending)) >= _ROW_GROUP or refs is chunks[-1]:
+                    table, pending = pa.concat_tables(pending).combine_chunks(), []
+                    writer.write_table(table)
+                    summary.include(summarize(table))
+                    hashes.update(column(table, "hash").tobytes())
+                for future in appended:
+                    future.result()
+                workspace.beat(shard_tokens=refs.size)
+        drafts["documents"].write(tables.getbuffer())
+
+        content = hashlib.sha256(" ".join(draft.checksum for draft in drafts.values()).encode()).hexdigest()
+        stem, listed = f"{split}/{number:06d}-{workspace.content_name(content)}", {}
+        for name, draft in drafts.items():
+            path = f"{stem}.{name}.{'npy' if name in dtypes else 'parquet'}"
+            draft.publish(join(workspace.root, path))
+            listed[name] = File(path, draft.size, draft.checksum)
+    files = ShardFiles(**listed)
+    return Shard(number=number, hashes_sha256=hashes.hexdigest(), files=files, **msgspec.structs.asdict(summary))

@@ -1,0 +1,1 @@
+"""A run's unfinished work: its plan, its parts and its heartbeats."""

@@ -1,0 +1,120 @@
+"""Where a run keeps its unfinished work, and how its processes say that they are alive."""
+
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from tokenmill.schemas.errors import MissingFileError
+from tokenmill.schemas.manifest import File
+from tokenmill.storage import files
+from tokenmill.storage.dataset.versions import describe
+from tokenmill.storage.urls import is_local, join
+
+HEARTBEAT_SECONDS = 20
+FRESH_SECONDS = 900
+_HEARTBEAT_BYTES = 256
+
+
+class Heartbeat(msgspec.Struct):
+    time: float
+    done: dict[str, int]
+
+
+class _Pulse:
+    def __init__(self) -> None:
+        self.done: Counter[str] = Counter()
+        self.written = 0.0
+
+
+_pulses: dict[str, _Pulse] = {}
+_lock = threading.Lock()
+
+
+class Workspace(NamedTuple):
+    """Runs that aim at the same version share its folder, and so each other's finished parts."""
+
+    root: str
+    version: int
+    run: str
+
+    @property
+    def folder(self) -> str:
+        return join(self.root, f"work/{self.version:06d}")
+
+    @property
+    def scratch(self) -> str:
+        return self.url("drafts")
+
+    def url(self, path: str) -> str:
+        return join(self.folder, path)
+
+    def own(self, name: str) -> str:
+        return self.url(f"runs/{self.run}/{name}")
+
+    def content_name(self, sha256: str) -> str:
+        """What makes a file's name unique: a digest of its content and, after the first, the version that wrote it.
+
+        No later version writes a name again, so `gc` can never delete a file that a run is about to commit.
+        """
+        return sha256[:16] + (f".v{self.version}" if self.version > 1 else "")
+
+    def publish(self, path: str, data: bytes) -> File:
+        """Write one of the dataset's own files. A "{}" in its path stands for its `content_name`."""
+        file = describe(path, data)
+        file = msgspec.structs.replace(file, path=path.format(self.content_name(file.sha256)))
+        files.write(join(self.root, file.path), data, self.scratch)
+        return file
+
+    def beat(self, **done: int) -> None:
+        """Say that this process is alive, and add to its counts of work done."""
+        url = self.own(f"heartbeats/{socket.gethostname()}-{os.getpid()}")
+        with _lock:
+            pulse = _pulses.setdefault(url, _Pulse())
+            pulse.done.update(done)
+            now = time.time()
+            if now - pulse.written >= (0.2 if is_local(url) else HEARTBEAT_SECONDS):
+                pulse.written = now
+                data = msgspec.json.encode(Heartbeat(now, pulse.done))
+                if is_local(url):
+                    files.overwrite(url, data.ljust(_HEARTBEAT_BYTES))
+                else:
+                    files.write(url, data)
+
+    def progress(self) -> Counter[str]:
+        """The work that this run's processes have reported. Retries count twice: it serves display only."""
+        total: Counter[str] = Counter()
+        for heartbeat in heartbeats(self.own("heartbeats")):
+            total.update(heartbeat.done)
+        return total
+
+    def fall_silent(self) -> None:
+        """Remove this run's heartbeats and plan, and keep its parts for the next."""
+        files.remove_folder(self.url(f"runs/{self.run}"))
+
+    def clear_parts(self) -> None:
+        """Parts lie in a folder for each last digit of their unit's name: a listing of millions would fill memory."""
+        with ThreadPoolExecutor(16 if is_local(self.root) else 1) as threads:
+            list(threads.map(files.remove_folder, [self.url(f"parts/{digit:x}") for digit in range(16)]))
+
+    def clear(self) -> None:
+        """Remove the work towards this version, once some run has committed it."""
+        files.remove_folder(self.folder)
+        if is_local(self.root):
+            with suppress(OSError):
+                os.rmdir(join(self.root, "work"))
+
+
+def heartbeats(folder: str) -> list[Heartbeat]:
+    found = []
+    for entry in files.walk(folder):
+        if entry.url.split("/")[-2] == "heartbeats":
+            with suppress(MissingFileError, msgspec.DecodeError):
+                found.append(msgspec.json.decode(files.read(entry.url), type=Heartbeat))
+    return found

@@ -1,0 +1,1 @@
+"""Counting the bytes of tokens: tables, the aligner and spans."""

@@ -1,0 +1,251 @@
+"""Byte lengths for a document whose tokens do not spell its text.
+
+The tokenizer is asked once what it makes of each character: "É" may become "e", a tab a space, and "п" the unknown
+token. Those images predict what the tokens spell, so prediction and spelling are walked side by side. Where context
+changed something, the walk goes on from the nearest 8 bytes that they share. That search widens only as far as it
+then advances, so the whole takes linear time.
+"""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES
+from tokenmill.schemas import ragged
+from tokenmill.schemas.keys import Array
+from tokenmill.tokenization.accounting.kernel import kernel
+from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling, Tables, spell
+
+_SPACE = 0x20
+_ANCHOR_BYTES = 8
+_NEARBY_BYTES = 48
+_UNSEEN = -1
+_FIRST_LEAD = 0xC0
+
+
+class Aligner:
+    def __init__(self, spelling: Spelling, spell_texts: Callable[[list[str]], list[bytes]], prefix: bool) -> None:
+        self.spelling, self._spell_texts, self._prefix = spelling, spell_texts, prefix
+        self._images = bytearray()
+        self._starts = np.zeros(0x110000, np.int32)
+        self._sizes = np.full(0x110000, _UNSEEN, np.int32)
+        self._lock = threading.Lock()
+        self._learn(list(range(0x80)))
+
+    def lengths(self, ids: Array, starts: Array, stops: Array, texts: list[bytes]) -> Array:
+        """The byte lengths of the documents ids[start:stop], joined."""
+        text = np.frombuffer(b"".join(texts), np.uint8)
+        with self._lock:
+            self._learn(np.flatnonzero(_unseen(text, self._sizes)).tolist())
+            images = np.frombuffer(bytes(self._images), np.uint8)
+        lengths = np.empty(int((stops - starts).sum()), np.uint32)
+        tables = self.spelling.tables
+        text_offsets = ragged.offsets_of(list(map(len, texts)))
+        _align(ids, starts, stops, text, text_offsets, tables, images, self._starts, self._sizes, self._prefix, lengths)
+        return lengths
+
+    def _learn(self, code_points: list[int]) -> None:
+        """Find each character's image between two letters, where it is neither trimmed nor prefixed."""
+        if not code_points:
+            return
+        opening, *framed = self._spell_texts(["a", *(f"a{chr(code)}a" for code in code_points)])
+        for code, spelt in zip(code_points, framed, strict=True):
+            intact = spelt.startswith(opening) and spelt[len(opening) :].endswith(b"a")
+            image = spelt[len(opening) : -1] if intact else chr(code).encode()
+            self._starts[code], self._sizes[code] = len(self._images), len(image)
+            self._images += image
+
+
+@kernel
+def _character(text: Array, at: int) -> tuple[int, int]:
+    """The code point at this byte, and its size."""
+    code = int(np.int64(text[np.uint64(at)]))
+    if code < 0x80:
+        return code, 1
+    size = int(np.int64(CHARACTER_BYTES[code]))
+    code &= 0x7F >> size
+    for index in range(at + 1, at + size):
+        code = code << 6 | int(np.int64(text[index])) & 0x3F
+    return code, size
+
+
+@kernel
+def _unseen(text: Array, sizes: Array) -> Array:
+    """The code points beyond ASCII that have no image yet."""
+    unseen = np.zeros(len(sizes), np.bool_)
+    for at in range(len(text)):
+        if text[np.uint64(at)] >= _FIRST_LEAD:
+            code, _ = _character(text, at)
+            unseen[code] = sizes[code] == _UNSEEN
+    return unseen
+
+
+@kernel
+def _predict(text: Array, images: Array, starts: Array, sizes: Array, prefix: bool) -> tuple[Array, Array]:
+    """The characters' images, and for each count of their bytes, how many bytes of text those come from."""
+    total = 1 if prefix else 0
+    for at in range(len(text)):
+        byte = text[np.uint64(at)]
+        if byte < 0x80:
+            total += sizes[byte]
+        elif byte >= _FIRST_LEAD:
+            total += sizes[_character(text, at)[0]]
+    predicted, origin = np.empty(total, np.uint8), np.zeros(total + 1, np.uint32)
+    at = filled = 0
+    if prefix:
+        predicted[0], filled = _SPACE, 1
+    while at < len(text):
+        byte = text[np.uint64(at)]
+        if byte < 0x80 and sizes[byte] == 1:
+            predicted[np.uint64(filled)] = images[np.uint64(starts[byte])]
+            at, filled = at + 1, filled + 1
+            origin[np.uint64(filled)] = at
+            continue
+        code, size = _character(text, at)
+        at += size
+        for index in range(starts[code], starts[code] + sizes[code]):
+            predicted[np.uint64(filled)] = images[np.uint64(index)]
+            filled += 1
+            origin[np.uint64(filled)] = at
+    return predicted, origin
+
+
+@kernel
+def _word(data: Array, at: int) -> np.uint64:
+    word = np.uint64(0)
+    for index in range(at, at + _ANCHOR_BYTES):
+        word = word << np.uint64(8) | np.uint64(data[index])
+    return word
+
+
+@kernel
+def _slot(table: Array, predicted: Array, word: np.uint64) -> int:
+    """The slot of an open hash table that holds this word's first place in the prediction, or would."""
+    slot = int(np.int64(word * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))) % len(table)
+    while table[slot] and _word(predicted, table[slot] - 1) != word:
+        slot = (slot + 1) % len(table)
+    return slot
+
+
+@kernel
+def _anchor(predicted: Array, spelt: Array) -> tuple[int, int]:
+    """The nearest places at which both have the same 8 bytes, or else their ends."""
+    window = 32
+    while True:
+        table = np.zeros(2 * min(window, len(predicted)) + 1, np.int64)
+        for p in range(min(window, len(predicted) - _ANCHOR_BYTES + 1)):
+            slot = _slot(table, predicted, _word(predicted, p))
+            if not table[slot]:
+                table[slot] = p + 1
+        best_p, best_s = len(predicted), len(spelt)
+        for s in range(min(window, len(spelt) - _ANCHOR_BYTES + 1)):
+            p = table[_slot(table, predicted, _word(spelt, s))] - 1
+            if p >= 0 and p + s < best_p + best_s:
+                best_p, best_s = p, s
+        if best_p + best_s <= window:
+            return best_p, best_s
+        window *= 2
+
+
+@kernel
+def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
+    """Within a changed stretch, the nearest character that both have, or else a step in proportion."""
+    for distance in range(2, _NEARBY_BYTES):
+        for p in range(max(1, distance - len(spelt) + 1), min(distance, len(predicted))):
+            s, size, same = distance - p, int(np.int64(CHARACTER_BYTES[predicted[p]])), 0
+            while same < min(size, len(predicted) - p, len(spelt) - s) and predicted[p + same] == spelt[s + same]:
+                same += 1
+            if size and same == size:
+                return p, s
+    if len(spelt) <= _NEARBY_BYTES // 4:
+        return len(predicted), len(spelt)
+    return _NEARBY_BYTES // 4 * len(predicted) // len(spelt), _NEARBY_BYTES // 4
+
+
+@kernel
+def _unknown_end(predicted: Array, p: int, following: int) -> int:
+    """Where an unknown token at `p` ends: it takes the rest of its word, or else the unknown characters."""
+    if following == _SPACE:
+        while p < len(predicted) and predicted[p] != _SPACE:
+            p += 1
+        return p
+    p += 1
+    while following != UNKNOWN and p < len(predicted) and predicted[p] == UNKNOWN:
+        p += 1
+    return p
+
+
+@kernel
+def _match(predicted: Array, spelt: Array) -> Array:
+    """For each spelt byte, how much of the prediction it and those before it account for."""
+    reach = np.empty(len(spelt), np.uint32)
+    p = s = solid = stop_p = stop_s = 0  # The stops end the changed stretch that the walk is in, if any.
+    while s < len(spelt):
+        changed = p < stop_p or s < stop_s
+        # Nearly all bytes go through this loop, so its test has no branch on whether a byte is a space.
+        for _ in range(0 if changed else min(len(predicted) - p, len(spelt) - s) - 1):
+            byte = spelt[np.uint64(s)]
+            spaces = (byte == _SPACE) & (predicted[np.uint64(p + 1)] == _SPACE)
+            if (byte != predicted[np.uint64(p)]) | (byte == UNKNOWN) | spaces:
+                break
+            p += 1
+            reach[np.uint64(s)] = p
+            s += 1
+        byte = spelt[np.uint64(s)]
+        following = spelt[s + 1] if s + 1 < len(spelt) else _SPACE
+        solid = max(solid, p)
+        while solid < len(predicted) and predicted[solid] == _SPACE:
+            solid += 1
+        ahead = predicted[solid] if solid < len(predicted) else _SPACE
+        next_s = s + 1
+        if changed and (p >= stop_p or s >= stop_s):
+            next_p, next_s = max(p, stop_p), max(s, stop_s)
+        elif byte == _SPACE and solid > p:
+            next_p = p + 1 if following == _SPACE else solid  # Spaces that were collapsed go to the one that is left.
+        elif byte == _SPACE and following in (ahead, UNKNOWN):
+            next_p = p
+        elif byte == UNKNOWN and (following == _SPACE or ahead == UNKNOWN):
+            next_p = _unknown_end(predicted, solid, following)
+        elif byte == ahead and solid < len(predicted):
+            next_p = solid + 1
+        elif changed:
+            step_p, step_s = _nearby(predicted[p:stop_p], spelt[s:stop_s])
+            next_p, next_s = p + step_p, s + step_s
+        else:
+            step_p, step_s = _anchor(predicted[p:], spelt[s:])
+            stop_p, stop_s = p + step_p, s + step_s
+            continue
+        for index in range(s, next_s):
+            reach[index] = next_p - (next_p - p) * (next_s - 1 - index) // (next_s - s)
+        p, s = next_p, next_s
+    return reach
+
+
+@kernel
+def _align(
+    ids: Array,
+    starts: Array,
+    stops: Array,
+    texts: Array,
+    text_offsets: Array,
+    tables: Tables,
+    images: Array,
+    image_starts: Array,
+    image_sizes: Array,
+    prefix: bool,
+    lengths: Array,
+) -> None:
+    piece_offsets, filled = tables[2], 0
+    for document in range(len(starts)):
+        tokens = ids[starts[document] : stops[document]]
+        text = texts[text_offsets[document] : text_offsets[document + 1]]
+        predicted, origin = _predict(text, images, image_starts, image_sizes, prefix)
+        reach = _match(predicted, spell(tokens, tables))
+        s = at = 0
+        for token in tokens:
+            s += piece_offsets[token + 1] - piece_offsets[token]
+            before, at = at, int(np.int64(origin[np.uint64(reach[np.uint64(s - 1)])])) if s else 0
+            lengths[np.uint64(filled)] = at - before
+            filled += 1
+        lengths[filled - 1] += len(text) - at

@@ -1,0 +1,99 @@
+"""Checking stored documents against the vocabulary table, with no tokenizer and no source at hand."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.reader.lost_bytes import LossEstimator
+from tokenmill.schemas import ragged
+from tokenmill.schemas.keys import Array, hash_texts
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.tables import column
+from tokenmill.storage.work.segments import Documents
+from tokenmill.tokenization.accounting.kernel import kernel
+from tokenmill.tokenization.accounting.spelling import Spelling
+
+
+class Checker:
+    def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
+        self._entry, self._eos = manifest.tokenizer, manifest.has_eos
+        self._spans = bool(manifest.recipe.get("unscored_span"))
+        pieces = vocabulary["bytes"].to_pylist()
+        special, unknown, gap = (column(vocabulary, name) for name in ("special", "unknown", "gap"))
+        allowed = {token.encode() for token in manifest.recipe.get("allow_special", ())}
+        textless = special & np.array([piece not in allowed for piece in pieces])
+        self._forbidden = (textless & ~unknown) | gap
+        self._spelling = Spelling(pieces, set(np.flatnonzero(textless).tolist()))
+        self._estimator = LossEstimator(manifest, vocabulary)
+        self._longest = max(map(len, filter(None, pieces)), default=0)
+
+    def problems(self, documents: Documents) -> Iterator[tuple[int, str, str]]:
+        """For each kind of fault, the first document that has it, the array at fault, and the fault in words."""
+        table, tokens, lengths, mask = documents.table, documents.tokens, documents.byte_lengths, documents.text_mask
+        assert mask is not None
+        offsets = ragged.offsets_of(column(table, "tokens"))
+        if tokens.max() >= len(self._forbidden):
+            row = np.searchsorted(offsets, tokens.argmax(), "right") - 1
+            yield int(row), "tokens", f"has id {tokens.max()}, outside the vocabulary of {len(self._forbidden):,}"
+            return
+        starts, stops = offsets[:-1] + 1, offsets[1:] - self._eos
+        sums = _sums(tokens, lengths, mask.view(np.uint8), starts, stops, self._forbidden)
+        text_bytes, scored_tokens, scored_bytes, forbidden = sums.T
+
+        exact = column(table, "exact") & self._entry.context_free
+        # Wide enough that a length which was stored cut short does not compare equal.
+        by_table = lengths.astype(np.promote_types(lengths.dtype, self._spelling.lengths_type))
+        sizes, hashes = column(table, "text_bytes")[exact], column(table, "hash")[exact]
+        # A damaged table must not decide how much memory this takes.
+        sizes = sizes.clip(0, (stops - starts)[exact].clip(0) * self._longest)
+        spelt = self._spelling.documents(tokens, starts[exact], stops[exact], sizes, self._entry.dummy_prefix, by_table)
+        misspelt, miscounted = np.zeros((2, len(table)), bool)
+        misspelt[exact] = hash_texts(spelt) != hashes
+        miscounted[np.searchsorted(offsets, np.flatnonzero(by_table != lengths), "right") - 1] = True
+        edges = [offsets[:-1], stops] if self._eos else [offsets[:-1]]
+        faults = {
+            ("tokens", "has no text token"): stops <= starts,
+            ("tokens", "does not start with the BOS"): tokens[offsets[:-1]] != self._entry.bos_id,
+            ("tokens", "does not end with the EOS"): self._eos & (tokens[offsets[1:] - 1] != self._entry.eos_id),
+            ("tokens", "has a special or unused id among its text"): forbidden > 0,
+            ("tokens", "is marked exact, and its tokens do not spell the text with its hash"): misspelt,
+            ("byte_lengths", "counts bytes for a boundary"): np.any([lengths[edge] for edge in edges], axis=0),
+            ("byte_lengths", "has lengths that do not sum to its bytes"): text_bytes != column(table, "text_bytes"),
+            ("byte_lengths", "has a length that is not its token's"): miscounted & ~misspelt,
+            ("text_mask", "scores a boundary"): np.any([mask[edge] for edge in edges], axis=0),
+            ("text_mask", "masks text, with no unscored span"): (not self._spans) & (scored_tokens != stops - starts),
+            ("text_mask", "does not score what its row says"): (scored_tokens != column(table, "scored_tokens"))
+            | (scored_bytes != column(table, "scored_bytes")),
+        }
+        if not any(found.any() for found in faults.values()):
+            faults["documents", "has lost_bytes that its tokens and lengths rule out"] = self._wrong_losses(documents)
+        for (array, fault), found in faults.items():
+            if found.any():
+                yield int(found.argmax()), array, fault
+
+    def _wrong_losses(self, documents: Documents) -> Array:
+        """Without the text, a measured loss can only be held between what the lengths show and all scored bytes."""
+        table = documents.table
+        lost = table["lost_bytes"].fill_null(0).to_numpy()
+        least = self._estimator.estimate(documents) if self._entry.context_free else 0
+        most = np.where(column(table, "exact"), 0, column(table, "scored_bytes"))
+        wrong: Array = table["lost_bytes"].is_valid().to_numpy() & ((lost < least) | (lost > most))
+        return wrong
+
+
+@kernel
+def _sums(tokens: Array, lengths: Array, mask: Array, starts: Array, stops: Array, forbidden: Array) -> Array:
+    """Each document's bytes, scored tokens, scored bytes and forbidden ids."""
+    sums = np.zeros((len(starts), 4), np.int64)
+    for row in range(len(starts)):
+        span = slice(starts[row], stops[row])
+        ids, sizes, scored = tokens[span], lengths[span], mask[span]
+        total = scored_tokens = scored_total = barred = 0
+        for index in range(len(ids)):
+            total += sizes[index]
+            scored_tokens += scored[index]
+            scored_total += sizes[index] if scored[index] else 0
+            barred += forbidden[ids[index]]
+        sums[row, 0], sums[row, 1], sums[row, 2], sums[row, 3] = total, scored_tokens, scored_total, barred
+    return sums

@@ -1,0 +1,1 @@
+"""Reading, and the stages that each document passes through on its own."""

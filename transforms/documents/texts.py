@@ -1,0 +1,52 @@
+"""From the texts of a user's own pipeline to the batches of a dataset."""
+
+from collections.abc import Iterable, Iterator
+
+import apache_beam as beam
+import xxhash
+
+from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.plan import Origin
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.documents.apply import of_batches
+from tokenmill.transforms.grouping import GroupAll
+
+
+@transform
+def SortTexts(texts: PCollection[str], source: str, name: str, groups: int) -> PCollection[Batch]:
+    """Such texts have no order, so they take that of their hashes. One worker sorts each of the `groups` in memory."""
+    grouped = (texts | beam.Map(_by_hash, groups),) | GroupAll()
+    return of_batches(grouped | beam.FlatMap(_sorted_batches, source, name))
+
+
+def utf8_of(text: object) -> bytes:
+    if not isinstance(text, str | None):
+        raise InputError(f"tokenmill takes a PCollection of str, and this one holds a {type(text).__name__}.")
+    try:
+        return (text or "").encode()
+    except UnicodeEncodeError:
+        raise InputError(f"a text holds a lone surrogate, and so is not valid: {text!s:.60}") from None
+
+
+def _digest(text: object) -> int:
+    return 0 if text is None else xxhash.xxh3_128_intdigest(utf8_of(text))
+
+
+def _by_hash(text: object, groups: int) -> tuple[int, object]:
+    return _digest(text) * groups >> 128, text
+
+
+def _sorted_batches(group: tuple[int, Iterable[str | None]], source: str, name: str) -> Iterator[Batch]:
+    number, texts = group[0], sorted(group[1], key=_digest)
+    start = sequence = size = 0
+    for stop, text in enumerate(texts, 1):
+        size += len(text or "")
+        last = stop == len(texts)
+        if last or size >= BATCH_CHARACTERS or stop - start >= BATCH_ROWS:
+            origin = Origin(
+                unit=number, name=f"{name}-{number}", sequence=sequence, source=source, tallies=[] if last else None
+            )
+            yield Batch(origin=origin, texts=texts[start:stop], ids=[None] * (stop - start))
+            start, sequence, size = stop, sequence + 1, 0

@@ -1,0 +1,53 @@
+"""Go through the parent's dropped rows. Those of files that have changed or gone leave the ledger."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.tables import DROPPED
+from tokenmill.stages.registry import DELIBERATE, REASONS
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.write.dropped import Page, write_page
+
+
+@transform
+def RewriteDropped(
+    pages: PCollection[Page], workspace: Workspace, restored: Sequence[PCollection[tuple[int, Array]]]
+) -> tuple[PCollection[Page], PCollection[Array]]:
+    """The pages that stay, and rows of a stale file's index and how many of its rows were dropped on purpose.
+
+    `restored` has page numbers with the indices of rows that are being read again, which leave too.
+    """
+    rewrite = beam.FlatMapTuple(_rewrite, workspace).with_outputs("excluded", main="pages")
+    outputs = (pages, *restored) | beam.CoGroupByKey() | rewrite
+    return outputs.pages, outputs.excluded
+
+
+def _rewrite(number: int, joined: Any, workspace: Workspace) -> Iterator[Any]:
+    (page,), *restored = joined
+    read_again = [rows for group in restored for rows in group]
+    if len(plans.read_stale(workspace)) or read_again:
+        table = read_listed_table(workspace.root, page.file, DROPPED)
+        stale_index = plans.file_index(table, plans.read_stale(workspace))
+        leaving = stale_index >= 0
+        excluded = np.unique(stale_index[leaving & has_reason(table, DELIBERATE)], return_counts=True)
+        yield beam.pvalue.TaggedOutput("excluded", np.column_stack(excluded))
+        for rows in read_again:
+            leaving[rows] = True
+        if leaving.all():
+            return
+        if leaving.any():
+            page = write_page(workspace, table.filter(~leaving))
+    yield number, page
+
+
+def has_reason(page: pa.Table, statuses: Iterable[int]) -> Array:
+    return pc.is_in(page["reason"], pa.array([REASONS[status].name for status in statuses])).to_numpy()

@@ -1,0 +1,74 @@
+"""Keep the held-out splits frozen, and follow their documents as input files change."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas.ids import HeldOutIds
+from tokenmill.schemas.keys import Array, among
+from tokenmill.schemas.part import Part
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, column
+from tokenmill.storage.dataset.history import parent_of
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.loss import check_not_emptied
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.select.hold_out import CANDIDATES, HeldOut, candidates
+
+
+@transform
+def KeepHeldOut(parts: PCollection[Part], workspace: Workspace, drop_carried: bool) -> PCollection[HeldOut]:
+    """The parent's held-out documents. One whose file has changed or gone is looked for among the rows read now, and
+    is carried if it is not there."""
+    found = parts | beam.FlatMap(_find, workspace) | Merge(partial(_first_copies, workspace=workspace))
+    return parts.pipeline | beam.Impulse() | beam.Map(_relocate, workspace, beam.pvalue.AsList(found), drop_carried)
+
+
+@lru_cache(1)
+def parent_held_out(workspace: Workspace) -> tuple[pa.Table, Array, Array]:
+    """The parent's held-out documents; which of them have no row in an unchanged file; and their sorted hashes."""
+    table = read_listed_table(workspace.root, parent_of(workspace).ledger.held_out, HELD_OUT)
+    state = column(table, "state")
+    sought = (state == "carried") | ((state == "present") & plans.is_stale(workspace, table))
+    return table, sought, np.sort(column(table, "hash")[sought])
+
+
+def _find(part: Part, workspace: Workspace) -> Iterator[pa.Table]:
+    table, status = rows_of(part)
+    rows = np.flatnonzero((status == Status.TRAIN) & among(column(table, "hash"), parent_held_out(workspace)[2]))
+    if len(rows):
+        yield candidates(part, rows, "")
+
+
+def _first_copies(tables: list[pa.Table], workspace: Workspace) -> pa.Table:
+    """The first rows with each text: as many as there are documents with that text to be found."""
+    table = pa.concat_tables(tables).sort_by([("hash", "ascending"), ("position", "ascending"), ("index", "ascending")])
+    hashes, wanted = column(table, "hash"), parent_held_out(workspace)[2]
+    earlier_copies = np.arange(len(hashes)) - np.searchsorted(hashes, hashes)
+    return table.filter(earlier_copies < np.searchsorted(wanted, hashes, "right") - np.searchsorted(wanted, hashes))
+
+
+def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carried: bool) -> HeldOut:
+    parent, (table, sought, _) = parent_of(workspace), parent_held_out(workspace)
+    rows_by_hash = defaultdict(list)
+    for row in reversed(found[0].to_pylist() if found else []):
+        rows_by_hash[row["hash"]].append(row)
+    documents = [document | {"position": -1, "index": -1} for document in table.to_pylist()]
+    for document in (documents[index] for index in np.flatnonzero(sought)):
+        document["state"] = "withdrawn" if drop_carried else "carried"
+        if rows := rows_by_hash[document["hash"]]:
+            row = rows.pop()
+            document |= {name: row[name] for name in ("source", "file", "row", "id", "state", "position", "index")}
+    table = pa.Table.from_pylist(documents, CANDIDATES)
+    check_not_emptied(parent, table.filter(pc.field("state") != "withdrawn"))
+    ids = HeldOutIds(read_listed_table(workspace.root, parent.ledger.held_out_ids, HELD_OUT_IDS))
+    return HeldOut(table, frozen=True, ids=ids, quotas=parent.quotas)

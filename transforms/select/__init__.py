@@ -1,0 +1,1 @@
+"""The steps that compare documents: holding out, deduplicating, budgets and shuffling."""

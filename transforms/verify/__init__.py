@@ -1,0 +1,1 @@
+"""Checking a version against itself and against its sources."""

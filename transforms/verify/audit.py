@@ -1,0 +1,171 @@
+"""Audit: read the sources again, and compare every row with what the dataset made of it.
+
+Rows meet by file. A row's bytes are counted from the source, from the stored lengths, and by the tokenizer's own
+decoder, and none of these uses the vocabulary table.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas import ragged
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.errors import DatasetError, counted
+from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.tables import column, parse_parquet
+from tokenmill.schemas.verdict import Audit, Verdict
+from tokenmill.stages.registry import STATUSES, status_of
+from tokenmill.storage.dataset.shard_reader import stream_shard
+from tokenmill.storage.dataset.versions import read_listed
+from tokenmill.storage.work import plans
+from tokenmill.tokenization.pinning import PinnedTokenizer
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.stored import StoredShard
+from tokenmill.transforms.verify.check import Target, held_out_rows, manifest_of
+from tokenmill.transforms.write.dropped import Page
+
+_SOURCE = np.dtype([("hash", HASH), ("bytes", "<i8"), ("status", "u1")])
+# `split` indexes the manifest's splits, and is -1 for a row that the ledger says was dropped.
+_CLAIM = np.dtype(
+    [
+        ("row", "<i8"),
+        ("split", "<i2"),
+        ("status", "u1"),
+        ("exact", "?"),
+        ("hash", HASH),
+        ("meta", "<i8"),
+        ("decoded", "<i8"),
+        ("decoded_hash", HASH),
+    ]
+)
+_NO_FILE = -1
+
+
+@transform
+def AuditSources(
+    inputs: tuple[PCollection[Batch], PCollection[StoredShard], PCollection[Page]], target: Target
+) -> tuple[PCollection[Verdict], ...]:
+    """Takes the sources as they are read again, and the version's shards and dropped rows."""
+    batches, shards, pages = inputs
+    stored = shards | beam.FlatMap(_stored, target).with_outputs("verdicts", main="claims")
+    by_file = {
+        "source": batches | beam.FlatMap(_source, target),
+        "stored": stored.claims,
+        "dropped": pages | beam.FlatMap(_dropped, target),
+    }
+    return by_file | beam.CoGroupByKey() | beam.Map(_compare, target), stored.verdicts
+
+
+def _source(batch: Batch, target: Target) -> Iterator[tuple[int, object]]:
+    rows = np.zeros(len(batch.utf8), _SOURCE)
+    rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
+    for (_, piece, _), of_file in zip(
+        batch.files, np.split(rows, [first for first, _, _ in batch.files[1:]]), strict=True
+    ):
+        yield batch.origin.files[piece], (batch.origin.position, of_file.tobytes())
+    target.workspace.beat(input_bytes=batch.origin.input_bytes)
+
+
+@lru_cache(1)
+def _tokenizer(target: Target) -> PinnedTokenizer:
+    return PinnedTokenizer.of(target.root, manifest_of(target))
+
+
+def _by_file(table: pa.Table, claims: Array, target: Target) -> Iterator[tuple[int, bytes]]:
+    claims["row"], claims["hash"] = column(table, "row"), column(table, "hash")
+    for number, rows in groups(plans.file_index(table, plans.read_inputs(target.workspace))):
+        yield number, claims[rows].tobytes()
+
+
+def _stored(listed: StoredShard, target: Target) -> Iterator[object]:
+    split, _, shard = listed
+    manifest, codec = manifest_of(target), _tokenizer(target).load()
+    # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.
+    held_out, first = None if split == TRAIN else held_out_rows(target, listed), 0
+    try:
+        for documents in stream_shard(target.root, shard):
+            table, tokens = documents.table, documents.tokens
+            offsets = ragged.offsets_of(column(table, "tokens"))
+            stops = offsets[1:] - manifest.has_eos
+            # A library may crash on an id that it does not have. Such a document decodes without it, and so differs.
+            known = ~np.append(codec.gaps, True).take(tokens, mode="clip")
+            decoded = [codec.decode(tokens[a + 1 : b][known[a + 1 : b]]) for a, b in zip(offsets, stops, strict=False)]
+            claims = np.zeros(len(table), _CLAIM)
+            claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
+            claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
+            claims["decoded"], claims["decoded_hash"] = list(map(len, decoded)), hash_texts(decoded)
+            if held_out is not None:
+                table, first = held_out[first : first + len(table)], first + len(table)
+                present = pc.equal(table["state"], "present").to_numpy()
+                table, claims, carried = table.filter(present), claims[present], int((~present).sum())
+                audit = Audit(stored_docs=carried, carried_docs=carried)
+                yield beam.pvalue.TaggedOutput("verdicts", Verdict(audit={split: audit}))
+            yield from _by_file(table, claims, target)
+    except DatasetError as error:
+        yield beam.pvalue.TaggedOutput("verdicts", Verdict(problems=[str(error)]))
+
+
+def _dropped(page: Page, target: Target) -> Iterator[tuple[int, bytes]]:
+    table = parse_parquet(read_listed(target.root, page[1].file))
+    claims = np.zeros(len(table), _CLAIM)
+    claims["split"] = -1
+    claims["status"] = pa.array(STATUSES.values()).take(pc.index_in(table["reason"], pa.array(STATUSES.keys())))
+    return _by_file(table, claims, target)
+
+
+def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target) -> Verdict:
+    number, found = joined
+    source = np.frombuffer(b"".join(data for _, data in sorted(found["source"], key=itemgetter(0))), _SOURCE)
+    claims = np.frombuffer(b"".join([*found["stored"], *found["dropped"]]), _CLAIM)
+    file = None if number == _NO_FILE else plans.input_file(target.workspace, number)
+
+    exists = (claims["row"] >= 0) & (claims["row"] < len(source))
+    rows = np.append(source, np.zeros(1, _SOURCE))[np.where(exists, claims["row"], -1)]
+    times_claimed = np.bincount(claims["row"][exists], minlength=len(source))
+    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.HELD_OUT_COPY)
+    same_row = exists & np.where(had_text, rows["hash"] == claims["hash"], rows["status"] == claims["status"])
+    same_count = claims["meta"] == rows["bytes"]
+    same_decoding = claims["decoded_hash"] == rows["hash"]
+
+    verdict, splits = Verdict(), list(manifest_of(target).splits)
+    stored = claims["split"] >= 0
+    lossy = stored & same_row & same_count & ~same_decoding & ~claims["exact"]
+    bad = stored & ~(same_row & same_count & same_decoding)
+    for split, of_split in groups(claims["split"]):
+        if split >= 0:
+            verdict.audit[splits[split]] = Audit(
+                source_docs=int(exists[of_split].sum()),
+                stored_docs=len(of_split),
+                source_bytes=int(rows["bytes"][of_split].sum()),
+                meta_bytes=int(claims["meta"][of_split].sum()),
+                decoded_bytes=int(claims["decoded"][of_split].sum()),
+                bad_docs=int(bad[of_split].sum()),
+                lossy_docs=int(lossy[of_split].sum()),
+            )
+    if file and len(unclaimed := source[(times_claimed == 0) & (source["status"] == Status.TRAIN)]):
+        absent = Audit(source_docs=len(unclaimed), source_bytes=int(unclaimed["bytes"].sum()), bad_docs=len(unclaimed))
+        verdict.audit.setdefault(file.split or TRAIN, Audit()).add(absent)
+
+    faults = {
+        "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
+        "in the dataset, and absent or different in the source": claims["row"][~same_row],
+        "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
+        "marked exact, for which the tokenizer's decoder gives another text": claims["row"][
+            same_row & ~same_decoding & claims["exact"]
+        ],
+    }
+    place = file.url if file else "input files that are gone"
+    verdict.problems = [
+        f"{place}: {counted(len(at), 'row')} {fault} (first: row {at.min()})."
+        for fault, at in faults.items()
+        if len(at)
+    ]
+    return verdict

@@ -1,0 +1,1 @@
+"""Writing parts, shards, the ledger and the manifest."""

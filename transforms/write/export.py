@@ -1,0 +1,35 @@
+"""Export: each shard is written in another tool's format by one worker, without tokenizing again."""
+
+from typing import Any
+
+import apache_beam as beam
+import msgspec
+
+from tokenmill.exports.layout import Layout, Task
+from tokenmill.exports.turn import Turn
+from tokenmill.schemas.verdict import Verdict
+from tokenmill.storage import files
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+
+
+@transform
+def ExportShards(pipeline: Any, layout: Layout, workspace: Workspace) -> PCollection[Verdict]:
+    """Carry out the tasks that the launcher has put into the workspace."""
+    tasks = pipeline | beam.Impulse() | beam.FlatMap(_tasks, workspace) | beam.Reshuffle()
+    return tasks | beam.Map(_run, layout, workspace)
+
+
+def _tasks(_: object, workspace: Workspace) -> list[Task]:
+    return msgspec.msgpack.decode(files.read(workspace.own("tasks")), type=list[Task])
+
+
+def _run(task: Task, layout: Layout, workspace: Workspace) -> Verdict:
+    verdict = Verdict(shards=1)
+    Turn(workspace).check()
+    if task.write:
+        layout.write(task.split, task.shard, workspace.scratch)
+    if task.audit:
+        verdict.audit = {task.split: layout.audit(task.shard)}
+    workspace.beat(input_bytes=task.shard.files.tokens.bytes)
+    return verdict

@@ -1,0 +1,131 @@
+"""Write parts: put each batch down in the workspace, so that only references travel on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+
+import apache_beam as beam
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.formats.batching import check_fields
+from tokenmill.schemas.batch import BadRow, Batch
+from tokenmill.schemas.errors import JobError
+from tokenmill.schemas.part import ROWS, Part
+from tokenmill.schemas.plan import PieceTally, Unit
+from tokenmill.schemas.tables import table_of
+from tokenmill.stages.registry import status_of
+from tokenmill.storage.urls import is_local
+from tokenmill.storage.work.parts import finished_part, write_part
+from tokenmill.storage.work.segments import Documents, with_lengths_by_id
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import GroupAll
+
+
+@transform
+def WriteParts(batches: PCollection[Batch], workspace: Workspace) -> PCollection[Part]:
+    return batches | beam.Map(_write, workspace)
+
+
+def _write(batch: Batch, workspace: Workspace) -> Part:
+    origin = batch.origin
+    documents = Documents(part_table(batch), batch.tokens, batch.byte_lengths, batch.text_mask)
+    # From a bucket, reading the tokens a second time would cost more than the lengths do.
+    if batch.id_lengths is not None and is_local(workspace.root):
+        documents = with_lengths_by_id(documents, batch.id_lengths)
+    part = write_part(workspace, origin, documents)
+    workspace.beat(input_bytes=origin.input_bytes)
+    return part
+
+
+def part_table(batch: Batch) -> pa.Table:
+    count = len(batch.texts)
+    firsts, pieces, names = zip(*batch.files, strict=True) if batch.files else ((0,), (0,), (None,))
+    file_of_row = np.repeat(np.arange(len(firsts)), np.diff([*firsts, count]))
+    bad_of_row = np.zeros(count, np.int64)
+    bad_of_row[list(batch.bad)] = np.arange(1, len(batch.bad) + 1)
+    columns = {
+        "start": batch.offsets[:-1],
+        "tokens": np.diff(batch.offsets),
+        "text_bytes": batch.text_bytes,
+        "exact": batch.exact,
+        "hash": batch.hashes,
+        "source": pa.repeat(batch.origin.source, count),
+        "file": pa.array(names, pa.string()).take(file_of_row),
+        "row": batch.rows if batch.files else pa.nulls(count),
+        "id": batch.ids,
+        "scored_tokens": batch.scored_tokens,
+        "scored_bytes": batch.scored_bytes,
+        "straddling_tokens": batch.straddling_tokens,
+        "nul_stripped": batch.nul_stripped,
+        "lost_bytes": batch.lost_bytes,
+        "piece": np.array(pieces)[file_of_row],
+        "status": status_of(batch),
+        "blank": np.fromiter(map(str.isspace, batch.texts), bool, count),
+    }
+    for name in BadRow._fields:
+        values = [None, *map(attrgetter(name), batch.bad.values())]
+        columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
+    return table_of(ROWS, columns)
+
+
+@transform
+def SkipFinished(units: PCollection[Unit], workspace: Workspace) -> tuple[PCollection[Unit], PCollection[Part]]:
+    """Gives the units with work left, and the parts that an earlier run finished."""
+    outputs = units | beam.FlatMap(_skip_finished, workspace).with_outputs("finished", main="units")
+    return outputs.units, outputs.finished
+
+
+def _skip_finished(unit: Unit, workspace: Workspace) -> Iterator[object]:
+    sequence = 0
+    while part := finished_part(workspace, unit.name, sequence):
+        workspace.beat(reused_bytes=part.origin.input_bytes)
+        yield beam.pvalue.TaggedOutput("finished", renumbered(part, unit))
+        if part.origin.tallies is not None:
+            return
+        sequence += 1
+    yield msgspec.structs.replace(unit, finished=sequence)
+
+
+def renumbered(part: Part, unit: Unit) -> Part:
+    """A finished part in its place in this run's input order, which files added or removed since have changed."""
+    origin, numbers = part.origin, [piece.number for piece in unit.pieces]
+    tallies = origin.tallies and [
+        msgspec.structs.replace(tally, number=number) for tally, number in zip(origin.tallies, numbers, strict=False)
+    ]
+    return replace(part, origin=msgspec.structs.replace(origin, unit=unit.number, files=numbers, tallies=tallies))
+
+
+@transform
+def NumberRows(parts: tuple[PCollection[Part], ...]) -> PCollection[Part]:
+    """Tell each part where in its file its rows begin, and spread the parts over all workers."""
+    keyed = [each | f"By file {index}" >> beam.Map(_by_file) for index, each in enumerate(parts)]
+    return tuple(keyed) | GroupAll() | beam.FlatMap(_number_rows) | beam.Reshuffle()
+
+
+def _by_file(part: Part) -> tuple[int, Part]:
+    origin = part.origin
+    return origin.files[0] if origin.files else origin.unit, part
+
+
+def _number_rows(group: tuple[int, Iterable[Part]]) -> list[Part]:
+    numbered: list[Part] = []
+    tallies: list[PieceTally] = []
+    rows = lines = 0
+    for _, grouped in groupby(sorted(group[1], key=attrgetter("origin.position")), attrgetter("origin.unit")):
+        parts = list(grouped)
+        last = parts[-1].origin
+        if last.tallies is None or last.sequence != len(parts) - 1:
+            raise JobError(f"the runner lost or repeated a part of unit {last.name}. Run the same command again.")
+        numbered += [
+            replace(part, segment=msgspec.structs.replace(part.segment, first_row=rows, first_line=lines))
+            for part in parts
+        ]
+        for tally in last.tallies[:1]:
+            rows, lines = rows + tally.rows, lines + tally.lines
+            tallies.append(tally)
+    check_fields(tallies)
+    return numbered

@@ -1,0 +1,68 @@
+"""Shards: a document's shard is the number of tokens before it, divided by the shard size."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import attrgetter
+
+import apache_beam as beam
+import numpy as np
+
+from tokenmill.schemas import ragged
+from tokenmill.schemas.manifest import Shard
+from tokenmill.schemas.part import DocumentRefs
+from tokenmill.schemas.recipe import TRAIN
+from tokenmill.storage.dataset.shard_writer import write_shard
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import GroupAll, PrefixSums, prefix_sums
+
+# The most tokens that a shard's writer loads at once.
+_LOADED_TOKENS = 1 << 26
+
+Assigned = tuple[tuple[str, int], DocumentRefs]
+"""A split and a shard number, with some of that shard's documents."""
+
+
+@transform
+def AssignShards(
+    documents: tuple[PCollection[DocumentRefs], PCollection[tuple[str, DocumentRefs]]],
+    shard_tokens: int,
+    first_number: int,
+) -> tuple[PCollection[Assigned], PCollection[Assigned]]:
+    """Takes the train documents, and the held-out ones by split, whose keys are their ranks in it."""
+    train, held_out = documents
+    before = prefix_sums(train, "tokens", attrgetter("size"))
+    return (
+        train | beam.FlatMap(_assign_train, before, shard_tokens, first_number),
+        (held_out,) | GroupAll() | beam.FlatMap(_assign_held_out, shard_tokens),
+    )
+
+
+def assign(refs: DocumentRefs, split: str, before: int, shard_tokens: int, first_number: int = 0) -> Iterator[Assigned]:
+    starts = before + ragged.offsets_of(refs.tokens)[:-1]
+    for number, piece in replace(refs, key=None).cut(starts // shard_tokens):
+        yield (split, first_number + number), piece
+
+
+def _assign_train(refs: DocumentRefs, before: PrefixSums, shard_tokens: int, first_number: int) -> Iterator[Assigned]:
+    return assign(refs, TRAIN, before.before(refs.position), shard_tokens, first_number)
+
+
+def _assign_held_out(group: tuple[str, Iterable[DocumentRefs]], shard_tokens: int) -> Iterator[Assigned]:
+    refs = DocumentRefs.joined(0, list(group[1]))
+    assert refs.key is not None
+    return assign(refs[np.argsort(refs.key)], group[0], 0, shard_tokens)
+
+
+@transform
+def WriteShards(
+    assigned: tuple[PCollection[Assigned], ...], workspace: Workspace, eos: bool
+) -> PCollection[tuple[str, Shard]]:
+    """One worker writes each shard, and gives its entry for the manifest with its split."""
+    return assigned | GroupAll() | beam.Map(_write, workspace, eos)
+
+
+def _write(group: tuple[tuple[str, int], Iterable[DocumentRefs]], workspace: Workspace, eos: bool) -> tuple[str, Shard]:
+    (split, number), chunks = group[0], sorted(group[1], key=attrgetter("position"))
+    bounded = [piece for refs in chunks for _, piece in refs.cut(ragged.offsets_of(refs.tokens)[:-1] // _LOADED_TOKENS)]
+    return split, write_shard(workspace, split, number, bounded, eos)
