@@ -1,11 +1,11 @@
 import pytest
 
-from tokenmill.stages import tokenize
+from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """The texts that reach the tokenizer."""
-    seen, real = [], tokenize.Batch
-    monkeypatch.setattr(tokenize, "Batch", lambda **fields: seen.extend(fields["text"].texts) or real(**fields))
+    """The texts that reach the `bytes` tokenizer."""
+    seen, encode = [], BytesTokenizer.encode
+    monkeypatch.setattr(BytesTokenizer, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts))
     return seen

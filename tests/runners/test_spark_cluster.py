@@ -137,7 +137,7 @@ def test_a_python_worker_and_an_executor_killed_in_mid_job_change_no_file(cluste
     killed = []
 
     def kill(_):
-        # By the time of the buckets each executor holds shuffled data and cached results, which Spark has to make again.
+        # By the shuffle each executor holds shuffled data and cached results, which Spark has to make again.
         stage = {0: "work/*/parts/*/*", 1: "work/*/runs/*/buckets/*"}.get(len(killed))
         alive = [worker for worker in workers_of(cluster) if all(worker not in each for each in killed)]
         if stage and alive and any(theirs.glob(stage)):

@@ -26,13 +26,13 @@ def RewriteDropped(
 
     `restored` has page numbers with the indices of rows that are being read again, which leave too.
     """
-    rewrite = beam.FlatMapTuple(_rewrite, workspace).with_outputs("excluded", main="pages")
+    rewrite = beam.FlatMap(_rewrite, workspace).with_outputs("excluded", main="pages")
     outputs = (pages, *restored) | beam.CoGroupByKey() | rewrite
     return outputs.pages, outputs.excluded
 
 
-def _rewrite(number: int, joined: Any, workspace: Workspace) -> Iterator[Any]:
-    (page,), *restored = joined
+def _rewrite(joined: Any, workspace: Workspace) -> Iterator[Any]:
+    number, ((page,), *restored) = joined
     read_again = [rows for group in restored for rows in group]
     if len(plans.read_stale(workspace)) or read_again:
         table = read_listed_table(workspace.root, page.file, DROPPED)
