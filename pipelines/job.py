@@ -5,6 +5,7 @@ import platform
 import time
 import uuid
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 
 import msgspec
@@ -66,6 +67,7 @@ def new_workspace(root: str, version: int) -> Workspace:
     return Workspace(root, version, f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}")
 
 
+@cache
 def library_versions() -> dict[str, str]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in LIBRARIES}
     return {name: distribution.version for name, distribution in found.items() if distribution}

@@ -36,7 +36,9 @@ def load_tokenizer(found: TokenizerFiles, allowed: frozenset[str]) -> Tokenizer:
         if found.kind == "python":
             tokenizer = _users_class(found.files[REFERENCE].decode())(allowed)
         else:
-            tokenizer = pkgutil.resolve_name(f"tokenmill.tokenization.{_FAMILIES[found.kind]}")(found.files, allowed)
+            tokenizer = pkgutil.resolve_name(f"tokenmill.tokenization.families.{_FAMILIES[found.kind]}")(
+                found.files, allowed
+            )
         if not isinstance(tokenizer.vocabulary, Vocabulary):
             raise InputError("the tokenizer's `vocabulary` must be a tokenmill.tokenization.Vocabulary.")
     return cast(Tokenizer, tokenizer)

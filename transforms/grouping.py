@@ -22,11 +22,13 @@ _MERGED_AT_ONCE = 16
 @transform
 def GroupAll(inputs: tuple[PCollection[Any], ...]) -> PCollection[Any]:
     """GroupByKey over several collections of (key, value). Spark flattens them only if they have one coder."""
+    if len(inputs) == 1:
+        return inputs[0] | beam.GroupByKey()
     typed = [
         each | f"Pair {index}" >> beam.Map(lambda pair: pair).with_output_types(tuple[Any, Any])
         for index, each in enumerate(inputs)
     ]
-    return (typed[0] if len(typed) == 1 else typed | beam.Flatten()) | beam.GroupByKey()
+    return typed | beam.Flatten() | beam.GroupByKey()
 
 
 @transform
@@ -79,5 +81,7 @@ class PrefixSums:
 def prefix_sums(elements: PCollection[T], name: str, size: Callable[[T], int]) -> Any:
     """A side input of PrefixSums over elements that have a `position`. One worker gathers 16 bytes for each."""
     sizes = elements | f"Count {name}" >> beam.Map(lambda each: (0, (each.position, size(each))))
-    sums = (sizes,) | f"Gather {name}" >> GroupAll() | f"Sum {name}" >> beam.Map(lambda group: PrefixSums.of(group[1]))
+    sums = (
+        sizes | f"Gather {name}" >> beam.GroupByKey() | f"Sum {name}" >> beam.Map(lambda group: PrefixSums.of(group[1]))
+    )
     return beam.pvalue.AsSingleton(sums, default_value=PrefixSums.of([]))

@@ -58,5 +58,5 @@ def test_diff_says_that_lossy_validation_flatters_its_tokenizer(tmp_path, cli):
     for name, tokenizer in (("exact", "bytes"), ("lossy", hub("bert"))):
         build_from(corpus, tmp_path / name, tokenizer=tokenizer, validation=Quota(first=1))
     said = cli("diff", tmp_path / "exact", tmp_path / "lossy")[1]
-    assert "but 0 and 1 documents are lossy" in said and "can be compared" not in said
+    assert "the tokenizers lose 0.00% and 12.50% of the scored" in said and "can be compared" not in said
     assert not verify(tmp_path / "lossy", strict=True)

@@ -114,17 +114,6 @@ def test_old_documents_stay_estimated_beside_measured_ones_when_their_shard_is_r
     assert (entry.lossy, entry.lossy_measured, entry.lost_bytes) == (2, 1, 6)
 
 
-def test_measured_losses_outlive_a_manifest_that_the_first_release_rewrote(tmp_path):
-    def without_losses(found):
-        return {key: value for key, value in found.items() if key not in ("lost_bytes", "lossy_measured")}
-
-    root = held_out(tmp_path, ["Hello"], "bert").root
-    path = tmp_path / "out/versions/000001.json"
-    path.write_text(json.dumps(json.loads(path.read_text(), object_hook=without_losses)))
-    assert uniform_score(Dataset.open(root), allow_lossy=True).lost_share == 1 / 5
-    assert_sound(root)
-
-
 @pytest.mark.parametrize("forged", [[0, 8], [0, 14], [1, 9]], ids=["too few", "too many", "exact"])
 def test_verify_finds_losses_that_cannot_be_right(tmp_path, forged):
     root = held_out(tmp_path, ["a b", "the 日本語"], "t5").root

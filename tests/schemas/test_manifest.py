@@ -15,8 +15,8 @@ from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Quota, TokenmillError
 from tokenmill.storage import files
 from tokenmill.storage.dataset.gc import gc
+from tokenmill.transforms import stored
 from tokenmill.transforms.verify import check
-from tokenmill.transforms.write import shards
 
 from support import build_texts, make_texts, texts_of, write
 
@@ -118,8 +118,8 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
 
     def check_shards(_, graph):
         """verify's own steps, without the cost of a Beam job for each manifest."""
-        target = check.Target(**graph.keywords)
-        listed = shards._list(target.version, target.root)
+        target = check.Target(*(graph.keywords[name] for name in check.Target._fields))
+        listed = stored._shards(None, target.root, target.version)
         check._report((0, [check.check_shard(each, target) for each in listed]), target.workspace)
 
     arrays = len(list(sound.glob("*/*.npy")))

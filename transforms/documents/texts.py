@@ -11,13 +11,12 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import Origin
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import of_batches
-from tokenmill.transforms.grouping import GroupAll
 
 
 @transform
 def SortTexts(texts: PCollection[str], source: str, name: str, groups: int) -> PCollection[Batch]:
     """Such texts have no order, so they take that of their hashes. One worker sorts each of the `groups` in memory."""
-    grouped = (texts | beam.Map(_by_hash, groups),) | GroupAll()
+    grouped = texts | beam.Map(_by_hash, groups) | beam.GroupByKey()
     return of_batches(grouped | beam.FlatMap(_sorted_batches, source, name))
 
 

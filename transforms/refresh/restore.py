@@ -59,7 +59,9 @@ def RestoreDuplicates(
     duplicates = pages | beam.FlatMap(_duplicates, workspace, buckets, sources, with_ids)
     replacements = beam.FlatMap(_replacements, with_ids).with_outputs("in_ledger", main="in_file")
     found = (duplicates, *existing) | "By hash" >> GroupAll() | replacements
-    return (found.in_file,) | "By file" >> GroupAll() | beam.Map(_unit, workspace, digests, first_unit), found.in_ledger
+    return found.in_file | "By file" >> beam.GroupByKey() | beam.Map(
+        _unit, workspace, digests, first_unit
+    ), found.in_ledger
 
 
 def _duplicates(

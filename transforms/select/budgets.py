@@ -16,7 +16,6 @@ from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.grouping import GroupAll
 
 _RANGES = 1 << 14
 Cutoff = tuple[int, int, int]
@@ -35,7 +34,7 @@ def FillBudgets(
         | beam.FlatMap(_last_range, budgets, {} if spent is None else beam.pvalue.AsDict(spent))
     )
     contenders = parts | beam.FlatMap(_contenders, seed, beam.pvalue.AsDict(last_ranges))
-    cutoffs = (contenders,) | GroupAll() | beam.Map(_cutoff)
+    cutoffs = contenders | beam.GroupByKey() | beam.Map(_cutoff)
     return parts | beam.Map(_mark, seed, beam.pvalue.AsDict(cutoffs))
 
 

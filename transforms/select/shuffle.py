@@ -19,7 +19,7 @@ from tokenmill.storage.work.gathering import Gather
 from tokenmill.storage.work.segments import append_segment
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.grouping import GroupAll, PrefixSums, prefix_sums
+from tokenmill.transforms.grouping import PrefixSums, prefix_sums
 
 BUCKET_TOKENS = 1 << 25
 FAN_OUT = 256
@@ -49,8 +49,8 @@ def Shuffle(
     keyed = documents | beam.Map(_first_bucket, counts, memory, bucket_tokens)
     for level in range(1, levels + 1):
         scatter = beam.FlatMap(_scatter, level, levels, memory, bucket_tokens, workspace, eos)
-        keyed = (keyed,) | f"Group {level}" >> GroupAll() | f"Scatter {level}" >> scatter
-    return (keyed,) | "Group last" >> GroupAll() | beam.Map(_sorted)
+        keyed = keyed | f"Group {level}" >> beam.GroupByKey() | f"Scatter {level}" >> scatter
+    return keyed | "Group last" >> beam.GroupByKey() | beam.Map(_sorted)
 
 
 def _first_bucket(

@@ -33,7 +33,9 @@ def SelectTrain(
     """
     done: list[PCollection[Part]] = []
     for number, sources in enumerate(_rounds(recipe), 1):
-        own = parts | f"Round {number}" >> beam.Filter(_is_from, [source.name for source in sources])
+        own = parts
+        if len(sources) < len(recipe.sources):
+            own = parts | f"Round {number}" >> beam.Filter(_is_from, [source.name for source in sources])
         if done:
             existing = (*existing, done[-1] | f"Kept before {number}" >> beam.FlatMap(kept_copies, buckets))
         if recipe.dedup:

@@ -19,7 +19,7 @@ from tokenmill.stages.registry import REASONS, in_order
 from tokenmill.storage.work.segments import read_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.grouping import GroupAll, PrefixSums, prefix_sums
+from tokenmill.transforms.grouping import PrefixSums, prefix_sums
 
 PAGE_ROWS = 1_000_000
 # A bad row has a cause and an excerpt, and takes as much memory as this many other rows.
@@ -51,7 +51,7 @@ class Drops:
 def RecordDrops(drops: PCollection[Drops], workspace: Workspace) -> PCollection[Page]:
     """Write the dropped rows in input order, as pages of about PAGE_ROWS."""
     paged = drops | beam.Map(_by_page, prefix_sums(drops, "rows", _weight))
-    return (paged,) | GroupAll() | beam.Map(_write, workspace)
+    return paged | beam.GroupByKey() | beam.Map(_write, workspace)
 
 
 def _weight(drops: Drops) -> int:

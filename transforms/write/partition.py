@@ -16,7 +16,6 @@ from tokenmill.schemas.tables import column
 from tokenmill.stages.registry import DELIBERATE
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.grouping import GroupAll
 from tokenmill.transforms.select.deduplicate import first_rows
 from tokenmill.transforms.select.hold_out import HeldOut
 from tokenmill.transforms.write.dropped import Drops
@@ -42,7 +41,7 @@ def PartitionRows(
     """Gives the train documents, the newly held-out ones by split, the dropped rows, and each unit's counts."""
     partition = beam.FlatMap(_partition, beam.pvalue.AsSingleton(held_out), shuffle_seed)
     outputs = parts | partition.with_outputs("train", "held_out", "dropped", main="tallies")
-    return outputs.train, outputs.held_out, outputs.dropped, (outputs.tallies,) | GroupAll() | beam.Map(unit_tally)
+    return outputs.train, outputs.held_out, outputs.dropped, outputs.tallies | beam.GroupByKey() | beam.Map(unit_tally)
 
 
 def unit_tally(group: tuple[int, Iterable[PartTally]]) -> PartTally:

@@ -34,7 +34,7 @@ def AssignShards(
     before = prefix_sums(train, "tokens", attrgetter("size"))
     return (
         train | beam.FlatMap(_assign_train, before, shard_tokens, first_number),
-        (held_out,) | GroupAll() | beam.FlatMap(_assign_held_out, shard_tokens),
+        held_out | beam.GroupByKey() | beam.FlatMap(_assign_held_out, shard_tokens),
     )
 
 
