@@ -1,6 +1,7 @@
 """From the texts of a user's own pipeline to the batches of a dataset."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import apache_beam as beam
 import xxhash
@@ -33,11 +34,11 @@ def _digest(text: object) -> int:
     return 0 if text is None else xxhash.xxh3_128_intdigest(utf8_of(text))
 
 
-def _by_hash(text: object, groups: int) -> tuple[int, object]:
+def _by_hash(text: Any, groups: int) -> tuple[int, Any]:
     return _digest(text) * groups >> 128, text
 
 
-def _sorted_batches(group: tuple[int, Iterable[str | None]], source: str, name: str) -> Iterator[Batch]:
+def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) -> Iterator[Batch]:
     number, texts = group[0], sorted(group[1], key=_digest)
     start = sequence = size = 0
     for stop, text in enumerate(texts, 1):

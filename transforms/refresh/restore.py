@@ -1,6 +1,7 @@
 """Deduplication across versions: when the copy of a text that train had leaves, a duplicate is read in its place."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -91,7 +92,7 @@ def _contenders(records: Iterable[bytes], with_ids: list[int]) -> Array:
     return contenders
 
 
-def _replacements(bucket: tuple[int, Iterable[bytes]], with_ids: list[int]) -> Iterator[object]:
+def _replacements(bucket: tuple[int, Iterable[bytes]], with_ids: list[int]) -> Iterator[Any]:
     copies = np.frombuffer(b"".join(bucket[1]), COPY)
     kept = copies["file"] == KEPT
     orphans = copies[~among(copies["hash"], np.sort(copies["hash"][kept]))]

@@ -3,7 +3,7 @@ held out. A shard that loses nothing is not touched."""
 
 from collections.abc import Iterator
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import apache_beam as beam
 import numpy as np
@@ -60,7 +60,7 @@ def ScanShards(
     return scanned._replace(spent=scanned.spent | beam.CombinePerKey(sum), old_bytes=scanned.old_bytes | Merge(summed))
 
 
-def _scan(stored_shard: StoredShard, workspace: Workspace, held_out: HeldOut, buckets: int | None) -> Iterator[object]:
+def _scan(stored_shard: StoredShard, workspace: Workspace, held_out: HeldOut, buckets: int | None) -> Iterator[Any]:
     split, first, shard = stored_shard
     if split == TRAIN:
         outputs = _scan_train(shard, workspace, held_out, buckets)
@@ -74,7 +74,7 @@ def _scan(stored_shard: StoredShard, workspace: Workspace, held_out: HeldOut, bu
 
 def _scan_train(
     shard: Shard, workspace: Workspace, held_out: HeldOut, buckets: int | None
-) -> Iterator[tuple[str, object]]:
+) -> Iterator[tuple[str, Any]]:
     stale_files, inputs = plans.read_stale(workspace), plans.read_inputs(workspace)
     if not (buckets or plans.may_hold(stale_files, shard) or held_out.ids.by_source.keys() & shard.sources.keys()):
         yield from (("spent", (source, totals.tokens)) for source, totals in shard.sources.items())
@@ -103,7 +103,7 @@ def _scan_train(
     yield from _rewrite(TRAIN, shard, stale | evicted, workspace)
 
 
-def _rewrite(split: str, shard: Shard, leaving: Array, workspace: Workspace) -> Iterator[tuple[str, object]]:
+def _rewrite(split: str, shard: Shard, leaving: Array, workspace: Workspace) -> Iterator[tuple[str, Any]]:
     if leaving.any():
         yield "retired", (split, shard.number)
     if leaving.any() and not leaving.all():

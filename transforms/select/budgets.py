@@ -6,6 +6,7 @@ keys, one in 16,384, meet in one worker.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -45,14 +46,14 @@ def _sample(part: Part, seed: int) -> tuple[Array, Array, Array]:
     return rows, seeded_keys(column(table, "hash")[rows], Purpose.SAMPLE, seed), column(table, "tokens")[rows]
 
 
-def _histogram(part: Part, budgets: dict[str, int], seed: int) -> Iterator[tuple[str, object]]:
+def _histogram(part: Part, budgets: dict[str, int], seed: int) -> Iterator[tuple[str, Any]]:
     if part.origin.source in budgets:
         _, keys, tokens = _sample(part, seed)
         yield part.origin.source, np.bincount(bucket_of(keys, _RANGES), tokens, _RANGES).astype(np.int64)
 
 
 def _last_range(
-    total: tuple[str, object], budgets: dict[str, int], spent: dict[str, int]
+    total: tuple[str, Any], budgets: dict[str, int], spent: dict[str, int]
 ) -> Iterator[tuple[str, tuple[int, int]]]:
     """The range in which a source's budget runs out, if it does, and the tokens left at its start."""
     source, histogram = total[0], np.asarray(total[1])
@@ -64,7 +65,7 @@ def _last_range(
 
 def _contenders(
     part: Part, seed: int, last_ranges: dict[str, tuple[int, int]]
-) -> Iterator[tuple[tuple[str, int], object]]:
+) -> Iterator[tuple[tuple[str, int], Any]]:
     if part.origin.source in last_ranges:
         last, left = last_ranges[part.origin.source]
         rows, keys, tokens = _sample(part, seed)

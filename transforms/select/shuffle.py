@@ -55,7 +55,7 @@ def Shuffle(
 
 def _first_bucket(
     refs: DocumentRefs, counts: PrefixSums, memory: PrefixSums, bucket_tokens: int
-) -> tuple[object, DocumentRefs]:
+) -> tuple[tuple[int, int], DocumentRefs]:
     assert refs.key is not None
     # The index among train documents separates copies of a text, and does not depend on how files cut the input.
     keys = mix(refs.key, counts.before(refs.position) + np.arange(len(refs)))
@@ -71,7 +71,7 @@ def _sorted(bucket: Bucket) -> DocumentRefs:
 
 def _scatter(
     bucket: Bucket, level: int, levels: int, memory: PrefixSums, bucket_tokens: int, workspace: Workspace, eos: bool
-) -> Iterator[tuple[object, DocumentRefs]]:
+) -> Iterator[tuple[tuple[int, int], DocumentRefs]]:
     (stretch, key_range), refs = bucket[0], _sorted(bucket)
     assert refs.key is not None
     buckets, fan_out = -(-memory.total // bucket_tokens), 1

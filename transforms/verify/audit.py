@@ -64,7 +64,7 @@ def AuditSources(
     return by_file | beam.CoGroupByKey() | beam.Map(_compare, target), stored.verdicts
 
 
-def _source(batch: Batch, target: Target) -> Iterator[tuple[int, object]]:
+def _source(batch: Batch, target: Target) -> Iterator[tuple[int, Any]]:
     rows = np.zeros(len(batch.utf8), _SOURCE)
     rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
     for (_, piece, _), of_file in zip(
@@ -85,7 +85,7 @@ def _by_file(table: pa.Table, claims: Array, target: Target) -> Iterator[tuple[i
         yield number, claims[rows].tobytes()
 
 
-def _stored(listed: StoredShard, target: Target) -> Iterator[object]:
+def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
     split, _, shard = listed
     manifest, codec = manifest_of(target), _tokenizer(target).load()
     # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.

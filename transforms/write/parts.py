@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
+from typing import Any
 
 import apache_beam as beam
 import msgspec
@@ -79,7 +80,7 @@ def SkipFinished(units: PCollection[Unit], workspace: Workspace) -> tuple[PColle
     return outputs.units, outputs.finished
 
 
-def _skip_finished(unit: Unit, workspace: Workspace) -> Iterator[object]:
+def _skip_finished(unit: Unit, workspace: Workspace) -> Iterator[Any]:
     sequence = 0
     while part := finished_part(workspace, unit.name, sequence):
         workspace.beat(reused_bytes=part.origin.input_bytes)
