@@ -1,17 +1,17 @@
 """Reading a unit into batches of rows."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import repeat
 
-from tokenmill.formats.readers import columnar, delimited, json_records, plain_text, token_files
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Rows
 from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import Origin, PieceTally, Unit
-from tokenmill.schemas.recipe import Format, Source
+from tokenmill.schemas.recipe import Source
+from tokenmill.schemas.registry import INPUT_FORMATS
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
@@ -19,18 +19,6 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
 
-_READERS: dict[Format, Callable[[Reading], Rows]] = {
-    "jsonl": json_records.read_json_lines,
-    "json": json_records.read_json,
-    "parquet": columnar.read_parquet,
-    "arrow": columnar.read_arrow,
-    "csv": delimited.read_delimited,
-    "tsv": delimited.read_delimited,
-    "text": plain_text.read_text,
-    "lines": plain_text.read_text_lines,
-    "llmc": token_files.read_llmc,
-    "tokenmill": token_files.read_tokenmill,
-}
 _FIELDLESS = ("text", "lines", "llmc", "tokenmill")
 _BY_LINE = ("jsonl", "lines")
 
@@ -155,7 +143,7 @@ class _Filling:
 
 def _rows(reading: Reading) -> Rows:
     try:
-        yield from _READERS[reading.piece.file.format](reading)
+        yield from INPUT_FORMATS[reading.piece.file.format](reading)
     except NotText as error:
         raise InputError(f"{reading.url}: {error}.") from None
     except UnicodeError as error:

@@ -6,20 +6,25 @@ import string
 import typing
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from tokenmill.schemas.errors import UsageError, listed, suggestion
+from tokenmill.schemas.registry import EXPORT_FORMATS, INPUT_FORMATS
 
 TRAIN = "train"
 VALIDATION = "validation"
 COLLECTION = "<PCollection>"
 _RESERVED_FOLDERS = (TRAIN, "versions", "tokenizer", "ledger", "runs", "work")
 
-Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines", "llmc", "tokenmill"]
-ExportFormat = Literal["megatron", "llmc", "parameter-golf", "datatrove", "olmo", "hf"]
+if TYPE_CHECKING:
+    Format = str
+    ExportFormat = str
+else:
+    Format = Literal[*INPUT_FORMATS]
+    ExportFormat = Literal[*EXPORT_FORMATS]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Word = Annotated[str, Meta(min_length=1)]

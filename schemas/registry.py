@@ -1,0 +1,68 @@
+"""Tables of named plug-ins, which are imported only when they are used.
+
+The tables of input and export formats stand here, because their names are values of a recipe's settings: the flags,
+the error for a wrong name, the JSON Schema and the reference page all follow from them.
+"""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_resolve = cache(pkgutil.resolve_name)
+
+
+class Registry(Mapping[str, T]):
+    """A read-only mapping from names to objects. Listing or testing its names imports nothing.
+
+    Args:
+        package: The package that holds the modules, such as "tokenmill.exports".
+        entries: For each name, where its object is in that package, as "module:object".
+    """
+
+    def __init__(self, package: str, entries: Mapping[str, str]) -> None:
+        self._package, self._entries = package, entries
+
+    def __getitem__(self, name: str) -> T:
+        found: T = _resolve(f"{self._package}.{self._entries[name]}")
+        return found
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+INPUT_FORMATS: Registry[Any] = Registry(
+    "tokenmill.formats.readers",
+    {
+        "jsonl": "json_records:read_json_lines",
+        "json": "json_records:read_json",
+        "parquet": "columnar:read_parquet",
+        "arrow": "columnar:read_arrow",
+        "csv": "delimited:read_delimited",
+        "tsv": "delimited:read_delimited",
+        "text": "plain_text:read_text",
+        "lines": "plain_text:read_text_lines",
+        "llmc": "token_files:read_llmc",
+        "tokenmill": "token_files:read_tokenmill",
+    },
+)
+
+EXPORT_FORMATS: Registry[Any] = Registry(
+    "tokenmill.exports",
+    {
+        "megatron": "megatron:Megatron",
+        "llmc": "llmc:Llmc",
+        "parameter-golf": "golf_audit:AuditedParameterGolf",
+        "datatrove": "datatrove:Datatrove",
+        "olmo": "olmo:Olmo",
+        "hf": "hugging_face:HuggingFace",
+    },
+)
