@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import repeat
 
+import msgspec
+
 from tokenmill.formats.reading import Reading
-from tokenmill.formats.records import Rows
+from tokenmill.formats.records import Row, Rows
 from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
@@ -15,7 +18,7 @@ from tokenmill.schemas.registry import INPUT_FORMATS
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
-# The characters are those of texts and ids, and of bad rows' causes and excerpts.
+# The characters are those of texts, ids and further columns, and of bad rows' causes and excerpts.
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
 
@@ -36,23 +39,45 @@ def check_fields(tallies: list[PieceTally]) -> None:
                 raise InputError(f"{parsed[0].url} {message}")
 
 
+@dataclass(frozen=True)
 class UnitReader:
-    def __init__(
-        self,
-        source: Source,
-        max_document_bytes: int,
-        max_bad_rows: int,
-        tokenizer: PinnedTokenizer | None = None,
-        end_marks: tuple[str, ...] = (),
-    ) -> None:
-        self._source, self._tokenizer, self._end_marks = source, tokenizer, end_marks
-        self._limit, self._max_bad_rows = max_document_bytes, max_bad_rows
+    """Reads the units of one source.
+
+    Args:
+        source: How to get texts out of the files.
+        max_document_bytes: The size above which a document ends the run.
+        max_bad_rows: How many bad rows one unit may have.
+        tokenizer: Decodes the source's token ids, if it holds ids.
+        end_marks: End-of-text strings. A text file that many of them divide is refused.
+        columns: Further fields to put in `Batch.columns`; "meta.score" names a nested one. Their values are what
+            MessagePack gives back. A date or a decimal in a column of its own becomes a string.
+    """
+
+    source: Source
+    max_document_bytes: int
+    max_bad_rows: int
+    tokenizer: PinnedTokenizer | None = None
+    end_marks: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     def batches(self, unit: Unit) -> Iterator[Batch]:
-        """At least one batch, and the same ones every time. The last carries the tallies."""
-        filling = _Filling(unit, self._source.limit_docs, self._max_bad_rows)
+        """Read a unit.
+
+        Yields:
+            At least one batch, and the same ones every time. The last carries the tallies.
+
+        Raises:
+            InputError: A file is damaged, has changed, lacks a wanted field, or has too many bad rows.
+        """
+        columns = tuple(dict.fromkeys(self.columns))
+        filling = _Filling(unit, self.source.limit_docs, self.max_bad_rows, columns)
         for index, piece in enumerate(unit.pieces):
-            reading = Reading(piece, self._source, self._limit, self._tokenizer, self._end_marks)
+            if columns and piece.file.format in _FIELDLESS:
+                raise InputError(
+                    f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a setting needs the "
+                    f'field "{columns[0]}". Leave out that setting, or give --format.'
+                )
+            reading = Reading(piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns)
             try:
                 yield from filling.read(reading, index)
             except InputError:
@@ -68,19 +93,29 @@ class UnitReader:
 class _Filling:
     """The state of reading one unit."""
 
-    def __init__(self, unit: Unit, limit_docs: int | None, max_bad_rows: int) -> None:
+    def __init__(self, unit: Unit, limit_docs: int | None, max_bad_rows: int, columns: tuple[str, ...]) -> None:
         self.rows_left = (None if unit.pieces[0].file.split else limit_docs) or sys.maxsize
-        self._unit, self._max_bad_rows = unit, max_bad_rows
+        self._unit, self._max_bad_rows, self._columns = unit, max_bad_rows, columns
         self._wanted = None if unit.only_rows is None else set(unit.only_rows)
         self._tallies: list[PieceTally] = []
-        self._batch = Batch(origin=_origin(unit, 0))
+        self._batch = self._empty(0)
         self._size = self._bad_rows = self._bytes_done = self._bytes_reported = 0
 
+    def _empty(self, sequence: int) -> Batch:
+        unit, file = self._unit, self._unit.pieces[0].file
+        files = [piece.number for piece in unit.pieces]
+        origin = Origin(
+            unit=unit.number, name=unit.name, sequence=sequence, source=file.source, split=file.split, files=files
+        )
+        return Batch(origin=origin, columns={name: [] for name in self._columns})
+
     def finished(self, position: int, *, last: bool = False) -> Batch:
-        batch, sequence = self._batch, self._batch.origin.sequence
-        position = max(position, self._bytes_reported)
-        batch.origin = _origin(self._unit, sequence, position - self._bytes_reported, self._tallies if last else None)
-        self._batch, self._size, self._bytes_reported = Batch(origin=_origin(self._unit, sequence + 1)), 0, position
+        """Hand over the batch and start the next. `position` is how many of the unit's bytes have been read."""
+        batch, position = self._batch, max(position, self._bytes_reported)
+        batch.origin = msgspec.structs.replace(
+            batch.origin, input_bytes=position - self._bytes_reported, tallies=self._tallies if last else None
+        )
+        self._batch, self._size, self._bytes_reported = self._empty(batch.origin.sequence + 1), 0, position
         return batch
 
     def read(self, reading: Reading, index: int) -> Iterator[Batch]:
@@ -91,12 +126,12 @@ class _Filling:
             if isinstance(found, list) and self._add_all(found, rows):
                 rows += len(found)
                 continue
-            for text, identity in zip(found, repeat(None)) if isinstance(found, list) else (found,):
+            for row in map(Row, found) if isinstance(found, list) else (found,):
                 if self._wanted is None or rows in self._wanted:
                     if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
                         yield self.finished(self._bytes_done + min(reading.position(), piece.stop) - piece.start)
                         self._batch.files.append((0, index, piece.file.name))
-                    self._add(text, identity, rows, reading)
+                    self._add(row, rows, reading)
                 rows += 1
                 if not self.rows_left:
                     break
@@ -122,22 +157,26 @@ class _Filling:
         self._size, self.rows_left = size, self.rows_left - count
         return True
 
-    def _add(self, text: str | BadRow | None, identity: str | None, row: int, reading: Reading) -> None:
-        batch = self._batch
+    def _add(self, row: Row, index: int, reading: Reading) -> None:
+        batch, text = self._batch, row.text
         if isinstance(text, BadRow):
             self._bad_rows += 1
             if self._bad_rows > self._max_bad_rows:
-                raise bad_row_error(reading.place(text.line, row), text.cause, self._max_bad_rows)
+                raise bad_row_error(reading.place(text.line, index), text.cause, self._max_bad_rows)
             self._size += len(text.cause) + len(text.excerpt)
             batch.bad[len(batch.texts)], text = text, None
         elif text:
             self._size += len(text)
             if 4 * len(text) > reading.limit and (len(text) if text.isascii() else len(text.encode())) > reading.limit:
-                raise reading.too_large(reading.lines if reading.piece.file.format in _BY_LINE else None, row)
-        self._size += len(identity or "")
+                raise reading.too_large(reading.lines if reading.piece.file.format in _BY_LINE else None, index)
+        self._size += len(row.id or "") + len(row.columns)
         batch.texts.append(text)
-        batch.ids.append(identity)
-        batch.rows.append(row)
+        batch.ids.append(row.id)
+        batch.rows.append(index)
+        if self._columns:
+            values = msgspec.msgpack.decode(row.columns) if row.columns else repeat(None)
+            for column, value in zip(batch.columns.values(), values, strict=False):
+                column.append(value)
         self.rows_left -= 1
 
 
@@ -148,17 +187,3 @@ def _rows(reading: Reading) -> Rows:
         raise InputError(f"{reading.url}: {error}.") from None
     except UnicodeError as error:
         raise InputError(f"{reading.url} is not {reading.source.encoding}: {error}. Check --encoding.") from None
-
-
-def _origin(unit: Unit, sequence: int, input_bytes: int = 0, tallies: list[PieceTally] | None = None) -> Origin:
-    first = unit.pieces[0]
-    return Origin(
-        unit=unit.number,
-        name=unit.name,
-        sequence=sequence,
-        source=first.file.source,
-        split=first.file.split,
-        files=[piece.number for piece in unit.pieces],
-        input_bytes=input_bytes,
-        tallies=tallies,
-    )

@@ -34,13 +34,14 @@ class Reading:
         limit: int,
         tokenizer: "PinnedTokenizer | None",
         end_marks: tuple[str, ...] = (),
+        columns: tuple[str, ...] = (),
     ) -> None:
         self.piece, self.source, self.limit, self.tokenizer = piece, source, limit, tokenizer
         self.end_marks = end_marks
         """The end-of-text strings that may be separating the documents of a text file."""
         self.url = piece.file.url
         self.raw = InputStream(piece)
-        self.selector = Selector(source, self._decode_list if tokenizer else None)
+        self.selector = Selector(source, columns, self._decode_list if tokenizer else None)
         self.lines = 0
         """How many lines of the piece the reader has passed."""
         self.position: Callable[[], int] = self.raw.tell

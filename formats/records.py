@@ -1,4 +1,4 @@
-"""From a parsed record to a row: its text and its id."""
+"""Turns a parsed record into a row: its text, its id and the further columns that stages ask for."""
 
 import codecs
 import difflib
@@ -7,18 +7,35 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
+import msgspec
+
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import listed, suggestion
 from tokenmill.schemas.ids import id_text
 from tokenmill.schemas.recipe import Source, parse_template
 
-Row = tuple[str | BadRow | None, str | None]
-"""A text, which is None where it is missing, and an id."""
-Rows = Iterator[Row | list[str | None]]
-"""What a reader gives. A list is many texts at once: valid, within the size limit, and without ids."""
 
+class Row(msgspec.Struct, gc=False):
+    """One row of a file. A format with fields gets it from `Selector.row`."""
+
+    text: str | BadRow | None
+    """None where the text is missing."""
+    id: str | None = None
+    columns: bytes = b""
+    """The values of the further columns, as a MessagePack array. Empty if there are none."""
+
+
+Rows = Iterator[Row | list[str | None]]
+"""What a reader yields. A list is many texts at once: valid, within the size limit, and without ids or columns."""
+
+_pack = msgspec.msgpack.Encoder(enc_hook=str).encode
 _ABSENT: Any = object()
 _KINDS = {int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
+_UNPACKABLE: dict[type, str] = {
+    UnicodeEncodeError: "is not valid text. For another encoding, give --encoding",
+    OverflowError: "is a whole number of more than 64 bits",
+    RecursionError: "is nested too deeply",
+}
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Invalid bytes are decoded as a lone surrogate, so that they spoil one row and not the file.
@@ -27,11 +44,13 @@ codecs.register_error(DECODING_ERRORS, lambda error: ("\udcff", cast(UnicodeDeco
 
 
 def excerpt(text: str | bytes) -> str:
+    """The start of a bad row, as valid text for the rejects file."""
     head = text[:1000]
     return (head if isinstance(head, bytes) else head.encode(errors="backslashreplace")).decode(errors="replace")
 
 
 def invalid_text(text: str, source: Source, line: int | None) -> BadRow | None:
+    """A BadRow if the text came from invalid bytes or holds a lone surrogate, and otherwise None."""
     if text.isascii() or not _SURROGATE.search(text):
         return None
     cause = f"it is not valid {source.encoding}, or holds a lone surrogate. For another encoding, give --encoding"
@@ -39,23 +58,33 @@ def invalid_text(text: str, source: Source, line: int | None) -> BadRow | None:
 
 
 class Selector:
-    """Picks the text and the id out of records, and notes whether any record had the fields at all."""
+    """Picks the wanted fields out of records, and notes which of them no record has had.
 
-    def __init__(self, source: Source, decode_ids: Callable[[list[int]], str | BadRow] | None = None) -> None:
-        self._source, self._decode_ids = source, decode_ids
+    Args:
+        source: The settings that name the text's fields and the id's.
+        columns: The further fields to pick.
+        decode_ids: Turns token ids into text, for a source that holds ids.
+    """
+
+    def __init__(
+        self, source: Source, columns: tuple[str, ...], decode_ids: Callable[[list[int]], str | BadRow] | None
+    ) -> None:
+        self._source, self._columns, self._decode_ids = source, columns, decode_ids
         self._template = parse_template(source.template) if source.template else None
         self.fields = [name for _, name in self._template if name] if self._template else [source.text_field]
-        self.wanted = wanted = list(dict.fromkeys([*self.fields, *filter(None, [source.id_field])]))
-        self.columns = list(dict.fromkeys(column for name in wanted for column in (name, name.partition(".")[0])))
-        """The top-level fields that a parser must keep."""
-        self._unseen = dict.fromkeys(wanted)
+        """The fields that make up the text."""
+        self._unseen = dict.fromkeys(filter(None, [*self.fields, source.id_field, *columns]))
+        self.wanted = list(self._unseen)
+        """All the fields to read. A name with a dot is a top-level field of that name, or else a nested one."""
         self._found: list[str] | None = None
-        self.is_plain = not (self._template or decode_ids or source.id_field) and source.text_field.isidentifier()
+        has_more = self._template or decode_ids or source.id_field or columns
+        self.is_plain = source.text_field.isidentifier() and not has_more
         """Whether a row is no more than the value of one top-level field."""
 
-    def saw_text(self) -> None:
-        """For readers that take a plain source's texts themselves."""
-        self._unseen.clear()
+    def saw(self, names: Iterable[str]) -> None:
+        """Count these fields as present, for a reader that knows them from a header or takes the texts itself."""
+        for name in names:
+            self._unseen.pop(name, None)
 
     @property
     def wants_fields(self) -> bool:
@@ -63,12 +92,11 @@ class Selector:
         return bool(self._unseen) and self._found is None
 
     def note_fields(self, record: Mapping[str, object] | Iterable[str]) -> None:
+        """Remember the fields that the file has, from a record or a header, to list them if a wanted one is absent."""
         self._found = list(_paths(record) if isinstance(record, Mapping) else record)
 
     def lacking(self) -> dict[str, str]:
         """For each field that no record had, what to tell the user after the file's name."""
-        if not self._unseen:
-            return {}
         found = self._found or []
         shown = listed(found) or "none"
         return {name: f'has no field "{name}" (found: {shown}).{self._cure(name, found)}' for name in self._unseen}
@@ -76,7 +104,7 @@ class Selector:
     def _cure(self, name: str, found: list[str]) -> str:
         if len(found) == 1 and (delimiter := re.search(r"[;,|\t]", found[0])):
             return f" Try --delimiter '{delimiter[0]}'."
-        if name == self._source.id_field or self._template:
+        if name == self._source.id_field or self._template or name not in self.fields:
             return suggestion(name, found)
         endings = "ids|tokens" if self._decode_ids else "text|content|body|document|code"
         usual = [field for field in found if re.search(f"({endings})$", field.lower().strip())]
@@ -84,12 +112,24 @@ class Selector:
         return f" Try --text-field {shlex.quote(guess[0][:160]) if guess else 'with one of those'}."
 
     def row(self, record: Mapping[str, object], line: int | None) -> Row:
+        """The row that a record stands for. `line` is where a bad row is reported, in formats that have lines."""
         text = record.get(self._source.text_field)
         if type(text) is not str or self._unseen or self._template or self._decode_ids:
             text = self._text(record, line)
-        if not self._source.id_field:
-            return text, None
-        return text, id_text(self._value(record, self._source.id_field))
+        row = Row(text, id_text(self._value(record, self._source.id_field)) if self._source.id_field else None)
+        if self._columns:
+            try:
+                row.columns = _pack([self._value(record, name) for name in self._columns])
+            except (UnicodeEncodeError, OverflowError, RecursionError) as error:
+                row.text = BadRow(line, f"a value of {listed(self._columns)} {_UNPACKABLE[type(error)]}")
+        return row
+
+    def checked_row(self, record: Mapping[str, object], line: int | None) -> Row:
+        """As `row`, for a parser that lets invalid bytes and lone surrogates through."""
+        row = self.row(record, line)
+        if isinstance(row.text, str):
+            row.text = invalid_text(row.text, self._source, line) or row.text
+        return row
 
     def _value(self, record: Mapping[str, object], name: str) -> Any:
         value = record.get(name, _ABSENT)

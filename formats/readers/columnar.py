@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from tokenmill.formats.readers.arrow_messages import batch_sizes
 from tokenmill.formats.readers.parquet_pages import footprint
 from tokenmill.formats.reading import RECORD_SLACK, Reading
-from tokenmill.formats.records import Rows
+from tokenmill.formats.records import Row, Rows
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
@@ -82,7 +82,7 @@ def _find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
             if name in selector.fields and (is_scalar or (_is_nested(kind) and not reading.source.as_is)):
                 raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field.')
     # A field counts as present even if it is null in every row.
-    selector.row(dict.fromkeys(paths), None)
+    selector.saw(paths)
     return paths
 
 
@@ -116,7 +116,7 @@ def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
         records = batch.to_pylist() if batch.num_columns else repeat({}, batch.num_rows)
     except UnicodeDecodeError:
         if batch.num_rows == 1:
-            yield BadRow(None, "it is not valid UTF-8"), None
+            yield Row(BadRow(None, "it is not valid UTF-8"))
         else:
             for half in (batch[: batch.num_rows // 2], batch[batch.num_rows // 2 :]):
                 yield from _rows(reading, half)
@@ -140,7 +140,7 @@ def _row_sizes(column: pa.Array) -> Array:
         sizes = pc.if_else(column.is_valid(), views[::4], 0)
     elif kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         sizes = pc.binary_length(column)
-    elif isinstance(kind, _LIST_TYPES):
+    elif isinstance(kind, _LIST_TYPES) and not _is_nested(kind):
         sizes = pc.list_value_length(column)
     else:
         return np.full(len(column), column.nbytes // max(len(column), 1))
@@ -293,7 +293,7 @@ def read_arrow(reading: Reading) -> Rows:
         for index, size in enumerate(batch_sizes(stream, schema, columns, is_file)):
             if size.rows and not columns:
                 # pyarrow would read all columns. One row is enough to have the file refused for lack of the field.
-                yield None, None
+                yield Row(None)
                 return
             _check_unpacked(reading, size.unpacked, size.stored, "a record batch", "smaller batches or fewer columns")
             batch = reader.get_batch(index) if is_file else reader.read_next_batch()

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from tokenmill.formats.reading import RECORD_SLACK, Reading
-from tokenmill.formats.records import Rows, excerpt, invalid_text
+from tokenmill.formats.records import Row, Rows, excerpt, invalid_text
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 
@@ -46,17 +46,16 @@ def read_delimited(reading: Reading) -> Rows:
         if checks_quotes and '"' in table.last_line:
             quotes.check(cells, line, table.last_line)
         if not any(cells):
-            yield "", None
+            yield Row("")
         elif len(cells) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
-            yield BadRow(line, "it repeats the header", excerpt(delimiter.join(cells))), None
+            yield Row(BadRow(line, "it repeats the header", excerpt(delimiter.join(cells))))
         elif len(cells) == len(header):
-            text, identity = selector.row({name: cells[place] for name, place in places.items()}, line)
-            yield (isinstance(text, str) and invalid_text(text, source, line)) or text, identity
+            yield selector.checked_row({name: cells[place] for name, place in places.items()}, line)
         elif len(cells) > 1 or cells[0].strip():
             cause = f"it has {len(cells)} cells and the header has {len(header)}. Check the quotes and --delimiter"
             if not source.as_is and any("\r" in cell for cell in cells):
                 cause += ". If a lone carriage return ends a row in this file, give --as-is"
-            yield BadRow(line, cause, excerpt(delimiter.join(cells))), None
+            yield Row(BadRow(line, cause, excerpt(delimiter.join(cells))))
 
 
 def _columns_named(name: str, header: list[str]) -> list[int]:
@@ -79,7 +78,7 @@ def _places(header: list[str], reading: Reading) -> dict[str, int]:
         if found:
             places[name] = found[0]
     selector.note_fields(filter(None, header))
-    selector.row(dict.fromkeys(places), None)
+    selector.saw(places)
     if lacking := selector.lacking():
         raise InputError(
             f"{reading.url} {next(iter(lacking.values()))} Its first line must name the columns, with no title above."

@@ -28,8 +28,10 @@ def _least_size(data: bytes) -> int:
 
 
 @lru_cache
-def _record_decoder(*columns: str) -> Callable[[bytes], Any]:
-    wanted = TypedDict("wanted", dict.fromkeys(columns, Any), total=False)  # type: ignore[misc]
+def _record_decoder(*names: str) -> Callable[[bytes], Any]:
+    """A parser that skips every top-level field but those that are, or hold, one of these."""
+    kept = [*names, *(name.partition(".")[0] for name in names)]
+    wanted = TypedDict("wanted", dict.fromkeys(kept, Any), total=False)  # type: ignore[misc]
     return msgspec.json.Decoder(wanted).decode
 
 
@@ -43,11 +45,11 @@ def read_json_lines(reading: Reading) -> Rows:
     selector = reading.selector
     for lines in line_groups(reading, _least_size):
         if selector.is_plain and (texts := _plain_texts(lines, reading)):
-            selector.saw_text()
+            selector.saw(selector.fields)
             reading.lines += len(lines)
             yield texts
             continue
-        decode = _record_decoder(*selector.columns)
+        decode = _record_decoder(*selector.wanted)
         for line in lines:
             reading.lines += 1
             try:
@@ -85,18 +87,18 @@ def _unusual(line: bytes, reading: Reading) -> Row:
             cause += ". If the file is UTF-16, give --encoding utf-16-le or utf-16-be"
         elif reading.piece.file.format == "jsonl" and (text.lstrip().startswith("[") or text.strip() == "{"):
             cause += ". JSON Lines has one record on each line; for an array or indented records, give --format json"
-        return invalid_text(text, reading.source, reading.lines) or BadRow(reading.lines, cause, excerpt(line)), None
+        return Row(invalid_text(text, reading.source, reading.lines) or BadRow(reading.lines, cause, excerpt(line)))
 
 
 def _checked_row(record: object, reading: Reading, line: int) -> Row:
     if not isinstance(record, dict):
         is_array = isinstance(record, list) and reading.piece.file.format == "jsonl"
         cure = ". For an array of records, give --format json" if is_array else ""
-        return BadRow(line, f"it is not a JSON object{cure}", excerpt(json.dumps(record))), None
-    text, identity = reading.selector.row(record, line)
+        return Row(BadRow(line, f"it is not a JSON object{cure}", excerpt(json.dumps(record))))
+    row = reading.selector.checked_row(record, line)
     if reading.selector.wants_fields:
         reading.selector.note_fields(record)
-    return (isinstance(text, str) and invalid_text(text, reading.source, line)) or text, identity
+    return row
 
 
 def read_json(reading: Reading) -> Rows:

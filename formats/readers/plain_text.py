@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from tokenmill.formats.readers.lines import check_line_ends, line_groups
 from tokenmill.formats.reading import Reading
-from tokenmill.formats.records import DECODING_ERRORS, Rows, invalid_text
+from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, invalid_text
 from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
@@ -26,7 +26,7 @@ def read_text_lines(reading: Reading) -> Rows:
         for line in lines:
             reading.lines += 1
             text = line.removesuffix(b"\n").removesuffix(b"\r").decode(errors=DECODING_ERRORS)
-            yield invalid_text(text, reading.source, reading.lines) or text, None
+            yield Row(invalid_text(text, reading.source, reading.lines) or text)
 
 
 def _valid_texts(lines: list[bytes]) -> list[str | None] | None:
@@ -39,12 +39,12 @@ def _valid_texts(lines: list[bytes]) -> list[str | None] | None:
 def read_text(reading: Reading) -> Rows:
     try:
         for text in _documents(reading):
-            yield invalid_text(text, reading.source, None) or text, None
+            yield Row(invalid_text(text, reading.source, None) or text)
     except NotText as error:
         if reading.source.separator:
             raise
         # Here the file is the row, so it can be set aside like one.
-        yield BadRow(None, str(error)), None
+        yield Row(BadRow(None, str(error)))
 
 
 @lru_cache

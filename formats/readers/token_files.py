@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenmill.formats.reading import Reading
-from tokenmill.formats.records import Rows
+from tokenmill.formats.records import Row, Rows
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
@@ -59,21 +59,21 @@ def read_llmc(reading: Reading) -> Rows:
         extend(head)
         for document in documents:
             if pending is not None:
-                yield reading.decode(np.concatenate(pending)), None
+                yield Row(reading.decode(np.concatenate(pending)))
             elif orphans and not file.continues:
-                yield _headless(orphans, bos), None
+                yield Row(_headless(orphans, bos))
             pending, size = [], 0
             extend(document)
     if pending is None:
         if orphans and not file.continues:
-            yield _headless(orphans, bos), None
+            yield Row(_headless(orphans, bos))
         return
     for chunk in _following(reading):
         ends = np.flatnonzero(chunk == bos)
         extend(chunk[: ends[0]] if len(ends) else chunk)
         if len(ends):
             break
-    yield reading.decode(np.concatenate(pending)), None
+    yield Row(reading.decode(np.concatenate(pending)))
 
 
 def _headless(tokens: int, bos: int) -> BadRow:
@@ -114,6 +114,6 @@ def read_tokenmill(reading: Reading) -> Rows:
             checksum.update(data)
             if len(data) != size * dtype.itemsize:
                 raise damaged
-            yield reading.decode(np.frombuffer(data, dtype)[1 : size - eos], bare=True), identity
+            yield Row(reading.decode(np.frombuffer(data, dtype)[1 : size - eos], bare=True), identity)
     if checksum.hexdigest() != shard.files.tokens.sha256:
         raise damaged
