@@ -1,10 +1,11 @@
-"""Write the JSON Schemas in schemas/ and the tables in docs/recipe.md, from the code that defines them."""
+"""Write the JSON Schemas in schemas/ and the tables in docs/reference/, from the code that defines them."""
 
 import argparse
 import json
 import re
 import typing
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,22 @@ import msgspec
 
 from tokenmill.cli.main import make_parser
 from tokenmill.schemas import Export, Manifest, Quota, Recipe, Source, Split
-from tokenmill.schemas.recipe import choices, plain
+from tokenmill.schemas.recipe import Settings, choices, plain
+from tokenmill.stages.filters import FILTERS
 
 ROOT = Path(__file__).parent.parent
-SECTIONS = {
-    Recipe: "Top level",
-    Source: "`[[sources]]`",
-    Quota: "`[validation]`, and a source's `validation`",
-    Split: "`[[splits]]`: the keys of `[validation]`, and these",
-    Export: "`[[exports]]`",
+SECTIONS: dict[str, Sequence[type[Settings]]] = {
+    "Top level": [Recipe],
+    "`[[sources]]`": [Source],
+    "`[filters]`": FILTERS,
+    "`[validation]`, and a source's `validation`": [Quota],
+    "`[[splits]]`: the keys of `[validation]`, and these": [Split],
+    "`[[exports]]`": [Export],
 }
-TYPES = {"integer": "number", "string": "string", "boolean": "true or false"}
+TYPES = {"integer": "number", "number": "number", "string": "string", "boolean": "true or false"}
+# An argument that this many commands take is described once, at the end of the page.
+SHARED_BY = 4
+TAKE_SETTINGS = ("build", "check-tokenizer")
 
 
 def schema_of(kind: type) -> dict[str, Any]:
@@ -56,27 +62,27 @@ def type_name(schema: dict[str, Any]) -> str:
     return TYPES.get(schema.get("type", ""), "table")
 
 
-def settings_tables() -> str:
+def setting_rows(kind: type[Settings]) -> Iterator[Sequence[str]]:
     flags = {action.dest: action.option_strings for action in commands()["build"]._actions}
-    definitions, sections = recipe_schema()["$defs"], []
-    for kind, title in SECTIONS.items():
-        hints, rows = typing.get_type_hints(kind, include_extras=True), []
-        for field in msgspec.structs.fields(kind):
-            if kind is Split and field.name in Quota.__struct_fields__:
-                continue
-            unset = field.required or isinstance(field.default, Quota | tuple | None)
-            rows.append(
-                (
-                    f"`{field.name}`",
-                    "".join(f"`{flag}`" for flag in flags.get(f"{kind.__name__}.{field.name}", ())),
-                    ", ".join(f"`{choice}`" for choice in choices(field.type))
-                    or type_name(definitions[kind.__name__]["properties"][field.name]),
-                    "required" * field.required if unset else f"`{json.dumps(plain(field.default))}`",
-                    hints[field.name].__metadata__[-1].description,
-                )
-            )
-        sections.append(f"### {title}\n\n{table(('Key', 'Flag', 'Value', 'Default', 'Meaning'), rows)}")
-    return "\n\n".join(sections)
+    properties = schema_of(kind)["$defs"][kind.__name__]["properties"]
+    hints = typing.get_type_hints(kind, include_extras=True)
+    for field in msgspec.structs.fields(kind):
+        if kind is Split and field.name in Quota.__struct_fields__:
+            continue
+        unset = field.default is msgspec.NODEFAULT or isinstance(field.default, Quota | tuple | None)
+        yield (
+            f"`{field.name}`",
+            "".join(f"`{flag}`" for flag in flags.get(f"{kind.__name__}.{field.name}", ())),
+            ", ".join(f"`{choice}`" for choice in choices(field.type)) or type_name(properties[field.name]),
+            "required" * field.required if unset else f"`{json.dumps(plain(field.default))}`",
+            hints[field.name].__metadata__[-1].description,
+        )
+
+
+def settings_tables() -> str:
+    sections = {title: [row for kind in kinds for row in setting_rows(kind)] for title, kinds in SECTIONS.items()}
+    header = ("Key", "Flag", "Value", "Default", "Meaning")
+    return "\n\n".join(f"## {title}\n\n{table(header, rows)}" for title, rows in sections.items() if rows)
 
 
 def spelling(action: argparse.Action) -> str:
@@ -85,29 +91,39 @@ def spelling(action: argparse.Action) -> str:
     return "`" + " ".join([*action.option_strings[-1:], *words]) + "..." * (action.nargs in ("*", "+")) + "`"
 
 
+def argument_rows(name: str, parser: argparse.ArgumentParser) -> list[tuple[str, str]]:
+    """A command's arguments and their help, without the flags that the settings page describes."""
+    own = (a for a in parser._actions if a.dest != "help" and not ("." in a.dest and name in TAKE_SETTINGS))
+    return [(spelling(action), (action.help or "").replace("%%", "%")) for action in own]
+
+
 def command_tables() -> str:
-    sections, running = [], {}
-    for name, parser in commands().items():
-        on_beam = [a for group in parser._action_groups if group.title == "running" for a in group._group_actions]
-        running |= {spelling(action): action.help or "" for action in on_beam}
-        own = [action for action in parser._actions if action.dest != "help" and action not in on_beam]
-        settings = [action for action in own if "." in action.dest and name in ("build", "check-tokenizer")]
-        rows = [(spelling(action), (action.help or "").replace("%%", "%")) for action in own if action not in settings]
-        more = " It also takes the flags of [settings](#settings)." * bool(settings) + " Runs on Beam." * bool(on_beam)
-        sections.append(f"### {name}\n\n{parser.description}{more}\n\n{table(('Argument', 'Meaning'), rows)}")
-    shared = "### Commands that run on Beam\n\nBeam's own options go last, after `--`.\n\n"
-    return "\n\n".join([*sections, shared + table(("Argument", "Meaning"), running.items())])
+    header, parsers, sections = ("Argument", "Meaning"), commands(), []
+    arguments = {name: argument_rows(name, parser) for name, parser in parsers.items()}
+    uses = Counter(row for rows in arguments.values() for row in rows)
+    shared = [row for row, count in uses.items() if count >= SHARED_BY]
+    for name, rows in arguments.items():
+        takes = [row[0] for row in rows if row in shared] + ["[settings](settings.md)"] * (name in TAKE_SETTINGS)
+        sections += f"## {name}", f"{parsers[name].description} Takes {', '.join(takes)}."
+        if own := [row for row in rows if row not in shared]:
+            sections.append(table(header, own))
+    last = "Commands that take `--runner` also take Beam's own options, last, after `--`."
+    return "\n\n".join([*sections, "## Shared arguments", table(header, shared), last])
+
+
+def filled(page: Path, tables: str) -> str:
+    """The page's text, with these tables between the two comments that bear its name."""
+    before, start, _, end, after = re.split(f"(<!-- /?{page.stem}\\b.*?-->)", page.read_text())
+    return f"{before}{start}\n\n{tables}\n\n{end}{after}"
 
 
 def contents() -> dict[Path, str]:
-    page = (ROOT / "docs/recipe.md").read_text()
-    for name, text in (("settings", settings_tables()), ("commands", command_tables())):
-        before, start, _, end, after = re.split(f"(<!-- /?{name}\\b.*?-->)", page)
-        page = f"{before}{start}\n\n{text}\n\n{end}{after}"
+    settings, commands = ROOT / "docs/reference/settings.md", ROOT / "docs/reference/commands.md"
     return {
         ROOT / "schemas/recipe.schema.json": json.dumps(recipe_schema(), indent=2) + "\n",
         ROOT / "schemas/manifest.schema.json": json.dumps(schema_of(Manifest), indent=2) + "\n",
-        ROOT / "docs/recipe.md": page,
+        settings: filled(settings, settings_tables()),
+        commands: filled(commands, command_tables()),
     }
 
 

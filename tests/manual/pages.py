@@ -12,7 +12,10 @@ import pytest
 
 from support import ROOT, write
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+DOCS = ROOT / "docs"
+PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md")} | {
+    str(page.relative_to(DOCS)): page for page in sorted(DOCS.rglob("*.md"))
+}
 
 
 def fenced(page):
@@ -34,8 +37,14 @@ class Block(NamedTuple):
 
 
 def runs(page, **words):
-    """Pass a test, under each keyword, the block of this page that holds those words."""
+    """Pass a test, under each keyword, the block of this page that holds those words. Repeat it for more pages."""
     return pytest.mark.parametrize(list(words), [[Block(page, each) for each in words.values()]], ids=[page])
+
+
+def pattern(shown, any_figures):
+    """A regular expression for the output that a page shows."""
+    escaped = re.escape(shown).replace("…", ".*")
+    return re.sub(r"(\\ )+", " +", re.sub(r"\d[\d,]*", r"[\\d,]+", escaped)) if any_figures else escaped
 
 
 def commands(language, code):
@@ -62,10 +71,11 @@ class Session:
         self.used.add(block)
         return language, code
 
-    def shell(self, block, status=0, instead=None):
+    def shell(self, block, status=0, instead=None, any_figures=False):
         """Run every command, and return all that they print. `instead` maps a word to one that suits small data.
 
-        Output that the page shows must be the command's whole stdout, where … stands for any part of a line.
+        Output that the page shows must be the command's whole stdout, where … stands for any part of a line. With
+        `any_figures`, its numbers and the widths of its columns may differ.
         """
         printed = ""
         for words, shown in commands(*self._take(block, "sh", "console")):
@@ -75,7 +85,7 @@ class Session:
                 self._monkeypatch.syspath_prepend(path)
             code, stdout, stderr = self.programs[words[0]](*((instead or {}).get(word, word) for word in words[1:]))
             assert code == status, stderr
-            assert not shown or re.fullmatch(re.escape(shown).replace("…", ".*"), stdout.strip()), stdout
+            assert not shown or re.fullmatch(pattern(shown, any_figures), stdout.strip()), stdout
             printed += stdout + stderr
         return printed
 

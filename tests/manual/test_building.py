@@ -29,7 +29,7 @@ def publish(hub, name, config, **splits):
     return hub.commit(name, {"README.md": card.encode(), **contents})
 
 
-@runs("inputs.md", command="--dry-run")
+@runs("guides/build.md", command="--dry-run")
 def test_a_dry_run_lists_the_files_and_writes_nothing(session, command):
     write(Path("crawl/a.jsonl"), ["one two", "three"])
     write(Path("books/old/a.txt"), b"A short book.\n")
@@ -39,7 +39,8 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(session, command):
 
 
 @pytest.mark.slow
-@runs("inputs.md", command="--dataset", source="[[sources]]")
+@runs("guides/build.md", command="--dataset")
+@runs("reference/inputs.md", source="[[sources]]")
 def test_hub_datasets(session, mock_hub, cli, command, source):  # noqa: F811
     publish(mock_hub, "HuggingFaceFW/fineweb-edu", "sample-10BT", train=TEXTS)
     session.shell(command, instead={"10k": 10})
@@ -54,7 +55,7 @@ def test_hub_datasets(session, mock_hub, cli, command, source):  # noqa: F811
 
 
 @pytest.mark.slow
-@runs("recipe.md", recipe="[[sources]]", commands="tokenmill build")
+@runs("guides/mix.md", recipe="[[sources]]", commands="tokenmill build")
 def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  # noqa: F811
     rows = [{"meta": {"body": f"page {number}"}, "url": str(number)} for number in range(6_010)]
     files.write("gs://bucket/crawl/1/a.jsonl.zst", COMPRESSORS[".zst"](jsonl(rows + rows[:1])))
@@ -77,28 +78,19 @@ def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  #
     assert "Who?\nNobody" in texts_of(dataset)
 
 
-@runs("exports.md", exports="[[exports]]")
-def test_a_recipes_export(session, gcs, cli, exports):  # noqa: F811
-    write(Path("corpus/a.jsonl"), ["one two"])
-    session.save(exports, "web.toml", before='tokenizer = "openai-community/gpt2"\nout = "web"\n')
-    assert cli("build", "corpus", "--recipe", "web.toml")[0] == 0
-    (prefix,) = files.read("gs://bucket/web-megatron/lists/000001/train.txt").decode().splitlines()
-    assert memoryview(files.read(f"{prefix}.bin")).cast("H").tolist() == [505, 734, 50256]
-
-
-@runs("byte-accounting.md", commands="--unscored-span")
+@runs("reference/byte-accounting.md", commands="--unscored-span")
 def test_an_unscored_span(session, commands):
     write(Path("chats/a.txt"), b"a\x0ebc\x0fd")
     session.shell(commands)
     assert Dataset.open("dataset")["train"][0].text_mask.tolist() == [0, 1, 1, 0, 0, 0, 1]
 
 
-@runs("tokenizers.md", command="check-tokenizer")
+@runs("guides/tokenizer.md", command="check-tokenizer")
 def test_checking_a_lossy_tokenizer(session, command):
     assert "is lossy" in session.shell(command, status=1)
 
 
-@runs("tokenizers.md", settings='"pattern"')
+@runs("reference/tokenizers.md", settings='"pattern"')
 def test_the_settings_of_a_rank_file(session, settings, tmp_path):
     ranks = [*(bytes([value]) for value in range(256)), b"ab", b"b "]
     file = write(
@@ -110,7 +102,7 @@ def test_the_settings_of_a_rank_file(session, settings, tmp_path):
     assert document.tokens.tolist() == [1000, 98, 32, 256]
 
 
-@runs("tokenizers.md", module="class ShiftedBytes", command="python:shifted")
+@runs("guides/tokenizer.md", module="class ShiftedBytes", command="python:shifted")
 def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     monkeypatch.delitem(sys.modules, "shifted", raising=False)
     write(Path("corpus/a.jsonl"), ["aé"])
@@ -119,7 +111,7 @@ def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     assert Dataset.open("dataset")["train"][0].tokens.tolist() == [0, 98, 196, 170]
 
 
-@runs("runners.md", program="write_dataset")
+@runs("guides/own-pipeline.md", program="write_dataset")
 def test_a_pipeline_of_ones_own(session, program):
     reviews = [f"review {number} is long enough to keep" for number in range(5)]
     write(Path("reviews/a.txt"), "\n".join([*reviews, "too short", reviews[0]]).encode())
@@ -128,6 +120,6 @@ def test_a_pipeline_of_ones_own(session, program):
     assert_sound("tokens")
 
 
-@runs("runners.md", program="pin_tokenizer")
+@runs("guides/own-pipeline.md", program="pin_tokenizer")
 def test_tokens_without_a_dataset(session, program):
     assert session.python(program) == "first [50256 15496   995] [0 5 6]\n"

@@ -1,4 +1,4 @@
-"""The README, and the pages on what to do with a dataset: refresh it, export it and train on it."""
+"""The README, and the guides on what to do with a dataset: refresh it, inspect it, export it and train on it."""
 
 import math
 import shutil
@@ -14,7 +14,7 @@ from tokenmill.reader import Dataset, Loader
 from tokenmill.schemas import Quota
 from tokenmill.storage.dataset.versions import versions
 
-from support import ROOT, build_from, hub, make_texts, texts_of, write
+from support import HUB, ROOT, build_from, hub, make_texts, texts_of, write
 
 TEXTS = make_texts(400, words=400)
 
@@ -63,23 +63,28 @@ def test_building_from_python(session, program):
     assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == sorted(TEXTS[:5])
 
 
-@runs("refresh.md", refresh="tokenmill refresh", compare="tokenmill diff", collect="tokenmill gc")
-def test_refreshing_comparing_and_removing_versions(session, refresh, compare, collect):
+@runs("guides/validation.md", build="--validation-docs", take_down="--drop-carried")
+@runs("guides/refresh.md", refresh="refresh data", collect="tokenmill gc")
+def test_holding_out_refreshing_and_taking_down(session, build, refresh, collect, take_down):
     texts = [f"text {number:03d}" for number in range(130)]
-    write(Path("corpus/a.jsonl"), texts[:100])
-    build_from("corpus", "data", validation=Quota(docs=1))
-    write(Path("corpus/b.jsonl"), texts[100:120])
+    write(Path("corpus/a.jsonl"), texts[:120])
+    session.shell(build, instead={HUB["gpt2"]: "bytes"})
+    held = texts_of(Dataset.open("data"), "validation")
+    assert len(held) == 100
+
+    write(Path("corpus/b.jsonl"), [*texts[120:], held[1]])
     assert "committed version 2" in session.shell(refresh)
-    session.shell(compare)
+    assert "would remove 1 version" in session.shell(collect, instead={"2": 1})
+    assert list(versions("data")) == [2]
+    assert (len(Dataset.open("data")["train"]), texts_of(Dataset.open("data"), "validation")) == (30, held)
 
-    write(Path("corpus/c.jsonl"), texts[120:])
-    assert "committed version 3" in session.shell(refresh)
-    assert "would remove 1 version" in session.shell(collect)
-    assert list(versions("data")) == [2, 3]
-    assert [len(Dataset.open("data", version=number)["train"]) for number in (2, 3)] == [119, 129]
+    write(Path("corpus/a.jsonl"), [text for text in texts[:120] if text != held[0]])
+    session.shell(take_down)
+    assert list(versions("data")) == [3]
+    assert (len(Dataset.open("data")["train"]), texts_of(Dataset.open("data"), "validation")) == (30, held[1:])
 
 
-@runs("exports.md", command="tokenmill export")
+@runs("guides/export.md", command="tokenmill export data")
 def test_an_export(session, data, command):
     assert "a vocabulary of at least 257" in session.shell(command)
     (file,) = Path("data-llmc").glob("data_train_*.bin")
@@ -87,7 +92,7 @@ def test_an_export(session, data, command):
     np.testing.assert_array_equal(np.fromfile(file, "<u2", offset=1024), shard.tokens[:])
 
 
-@runs("training.md", train="for batch in loader:\n    print", resume="load_state_dict")
+@runs("guides/train.md", train="for batch in loader:\n    print", resume="load_state_dict")
 def test_training_and_resuming(session, data, train, resume):
     shapes, counts = zip(*(line.rsplit(" ", 1) for line in session.python(train).splitlines()), strict=True)
     assert (set(shapes), sum(map(int, counts))) == ({"(32, 2048)"}, data["train"].entry.tokens)
@@ -98,15 +103,17 @@ def test_training_and_resuming(session, data, train, resume):
     np.testing.assert_array_equal(next(iter(session.names["loader"])).inputs, next(iter(stopped)).inputs[:16])
 
 
-@runs("training.md", evaluate="BitsPerByte", document="dataset.spell")
+@runs("guides/evaluate.md", evaluate="BitsPerByte")
+@runs("reference/loader.md", document="dataset.spell")
 def test_evaluating_and_reading_a_document(session, data, evaluate, document):
     session.names["dataset"] = data
     assert float(session.python(evaluate)) == pytest.approx(math.log2(257))
     assert session.python(document) == f"corpus a.jsonl 0 {TEXTS[0].encode()}\n"
 
 
-@runs("training.md", commands="tokenmill show")
-def test_looking_at_data(session, data, commands):
+@runs("guides/inspect.md", check="tokenmill verify", commands="tokenmill show")
+def test_looking_at_data(session, data, check, commands):
+    assert "version 1 is sound" in session.shell(check)
     printed = session.shell(commands)
     assert f"train document 12: {len(data['train'][12].tokens):,} tokens" in printed
     positions = [line.split()[0] for line in printed.split("validation document")[1].splitlines() if " yes " in line]
@@ -115,7 +122,7 @@ def test_looking_at_data(session, data, commands):
 
 
 @pytest.mark.slow
-@runs("training.md", install="--no-deps")
+@runs("guides/train.md", install="--no-deps")
 def test_the_reader_installs_and_reads_without_beam(session, data, install, tmp_path):
     def call(*words, **options):
         done = subprocess.run(words, capture_output=True, text=True, **options)

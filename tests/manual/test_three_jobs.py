@@ -1,4 +1,4 @@
-"""The three whole jobs of examples.md."""
+"""Three whole jobs from the guides."""
 
 import gzip
 import json
@@ -33,7 +33,7 @@ def llmc_ids(folder, pattern):
 
 
 @pytest.mark.slow
-@runs("examples.md", commands="--dataset")
+@runs("guides/export.md", commands="--dataset")
 def test_a_shuffled_sample_of_a_hub_dataset_for_modded_nanogpt(session, mock_hub, commands):  # noqa: F811
     card = b"---\nconfigs:\n- config_name: sample-10BT\n  data_files: sample/*\n---\n"
     shards = {f"sample/{n}.parquet": parquet(records_of(TEXTS[30 * n : 30 * n + 30])) for n in range(2)}
@@ -46,7 +46,8 @@ def test_a_shuffled_sample_of_a_hub_dataset_for_modded_nanogpt(session, mock_hub
     assert not any(method == "GET" and path.endswith("1.parquet") for method, path, _ in mock_hub.requests)
 
 
-@runs("examples.md", commands="--source-tokenizer")
+@pytest.mark.slow
+@runs("guides/validation.md", commands="--source-tokenizer")
 def test_a_fixed_validation_set_in_a_new_vocabulary(session, commands):
     texts, encoder = [*TEXTS[:20], " a space first", TEXTS[3], "İ\r\n"], gpt2()
     ids = [token for text in texts for token in (50256, *encoder.encode(text).ids)]
@@ -66,7 +67,7 @@ def test_a_fixed_validation_set_in_a_new_vocabulary(session, commands):
 
 
 @pytest.mark.slow
-@runs("examples.md", recipe="[[sources]]", first="--recipe", weekly="tokenmill refresh")
+@runs("guides/refresh.md", recipe="[[sources]]", first="--recipe", weekly="tokenmill diff")
 def test_a_growing_corpus_in_a_bucket_for_megatron(session, gcs, recipe, first, weekly):  # noqa: F811
     def crawl(week, texts):
         rows = [{"text": text, "url": text[:8]} for text in texts]
@@ -80,6 +81,9 @@ def test_a_growing_corpus_in_a_bucket_for_megatron(session, gcs, recipe, first, 
     session.save(recipe)
     crawl(1, TEXTS[:4])
     session.shell(first)
+    assert files.read("gs://bucket/web-megatron/lists/000001/train.txt") == files.read(
+        "gs://bucket/web-megatron/versions/000001/train.txt"
+    )
     held = exported(1, "validation")
     for week in (2, 3):
         crawl(week, TEXTS[: 4 * week])

@@ -1,15 +1,18 @@
-"""The JSON Schemas and the reference page follow from the code."""
+"""The JSON Schemas and the reference pages follow from the code."""
 
 import json
 import re
 import runpy
 import tomllib
+from typing import Annotated
 
 import jsonschema
 import pytest
 
 from tokenmill.schemas import Quota
-from tokenmill.schemas.recipe import parse_recipe
+from tokenmill.schemas.recipe import about, parse_recipe
+from tokenmill.stages.filters import FILTERS
+from tokenmill.stages.stage import Filter
 
 from support import ROOT, build_texts, make_texts
 
@@ -20,9 +23,23 @@ def validator(name):
     return jsonschema.Draft202012Validator(schema)
 
 
+def published():
+    return runpy.run_path(str(ROOT / "scripts/publish_reference.py"))["contents"]()
+
+
 def test_the_published_files_are_current():
-    for path, content in runpy.run_path(str(ROOT / "scripts/publish_reference.py"))["contents"]().items():
+    for path, content in published().items():
         assert path.read_text() == content, "Run .venv/bin/python scripts/publish_reference.py"
+
+
+def test_a_registered_filters_settings_are_listed(request):
+    class Digits(Filter, frozen=True, kw_only=True):
+        max_digits: Annotated[float, about("Drop a text with a larger share of digits.", "SHARE")] = 0.5
+
+    FILTERS.append(Digits)
+    request.addfinalizer(FILTERS.pop)
+    section = published()[ROOT / "docs/reference/settings.md"].split("## `[filters]`")[1].split("##")[0]
+    assert "| `max_digits` | `--max-digits` | number | `0.5` | Drop a text with a larger share of digits. |" in section
 
 
 def test_a_real_manifest_fits_its_schema_and_a_spoilt_one_does_not(tmp_path):
@@ -33,7 +50,7 @@ def test_a_real_manifest_fits_its_schema_and_a_spoilt_one_does_not(tmp_path):
     assert not validator("manifest").is_valid(manifest)
 
 
-@pytest.mark.parametrize("page", ["recipe.md", "inputs.md"])
+@pytest.mark.parametrize("page", ["guides/mix.md", "guides/refresh.md", "reference/inputs.md"])
 def test_the_recipes_in_the_docs_are_valid(page):
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples

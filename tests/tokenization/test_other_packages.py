@@ -35,7 +35,8 @@ def test_old_tokenizers_give_the_same_files_and_one_note(tmp_path, cli, name):
 def test_lengths_agree_with_the_offsets_of_old_tokenizers(tmp_path, name):
     # The offsets give an accent that was composed with its letter to the next token, which is wrong.
     composed = [text for text in TEXTS if not re.search("[\u0300-\u036f]", text)]
-    texts = [*composed, *((ROOT / "docs" / page).read_text() for page in ("tokenizers.md", "byte-accounting.md"))]
+    pages = (ROOT / "docs/reference" / name for name in ("tokenizers.md", "byte-accounting.md"))
+    texts = [*composed, *(page.read_text() for page in pages)]
     counts = offsets.compare(find_tokenizer(hub(name)), texts, tmp_path)
     assert offsets.holds(counts), counts
     assert counts["exact"] + counts["lossy"] > 0.95 * len(texts)

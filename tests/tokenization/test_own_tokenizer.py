@@ -14,7 +14,7 @@ from support import ROOT, build_texts, write
 
 
 def test_the_example_in_the_docs_builds_and_verifies(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tokenizers.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/tokenizer.md").read_text(), re.DOTALL)
     monkeypatch.syspath_prepend(write(tmp_path / "shifted.py", code.encode()).parent)
     dataset = build_texts(tmp_path, ["aé"], tokenizer="python:shifted:ShiftedBytes")
     (document,) = dataset["train"]
