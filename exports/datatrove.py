@@ -33,7 +33,7 @@ class Datatrove(Layout):
                 loss.write(self.loss_mask_of(chunk))
         ends = self.offsets(table)[1:]
         index.write(ends.astype("<u8"))
-        tokenizer = printable(str(self.recipe.get("tokenizer"))).replace("|", "_")
+        tokenizer = printable(self.recipe.tokenizer).replace("|", "_")
         metadata.write(f"{tokenizer}|{self.dtype.itemsize}\n{ends[-1]}\n{ends[-1] / 1e6:.2f} MT".encode())
 
     def usage(self, splits: Splits) -> list[str]:

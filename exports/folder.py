@@ -63,7 +63,7 @@ class Folder:
             "tokenizer": layout.tokenizer.sha256,
             "bos_id": layout.tokenizer.bos_id,
             "eos_id": layout.eos_id,
-            **{name: layout.recipe.get(name) for name in ("eos", "allow_special", "unscored_span")},
+            **{name: getattr(layout.recipe, name) for name in ("eos", "allow_special", "unscored_span")},
         }
         self._walk()
         state = read_state(out)

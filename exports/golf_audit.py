@@ -90,7 +90,7 @@ class AuditedParameterGolf(ParameterGolf):
     audited_split = VALIDATION
 
     def audit(self, shard: Shard) -> Audit:
-        codec = PinnedTokenizer(self.root, self.tokenizer, tuple(self.recipe.get("allow_special", ()))).load()
+        codec = PinnedTokenizer(self.root, self.tokenizer, tuple(self.recipe.allow_special)).load()
         return _audit_shard(self, shard, codec.decode)
 
     def review(self, audit: Audit, *, allow_lossy: bool) -> Review:

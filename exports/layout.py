@@ -65,9 +65,8 @@ class Layout(ABC):
     def __init__(self, root: str, manifest: Manifest, settings: Export) -> None:
         check_options(settings, self.options)
         self.root, self.settings, self.out = root, settings, urls.absolute(settings.out)
-        self.version, self.recipe, self.tokenizer = manifest.version, manifest.recipe, manifest.tokenizer
-        self.stored_eos = manifest.has_eos
-        self.masked = bool(self.recipe.get("unscored_span"))
+        self.version, self.recipe, self.tokenizer = manifest.version, manifest.settings, manifest.tokenizer
+        self.stored_eos, self.masked = manifest.has_eos, manifest.has_mask
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
 
     @abstractmethod
@@ -202,7 +201,7 @@ class Layout(ABC):
         if self.masked and not self.keeps_mask:
             yield f"this {name} export discards the mask, so a trainer will score the unscored spans too."
         if self.reads_in_order and TRAIN in splits:
-            if self.recipe.get("shuffle_seed") is None:
+            if self.recipe.shuffle_seed is None:
                 yield f"train is not shuffled, and {name} loaders read in order. Build with --shuffle-seed."
             elif self.version > 1:
                 yield f"what a refresh adds comes last, and {name} loaders read in order. Only a new build mixes it in."
@@ -212,7 +211,7 @@ class Layout(ABC):
                 f"validation has {tokens:,} tokens, and modded-nanogpt and its kin read a fixed "
                 f"{self.validation_tokens:,}. Lower that number, or build with more --validation-bytes."
             )
-        if allowed := self.recipe.get("allow_special"):
+        if allowed := self.recipe.allow_special:
             boundary = self.tokenizer.bos_id if self.eos_id is None else self.eos_id
             if name != "hf" and boundary in map(self.special_ids().get, allowed):
                 yield f"--allow-special lets id {boundary} stand inside a text, where {name} loaders see a boundary."

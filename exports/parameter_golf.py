@@ -61,7 +61,7 @@ class ParameterGolf(Llmc):
         vocabulary = self.vocabulary()
         boundary = column(vocabulary, "special") | column(vocabulary, "unknown") | column(vocabulary, "gap")
         special = self.special_ids()
-        boundary[[special[token] for token in self.recipe.get("allow_special", ())]] = False
+        boundary[[special[token] for token in self.recipe.allow_special]] = False
         boundary[self.tokenizer.bos_id] = True
         pieces = [b"" if skip else piece for piece, skip in zip(vocabulary["bytes"].to_pylist(), boundary, strict=True)]
         spaced = np.array([self.tokenizer.dummy_prefix and piece.startswith(b" ") for piece in pieces], bool)
@@ -78,7 +78,7 @@ class ParameterGolf(Llmc):
         scalars = {
             "format_version": 1,
             "tokenizer_kind": self.tokenizer.kind,
-            "source_model_name": urls.base_name(str(self.recipe.get("tokenizer"))),
+            "source_model_name": urls.base_name(self.recipe.tokenizer),
             "vocab_size": self.tokenizer.vocab_size,
         }
         table = io.BytesIO()
@@ -110,8 +110,8 @@ class ParameterGolf(Llmc):
             "version": f"{self.name}-{self.version}",
             "num_docs": stats["docs_total"],
             "num_val_docs": stats["docs_val"],
-            "shuffle_seed": self.recipe.get("shuffle_seed"),
-            "shard_size": self.recipe.get("shard_tokens"),
+            "shuffle_seed": self.recipe.shuffle_seed,
+            "shard_size": self.recipe.shard_tokens,
             "append_eos": self.stored_eos,
             "tokenizers": [{"name": self.name, "kind": entry.kind, **ids, **model, "meta_path": self.table_path}],
             "datasets": [

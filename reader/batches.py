@@ -44,10 +44,10 @@ class Assembler:
         self._split, self._length, self._packed, self._find_sources = dataset[split], length, packed, find_sources
         self._local = urls.is_local(dataset.root)
         self._source_ids = {name: index for index, name in enumerate(sorted(self._split.entry.sources))}
-        tokenizer, recipe = dataset.manifest.tokenizer, dataset.manifest.recipe
+        tokenizer = dataset.manifest.tokenizer
         self._bos, self._dtype = tokenizer.bos_id, np.dtype(tokenizer.dtype)
         self._eos = tokenizer.eos_id if dataset.manifest.has_eos else None
-        self._masked = bool(recipe.get("unscored_span"))
+        self._masked = dataset.manifest.has_mask
         # Writing a batch to memory is most of its cost, so each array is as narrow as PyTorch can use.
         narrow = all(each.files.byte_lengths.bytes == NPY_HEADER_BYTES + each.tokens for each in self._split.entries())
         self._bytes_type = np.uint8 if narrow else np.int32

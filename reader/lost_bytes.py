@@ -33,7 +33,7 @@ class LossEstimator:
     """
 
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
-        allowed = {token.encode() for token in manifest.recipe["allow_special"]}
+        allowed = {token.encode() for token in manifest.settings.allow_special}
         textless = column(vocabulary, "special") | column(vocabulary, "unknown")
         rows = zip(vocabulary["bytes"].to_pylist(), textless, strict=True)
         pieces = [b"" if piece is None or (special and piece not in allowed) else piece for piece, special in rows]

@@ -169,6 +169,24 @@ class QuotaResult(msgspec.Struct, frozen=True, kw_only=True):
     """Those of them that were needed after all, to reach a number that the user gave."""
 
 
+class StoredSource(msgspec.Struct, frozen=True):
+    name: str
+    token_budget: Count | None
+    limit_docs: Count | None
+
+
+class StoredSettings(msgspec.Struct, frozen=True):
+    """The settings of a dataset's recipe that readers and exports act on. Every valid manifest has them."""
+
+    sources: list[StoredSource]
+    tokenizer: str
+    eos: bool
+    allow_special: list[str]
+    unscored_span: list[str | list[str]] | None
+    shuffle_seed: Count | None
+    shard_tokens: Positive
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Positive = FORMAT_VERSION
     required_features: list[str] = []
@@ -184,6 +202,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     ledger: Ledger
     quotas: list[QuotaResult] = []
     """Only those that passed over a text."""
+
+    @property
+    def settings(self) -> StoredSettings:
+        """The part of `recipe` that readers and exports act on, with its types."""
+        return msgspec.convert(self.recipe, StoredSettings)
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether the dataset has unscored spans. Without them, `text_mask` is false only at a BOS or EOS."""
+        return bool(self.recipe["unscored_span"])
 
     @property
     def has_eos(self) -> bool:
@@ -209,20 +237,8 @@ class _Header(msgspec.Struct):
     required_features: list[str] = []
 
 
-class _Settings(msgspec.Struct):
-    """Those of the recipe's settings that readers act on."""
-
-    sources: list[dict[str, Any]]
-    tokenizer: str
-    eos: bool
-    allow_special: list[str]
-    unscored_span: list[str | list[str]] | None
-    shuffle_seed: Count | None
-    shard_tokens: Positive
-
-
 class _WithSettings(msgspec.Struct):
-    recipe: _Settings
+    recipe: StoredSettings
 
 
 def parse_manifest(data: bytes, place: str) -> Manifest:

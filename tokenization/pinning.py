@@ -56,7 +56,7 @@ class PinnedTokenizer(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, root: str, manifest: Manifest) -> "PinnedTokenizer":
-        return cls(root, manifest.tokenizer, tuple(manifest.recipe.get("allow_special", ())))
+        return cls(root, manifest.tokenizer, tuple(manifest.settings.allow_special))
 
     def read(self) -> TokenizerFiles:
         contents = {urls.base_name(file.path): read_listed(self.root, file) for file in self.entry.files}

@@ -17,11 +17,10 @@ from tokenmill.tokenization.accounting.spelling import Spelling
 
 class Checker:
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
-        self._entry, self._eos = manifest.tokenizer, manifest.has_eos
-        self._spans = bool(manifest.recipe.get("unscored_span"))
+        self._entry, self._eos, self._masked = manifest.tokenizer, manifest.has_eos, manifest.has_mask
         pieces = vocabulary["bytes"].to_pylist()
         special, unknown, gap = (column(vocabulary, name) for name in ("special", "unknown", "gap"))
-        allowed = {token.encode() for token in manifest.recipe.get("allow_special", ())}
+        allowed = {token.encode() for token in manifest.settings.allow_special}
         textless = special & np.array([piece not in allowed for piece in pieces])
         self._forbidden = (textless & ~unknown) | gap
         self._spelling = Spelling(pieces, set(np.flatnonzero(textless).tolist()))
@@ -62,7 +61,7 @@ class Checker:
             ("byte_lengths", "has lengths that do not sum to its bytes"): text_bytes != column(table, "text_bytes"),
             ("byte_lengths", "has a length that is not its token's"): miscounted & ~misspelt,
             ("text_mask", "scores a boundary"): np.any([mask[edge] for edge in edges], axis=0),
-            ("text_mask", "masks text, with no unscored span"): (not self._spans) & (scored_tokens != stops - starts),
+            ("text_mask", "masks text, with no unscored span"): (not self._masked) & (scored_tokens != stops - starts),
             ("text_mask", "does not score what its row says"): (scored_tokens != column(table, "scored_tokens"))
             | (scored_bytes != column(table, "scored_bytes")),
         }
