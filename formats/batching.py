@@ -7,6 +7,7 @@ from itertools import repeat
 
 import msgspec
 
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Row, Rows
 from tokenmill.formats.signatures import NotText
@@ -14,7 +15,6 @@ from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import Origin, PieceTally, Unit
 from tokenmill.schemas.recipe import Source
-from tokenmill.schemas.registry import INPUT_FORMATS
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
@@ -22,11 +22,9 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
 
-_FIELDLESS = ("text", "lines", "llmc", "tokenmill")
-_BY_LINE = ("jsonl", "lines")
-
 
 def bad_row_error(place: str, cause: str, allowed: int) -> InputError:
+    """The error for a bad row at `place`, when only `allowed` may be set aside."""
     cure = f"That makes more than {allowed:,} bad rows: raise" if allowed else "To set such rows aside, give"
     return InputError(f"{place}: {cause}. {cure} --max-bad-rows.")
 
@@ -70,28 +68,28 @@ class UnitReader:
             InputError: A file is damaged, has changed, lacks a wanted field, or has too many bad rows.
         """
         columns = tuple(dict.fromkeys(self.columns))
-        filling = _Filling(unit, self.source.limit_docs, self.max_bad_rows, columns)
+        batcher = _Batcher(unit, self.source.limit_docs, self.max_bad_rows, columns)
         for index, piece in enumerate(unit.pieces):
-            if columns and piece.file.format in _FIELDLESS:
+            if columns and not FORMATS[piece.file.format].has_fields:
                 raise InputError(
                     f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a setting needs the "
                     f'field "{columns[0]}". Leave out that setting, or give --format.'
                 )
             reading = Reading(piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns)
             try:
-                yield from filling.read(reading, index)
+                yield from batcher.read(reading, index)
             except InputError:
-                # A file that is being rewritten looks broken, and the cure for that is another.
+                # A file that is being rewritten looks broken. If it has changed, report that instead.
                 reading.raw.check_unchanged()
                 raise
             reading.raw.check_unchanged()
-            if not filling.rows_left:
+            if not batcher.rows_left:
                 break
-        yield filling.finished(unit.size, last=True)
+        yield batcher.finished(unit.size, last=True)
 
 
-class _Filling:
-    """The state of reading one unit."""
+class _Batcher:
+    """Fills batches with the rows of one unit."""
 
     def __init__(self, unit: Unit, limit_docs: int | None, max_bad_rows: int, columns: tuple[str, ...]) -> None:
         self.rows_left = (None if unit.pieces[0].file.split else limit_docs) or sys.maxsize
@@ -140,13 +138,13 @@ class _Filling:
         self._bytes_done += piece.stop - piece.start
         if self._wanted is None:
             digest = reading.raw.digest() if self.rows_left else None
-            lacking = {} if piece.file.format in _FIELDLESS else reading.selector.lacking()
+            lacking = reading.selector.lacking() if FORMATS[piece.file.format].has_fields else {}
             parsed = rows > self._bad_rows - bad_before
             self._tallies.append(PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking))
             check_fields(self._tallies[-1:] if piece.is_whole else [])
 
     def _add_all(self, texts: list[str | None], first_row: int) -> bool:
-        """Add the texts in one go, if nothing would happen between two of them."""
+        """Add the texts in one go and return True, unless a limit is reached among them or only some are wanted."""
         batch, count, size = self._batch, len(texts), self._size + sum(map(len, filter(None, texts)))
         room = min(self.rows_left - 1, BATCH_ROWS - len(batch.texts))
         if self._wanted is not None or count > room or size >= BATCH_CHARACTERS:
@@ -168,7 +166,7 @@ class _Filling:
         elif text:
             self._size += len(text)
             if 4 * len(text) > reading.limit and (len(text) if text.isascii() else len(text.encode())) > reading.limit:
-                raise reading.too_large(reading.lines if reading.piece.file.format in _BY_LINE else None, index)
+                raise reading.too_large(reading.lines if FORMATS[reading.piece.file.format].has_lines else None, index)
         self._size += len(row.id or "") + len(row.columns)
         batch.texts.append(text)
         batch.ids.append(row.id)
@@ -182,7 +180,7 @@ class _Filling:
 
 def _rows(reading: Reading) -> Rows:
     try:
-        yield from INPUT_FORMATS[reading.piece.file.format](reading)
+        yield from FORMATS[reading.piece.file.format].read(reading)
     except NotText as error:
         raise InputError(f"{reading.url}: {error}.") from None
     except UnicodeError as error:

@@ -32,6 +32,8 @@ _CHUNK_BYTES = 1 << 17
 
 
 class Decompressed(io.RawIOBase):
+    """The decompressed bytes of a file. Reading raises InputError if it is corrupt or cut off."""
+
     def __init__(self, source: io.RawIOBase, compression: str, url: str) -> None:
         self._source, self._compression, self._url = source, compression, url
         self._stream = _DECOMPRESSORS[compression]()

@@ -6,27 +6,28 @@ from itertools import groupby, pairwise
 import msgspec
 import xxhash
 
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece, Unit
 from tokenmill.schemas.recipe import Source
 
 # Opening a file costs about as much as reading this much of it.
 _FILE_BYTES = 8 << 10
-_COMPRESSION_RATIO = {"parquet": 2}
 
 
 def weight(file: InputFile) -> int:
     """A guess at the bytes of text in a file, which serves only to balance the work."""
-    return file.size * (4 if file.compression else _COMPRESSION_RATIO.get(file.format, 1)) + _FILE_BYTES
+    return file.size * (4 if file.compression else FORMATS[file.format].compression_ratio) + _FILE_BYTES
 
 
 def unit_weight(total: int) -> int:
-    """About 128 units of at most 16 MB, and larger ones where there would be more than 262,144."""
+    """The weight to aim at for a unit: 1/128 of the total, from 2 to 16 MB, or more to stay within 262,144 units."""
     wanted = max(min(total // 128, 16 << 20), total >> 18, 2 * BLOCK_BYTES)
     # A power of two seldom changes when files come and go, so that an interrupted run's parts stay of use.
     return 1 << (wanted - 1).bit_length()
 
 
 def unit_name(settings: str, pieces: Sequence[Piece], rows: Sequence[int] | None = None) -> str:
+    """A digest of what a unit reads and how, by which a later run recognizes its parts."""
     identity = settings, [(piece.file, piece.start, piece.stop) for piece in pieces], rows
     return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(identity))
 
@@ -34,7 +35,16 @@ def unit_name(settings: str, pieces: Sequence[Piece], rows: Sequence[int] | None
 def plan_units(
     numbered: Sequence[tuple[int, InputFile]], sources: Sequence[Source], settings: Mapping[str, str]
 ) -> list[Unit]:
-    """`settings` maps each source to a digest of all that affects its parts."""
+    """Cut large files into pieces, and group small ones.
+
+    Args:
+        numbered: The files to read, each with its place in input order.
+        sources: The sources that they belong to.
+        settings: For each source's name, a digest of all that affects its parts.
+
+    Returns:
+        The units, in input order. Each reads one split of one source.
+    """
     total = sum(weight(file) for _, file in numbered)
     target = unit_weight(total)
     by_name = {source.name: source for source in sources}
@@ -53,9 +63,10 @@ def plan_units(
 def _cut(
     numbered: Iterable[tuple[int, InputFile]], source: Source, target: int, total: int
 ) -> Iterator[tuple[list[Piece], bool]]:
+    """Each unit's pieces, and whether its batches should be spread over the workers."""
     small: list[Piece] = []
     filled = 0
-    group_size = 0
+    block_sizes: dict[str, int] = {}
     for number, file in numbered:
         size = weight(file)
         if small and filled + size > target * 5 // 4:
@@ -68,12 +79,14 @@ def _cut(
         # Left to one worker, such a file would hold up the whole job.
         dominant = size > max(min(total // 16, 4 << 30), 32 << 20)
         blocks = -(-file.size // BLOCK_BYTES)
-        count = min(round(size / target), blocks) if _splittable(file, source) else 1
-        if file.format == "parquet" and count > 1:
-            # Pieces without a row group would unbalance the deal. One footer stands for a source's many files.
-            if dominant or not group_size:
-                group_size = _group_size(file, dominant)
-            count = min(count, round(file.size / group_size))
+        declared = FORMATS[file.format]
+        can_be_cut = not file.compression and (declared.block_size or (declared.has_lines and source.is_utf8))
+        count = min(round(size / target), blocks) if can_be_cut else 1
+        if declared.block_size and count > 1:
+            # More pieces than row groups would leave workers idle. Only a source's first file is opened to count them.
+            if dominant or file.format not in block_sizes:
+                block_sizes[file.format] = declared.block_size(file, dominant)
+            count = min(count, round(file.size / block_sizes[file.format]))
         if count <= 1:
             yield [Piece(number, file, 0, file.size)], dominant
             continue
@@ -81,17 +94,3 @@ def _cut(
             yield [Piece(number, file, start, min(stop, file.size))], False
     if small:
         yield small, False
-
-
-def _splittable(file: InputFile, source: Source) -> bool:
-    return not file.compression and (file.format == "parquet" or (file.format in ("jsonl", "lines") and source.is_utf8))
-
-
-def _group_size(file: InputFile, dominant: bool) -> int:
-    """The bytes that a Parquet file has for each row group; all of them if one group would hold up the job."""
-    from tokenmill.formats.readers.columnar import row_groups
-
-    sizes = row_groups(file)
-    if not sizes or (dominant and max(sizes) > max(64 << 20, weight(file) // 16)):
-        return file.size
-    return max(file.size // len(sizes), 1)

@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -26,22 +27,25 @@ if TYPE_CHECKING:
 RECORD_SLACK = 1 << 20
 
 
+@dataclass
 class Reading:
-    def __init__(
-        self,
-        piece: Piece,
-        source: Source,
-        limit: int,
-        tokenizer: "PinnedTokenizer | None",
-        end_marks: tuple[str, ...] = (),
-        columns: tuple[str, ...] = (),
-    ) -> None:
-        self.piece, self.source, self.limit, self.tokenizer = piece, source, limit, tokenizer
-        self.end_marks = end_marks
-        """The end-of-text strings that may be separating the documents of a text file."""
-        self.url = piece.file.url
-        self.raw = InputStream(piece)
-        self.selector = Selector(source, columns, self._decode_list if tokenizer else None)
+    """One piece of a file, opened for its format's reader."""
+
+    piece: Piece
+    source: Source
+    limit: int
+    """The most bytes that one document may have."""
+    tokenizer: "PinnedTokenizer | None"
+    """Decodes the source's token ids."""
+    end_marks: tuple[str, ...] = ()
+    """The end-of-text strings that may be separating the documents of a text file."""
+    columns: tuple[str, ...] = ()
+    """The further fields that stages ask for."""
+
+    def __post_init__(self) -> None:
+        self.url = self.piece.file.url
+        self.raw = InputStream(self.piece)
+        self.selector = Selector(self.source, self.columns, self._decode_list if self.tokenizer else None)
         self.lines = 0
         """How many lines of the piece the reader has passed."""
         self.position: Callable[[], int] = self.raw.tell
@@ -83,6 +87,7 @@ class Reading:
         return f"{self.url}, line {line}"
 
     def too_large(self, line: int | None, row: int | None = None) -> InputError:
+        """The error for a record over the size limit."""
         return InputError(
             f"{self.place(line, row)}: a record is larger than the limit of {self.limit:,} bytes for one document. "
             "Check the file's format, or raise --max-document-bytes."
@@ -125,6 +130,8 @@ class _Borrowed(io.BufferedReader):
 
 
 class _Watched(io.BufferedIOBase):
+    """Shows each block of bytes to a function as it is read."""
+
     def __init__(self, stream: io.BufferedReader, watch: Callable[[bytes], None]) -> None:
         self._stream, self._watch = stream, watch
 

@@ -127,6 +127,8 @@ class Selector:
     def checked_row(self, record: Mapping[str, object], line: int | None) -> Row:
         """As `row`, for a parser that lets invalid bytes and lone surrogates through."""
         row = self.row(record, line)
+        if self.wants_fields:
+            self.note_fields(record)
         if isinstance(row.text, str):
             row.text = invalid_text(row.text, self._source, line) or row.text
         return row

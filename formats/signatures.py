@@ -1,4 +1,4 @@
-"""What a file's first bytes say against reading it as text. They only ever stop a misreading, and choose nothing."""
+"""Refuses a file whose first bytes show that it is binary, or text in another encoding."""
 
 import codecs
 import re
@@ -44,7 +44,7 @@ def mark_size(head: bytes, encoding: str) -> int:
 
 
 def check_not_utf16(head: bytes) -> None:
-    """Without a mark, UTF-16 in many scripts is also valid UTF-8, in which every second byte is a control code."""
+    """Raise NotText for UTF-16 or UTF-32 without a byte-order mark, which is often valid UTF-8 too."""
     if b"\0" not in head or 5 * head.count(0) > 4 * len(head):
         return
     for order, high in (("le", head[1::2]), ("be", head[::2])):

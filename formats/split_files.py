@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenmill.schemas.errors import InputError, listed, suggestion
+from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.recipe import Format, Source
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import versions
@@ -32,12 +33,15 @@ _CARD_OPTIONS = {
 
 @dataclass
 class SplitFiles:
+    """A dataset that lists its own files. `splits` gives, for each split, a function that returns their URLs."""
+
     root: str
     format: Format | None
     splits: dict[str, Callable[[], list[str]]]
     revision: str | None = None
 
     def files(self, split: str) -> list[Entry]:
+        """A split's files. Raises InputError if the split or a file is missing, or a file lies outside the dataset."""
         if split not in self.splits:
             raise InputError(
                 f'{self.root} has no split "{split}" (found: {listed(self.splits)}).{suggestion(split, self.splits)}'
@@ -55,7 +59,7 @@ class SplitFiles:
 
 
 def _is_one_place(source: Source) -> bool:
-    """Brackets may be part of a folder's name."""
+    """Whether the source is one path without * or ?. Brackets may be part of a folder's name."""
     return len(source.paths) == 1 and not re.search(r"[*?]", source.paths[0])
 
 
@@ -69,10 +73,12 @@ def tokenmill_root(source: Source) -> str | None:
 
 
 def recognize(source: Source, revision: str | None) -> SplitFiles | None:
+    """The dataset that a source is, at this revision if it is on the Hub. None for plain files and folders."""
     if source.dataset:
         return _on_hub(source, revision or source.revision)
     if root := tokenmill_root(source):
-        return _tokenmill(root)
+        splits = versions.read_manifest(root).splits
+        return SplitFiles(root, "tokenmill", {name: _shards(root, split) for name, split in splits.items()})
     if source.format == "tokenmill":
         raise InputError(f"{listed(source.paths)} is not one tokenmill dataset.")
     root = source.paths[0]
@@ -108,13 +114,8 @@ def _saved(folder: str) -> Callable[[], list[str]]:
     return lambda: [urls.join(folder, file.filename) for file in _json(urls.join(folder, "state.json"), _State).files]
 
 
-def _tokenmill(root: str) -> SplitFiles:
-    splits = versions.read_manifest(root).splits
-
-    def shards(name: str) -> Callable[[], list[str]]:
-        return lambda: [urls.join(root, shard.files.tokens.path) for shard in versions.shards_of(root, splits[name])]
-
-    return SplitFiles(root, "tokenmill", {name: shards(name) for name in splits})
+def _shards(root: str, split: SplitEntry) -> Callable[[], list[str]]:
+    return lambda: [urls.join(root, shard.files.tokens.path) for shard in versions.shards_of(root, split)]
 
 
 def _on_hub(source: Source, revision: str | None) -> SplitFiles:

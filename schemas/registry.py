@@ -42,16 +42,16 @@ class Registry(Mapping[str, T]):
 INPUT_FORMATS: Registry[Any] = Registry(
     "tokenmill.formats.readers",
     {
-        "jsonl": "json_records:read_json_lines",
-        "json": "json_records:read_json",
-        "parquet": "columnar:read_parquet",
-        "arrow": "columnar:read_arrow",
-        "csv": "delimited:read_delimited",
-        "tsv": "delimited:read_delimited",
-        "text": "plain_text:read_text",
-        "lines": "plain_text:read_text_lines",
-        "llmc": "token_files:read_llmc",
-        "tokenmill": "token_files:read_tokenmill",
+        "jsonl": "json_records:JSON_LINES",
+        "json": "json_records:JSON",
+        "parquet": "parquet:PARQUET",
+        "arrow": "arrow:ARROW",
+        "csv": "delimited:CSV",
+        "tsv": "delimited:TSV",
+        "text": "plain_text:TEXT",
+        "lines": "plain_text:LINES",
+        "llmc": "token_files:LLMC",
+        "tokenmill": "token_files:TOKENMILL",
     },
 )
 

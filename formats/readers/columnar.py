@@ -1,6 +1,5 @@
-"""Parquet, and Arrow's file and stream formats."""
+"""Turns Arrow record batches into rows, in bounded memory. The Parquet and Arrow readers share it."""
 
-import io
 import shutil
 import struct
 import tempfile
@@ -8,38 +7,33 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, repeat
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from tokenmill.formats.readers.arrow_messages import batch_sizes
-from tokenmill.formats.readers.parquet_pages import footprint
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Row, Rows
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.plan import InputFile, Piece
-from tokenmill.storage.input_stream import InputStream
 
-_BATCH_BYTES = 1 << 20
+BATCH_BYTES = 1 << 20
 _BATCH_ROWS = 4096
 # A page or a record batch is unpacked whole. It may always take this much, whatever the limit on one document.
-_UNPACKED_BYTES = 256_000_000
-# Real text compresses less than this, and its pages may be a few times larger than a bomb's.
+UNPACKED_BYTES = 256_000_000
+# Real text compresses by less than this ratio. A page that does may be this many times larger than the limit above.
 _USUAL_RATIO, _USUAL_ALLOWANCE = 16, 4
 # Only a few values that are repeated without end make texts this much larger than their file.
 _BOMB_RATIO = 10_000
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
 @contextmanager
-def _opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
-    """The file, seekable, with the library's errors put into words."""
+def opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
+    """Open the file, which begins with one of `magics`, as a seekable stream. pyarrow's errors become InputError."""
     try:
         is_bare = not reading.piece.file.compression or (reading.raw.read(6) or b"").startswith(magics)
         reading.raw.seek(0)
@@ -61,7 +55,7 @@ def _opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
         raise InputError(f"{reading.url} is corrupt, or has a page or record batch too large for memory.") from None
 
 
-def _find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
+def find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
     """The path of each wanted field that the file has."""
     selector, paths = reading.selector, {}
     selector.note_fields(
@@ -94,21 +88,21 @@ def _is_nested(kind: pa.DataType) -> bool:
 
 
 def _is_written_by_arrow(kind: pa.DataType) -> bool:
-    """How Python would write such a value depends on whether pandas is installed."""
+    """Whether Arrow turns such values into strings. Python's spelling would depend on whether pandas is installed."""
     return bool(pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
 
 
-def _picked(batch: pa.RecordBatch, paths: dict[str, list[str]]) -> pa.RecordBatch:
+def picked(batch: pa.RecordBatch, paths: dict[str, list[str]]) -> pa.RecordBatch:
     """A flat batch of the wanted fields alone, so that nothing else is ever turned into Python objects."""
-    picked = batch.select([])
+    flat = batch.select([])
     for name, (top, *inner) in paths.items():
         column = pc.struct_field(batch[top], inner) if inner else batch[top]
-        picked = picked.append_column(name, column.cast(pa.string()) if _is_written_by_arrow(column.type) else column)
-    return picked
+        flat = flat.append_column(name, column.cast(pa.string()) if _is_written_by_arrow(column.type) else column)
+    return flat
 
 
 def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
-    is_text = reading.selector.is_plain and batch.num_columns and batch.column(0).type in _TEXT_TYPES
+    is_text = reading.selector.is_plain and batch.num_columns and batch.column(0).type in TEXT_TYPES
     try:
         if is_text and batch.nbytes <= reading.limit:
             yield batch.column(0).to_pylist()
@@ -147,6 +141,11 @@ def _row_sizes(column: pa.Array) -> Array:
     return np.asarray(sizes.fill_null(0) if sizes.null_count else sizes, np.int64)
 
 
+def rows_that_fit(row_bytes: int) -> int:
+    """How many rows of this size to turn into Python objects at once."""
+    return min(_BATCH_ROWS, BATCH_BYTES // row_bytes)
+
+
 def _measured(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, Array]]:
     """A batch in slices of not too many rows, each with its rows' sizes."""
     for first in range(0, batch.num_rows, 16 * _BATCH_ROWS):
@@ -163,14 +162,14 @@ def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]
         while start < rows.num_rows:
             if sizes[start] > largest:
                 raise reading.too_large(None)
-            stop = min(int(ends.searchsorted(ends[start] + _BATCH_BYTES)), start + _BATCH_ROWS)
+            stop = min(int(ends.searchsorted(ends[start] + BATCH_BYTES)), start + _BATCH_ROWS)
             yield rows[start:stop]
             start = stop
 
 
-def _check_repeats(reading: Reading, batches: Iterable[pa.RecordBatch], at_most: int) -> None:
+def check_repeats(reading: Reading, batches: Iterable[pa.RecordBatch], at_most: int) -> None:
     """Refuse rows that would fill the disk with repeats. They are looked at only if `at_most` bytes is too much."""
-    allowed = max(_USUAL_ALLOWANCE * max(reading.limit, _UNPACKED_BYTES), _BOMB_RATIO * reading.piece.file.size)
+    allowed = max(_USUAL_ALLOWANCE * max(reading.limit, UNPACKED_BYTES), _BOMB_RATIO * reading.piece.file.size)
     if at_most <= allowed or reading.source.limit_docs or reading.source.as_is:
         return
     totals = accumulate(int(sizes.sum()) for batch in batches for _, sizes in _measured(batch))
@@ -181,9 +180,9 @@ def _check_repeats(reading: Reading, batches: Iterable[pa.RecordBatch], at_most:
         )
 
 
-def _check_unpacked(reading: Reading, unpacked: int, stored: int, what: str, cure: str) -> None:
+def check_unpacked(reading: Reading, unpacked: int, stored: int, what: str, cure: str) -> None:
     """Refuse a page or a record batch that would take too much memory."""
-    least = max(reading.limit, _UNPACKED_BYTES) + 2 * RECORD_SLACK
+    least = max(reading.limit, UNPACKED_BYTES) + 2 * RECORD_SLACK
     allowed = min(max(least, _USUAL_RATIO * min(stored, reading.piece.file.size)), _USUAL_ALLOWANCE * least)
     if unpacked > allowed:
         raise InputError(
@@ -193,7 +192,7 @@ def _check_unpacked(reading: Reading, unpacked: int, stored: int, what: str, cur
 
 
 @dataclass
-class _Stretch:
+class Stretch:
     """The bytes of a row group or a record batch, which are read long before the last of its rows is."""
 
     start: int
@@ -209,114 +208,3 @@ class _Stretch:
         for rows in _slices(reading, batch):
             self.done += rows.num_rows
             yield from _rows(reading, rows)
-
-
-def _first_byte(group: Any) -> int:
-    first = group.column(0)
-    return int(first.dictionary_page_offset or first.data_page_offset)
-
-
-def read_parquet(reading: Reading) -> Rows:
-    """A piece holds the row groups that begin in it."""
-    piece = reading.piece
-    with _opened(reading, "Parquet", b"PAR1") as stream:
-        file = pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
-        paths = _find_fields(reading, file.schema_arrow)
-        leaves = tuple(f"{name}." for name in paths)
-        start, groups = 0, map(file.metadata.row_group, range(file.num_row_groups))
-        if not piece.start and sum(group.num_rows for group in groups) != file.metadata.num_rows:
-            raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            if not group.num_rows:
-                continue
-            # The running maximum keeps each group in exactly one piece, and in order, whatever a writer recorded.
-            start = min(max(start, _first_byte(group)), piece.file.size - 1)
-            if start >= piece.stop:
-                break
-            if start < piece.start:
-                continue
-            chunks = [group.column(number) for number in range(group.num_columns)]
-            wanted = [n for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)]
-            stretch = _Stretch(start, start + sum(chunk.total_compressed_size for chunk in chunks), group.num_rows)
-            reading.position = stretch.position
-            rows, row_bytes = _rows_at_once(reading, stream, file.metadata, index, wanted)
-            _check_repeats(reading, _batches(file, index, paths, rows), row_bytes * group.num_rows)
-            for batch in _batches(file, index, paths, rows):
-                yield from stretch.read(reading, batch)
-            if stretch.done != group.num_rows:
-                raise InputError(
-                    f"{reading.url} is corrupt: row group {index} has {stretch.done:,} of its {group.num_rows:,} rows."
-                )
-
-
-def _batches(file: pq.ParquetFile, group: int, paths: dict[str, list[str]], rows: int) -> Iterator[pa.RecordBatch]:
-    for batch in file.iter_batches(rows, [group], list(paths), use_threads=False):
-        yield _picked(batch, paths)
-
-
-def _rows_at_once(
-    reading: Reading, stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[int]
-) -> tuple[int, int]:
-    """How many rows of a row group's columns to unpack together, and the most that one takes. Refuses a huge page."""
-    group = metadata.row_group(index)
-    chunks = list(map(group.column, columns))
-    average = max(sum(chunk.total_uncompressed_size for chunk in chunks), 0) // abs(group.num_rows) + 1
-    if average > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
-        raise reading.too_large(None)
-    sizes = [footprint(stream, metadata, index, column, _UNPACKED_BYTES // len(columns)) for column in columns]
-    stored = sum(chunk.total_compressed_size for chunk in chunks)
-    _check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
-    largest = sum(size.row for size in sizes) + 1
-    return min(_BATCH_ROWS, _BATCH_BYTES // average, _UNPACKED_BYTES // 2 // largest) or 1, largest
-
-
-def row_groups(file: InputFile) -> list[int]:
-    """Their sizes, uncompressed; none if the file cannot be read, which its reader will explain."""
-    try:
-        metadata = pq.read_metadata(io.BufferedReader(InputStream(Piece(0, file, 0, 0))))
-    except (pa.ArrowException, OSError, UnicodeDecodeError):
-        return []
-    return [metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)]
-
-
-def read_arrow(reading: Reading) -> Rows:
-    with _opened(reading, "Arrow", b"ARROW1", b"\xff" * 4) as stream:
-        is_file = stream.read(6) == b"ARROW1"
-        stream.seek(0)
-        opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
-        schema = opener(stream).schema
-        paths, start = _find_fields(reading, schema), 0
-        columns = sorted({schema.get_field_index(path[0]) for path in paths.values()})
-        stream.seek(0)
-        reader = opener(stream, options=pa.ipc.IpcReadOptions(included_fields=columns))
-        for index, size in enumerate(batch_sizes(stream, schema, columns, is_file)):
-            if size.rows and not columns:
-                # pyarrow would read all columns. One row is enough to have the file refused for lack of the field.
-                yield Row(None)
-                return
-            _check_unpacked(reading, size.unpacked, size.stored, "a record batch", "smaller batches or fewer columns")
-            batch = reader.get_batch(index) if is_file else reader.read_next_batch()
-            batch.validate()
-            wanted = _picked(batch, paths)
-            _check_offsets(wanted)
-            _check_repeats(reading, [wanted], size.rows * (size.unpacked + 1))
-            stretch = _Stretch(start, start := reading.raw.tell(), batch.num_rows)
-            reading.position = stretch.position
-            yield from stretch.read(reading, wanted)
-            del batch, wanted
-        if not is_file:
-            # A stream that is cut between two batches parses without an error, and so does the first of two.
-            if next(reader, None) is not None or stream.read(1):
-                raise InputError(
-                    f"{reading.url} goes on after its Arrow stream ends. Keep each stream in its own file."
-                )
-            stream.seek(-8, io.SEEK_END)
-            if stream.read() != b"\xff" * 4 + bytes(4):
-                raise InputError(f"{reading.url} is cut off: the Arrow stream has no end marker.")
-
-
-def _check_offsets(batch: pa.RecordBatch) -> None:
-    """Arrow trusts a file's offsets, and would read outside its buffers. Invalid UTF-8 spoils only its own row."""
-    for column in batch.columns:
-        (column.view(_TEXT_TYPES[column.type]) if column.type in _TEXT_TYPES else column).validate(full=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Row, Rows, excerpt, invalid_text
 from tokenmill.schemas.batch import BadRow
@@ -32,6 +33,7 @@ _PARSER = _own_parser()
 
 
 def read_delimited(reading: Reading) -> Rows:
+    """A row for each record after the header."""
     source, selector, table = reading.source, reading.selector, _Table(reading)
     records, delimiter = table.records(), table.delimiter
     line, header = next(records, (0, []))
@@ -59,7 +61,7 @@ def read_delimited(reading: Reading) -> Rows:
 
 
 def _columns_named(name: str, header: list[str]) -> list[int]:
-    """People type a header, so its case and trailing spaces count only where they tell two columns apart."""
+    """The indices of the columns of this name. Case and trailing spaces are ignored unless one matches exactly."""
     exact = [place for place, cell in enumerate(header) if cell == name]
     return exact or [place for place, cell in enumerate(header) if cell.rstrip().casefold() == name.casefold()]
 
@@ -114,7 +116,11 @@ class _QuoteCheck:
             )
 
     def _joins_rows(self, cells: list[str]) -> bool:
-        """Any line fits a single column, a doubled quote shows a writer that quotes, and code is indented by tabs."""
+        """Whether each line of a record that spans lines would be a whole row by itself.
+
+        That proves nothing if there is one column, if a doubled quote shows a writer that quotes, or if the lines are
+        code that is indented by tabs.
+        """
         if self._columns == 1 or any("\n" in cell and '"' in cell for cell in cells):
             return False
         if not any("\t" in cell for cell in cells):
@@ -131,6 +137,8 @@ class _QuoteCheck:
 
 
 class _Table:
+    """Finds a file's delimiter and parses its records, within the size limit."""
+
     def __init__(self, reading: Reading) -> None:
         self._reading, self._size, self._first_line = reading, 0, 1
         self._width = len("aa".encode(reading.source.encoding)) - len("a".encode(reading.source.encoding))
@@ -195,3 +203,7 @@ class _Table:
                 f"{self._reading.place(self._first_line)}: the quotes do not match ({error}). The file may be cut off, "
                 "or have another --delimiter. If quotes in it are plain text, give --quoting none."
             ) from None
+
+
+CSV = InputFormat(read=read_delimited, extensions=(".csv",))
+TSV = InputFormat(read=read_delimited, extensions=(".tsv",))

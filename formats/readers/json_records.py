@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.readers.lines import line_groups
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, excerpt, invalid_text
@@ -23,7 +24,7 @@ _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def _least_size(data: bytes) -> int:
-    """An escape of two bytes stands for one, and one of six for at least one."""
+    """The fewest bytes of text that this JSON can stand for, once its escapes are decoded."""
     return max(len(data) - data.count(b"\\") + data.count(b"\\\\") - 4 * data.count(b"\\u"), len(data) // 6)
 
 
@@ -42,6 +43,7 @@ def _text_decoder(field: str) -> Callable[[bytes], Any]:
 
 
 def read_json_lines(reading: Reading) -> Rows:
+    """A row for each line that is not blank."""
     selector = reading.selector
     for lines in line_groups(reading, _least_size):
         if selector.is_plain and (texts := _plain_texts(lines, reading)):
@@ -95,41 +97,39 @@ def _checked_row(record: object, reading: Reading, line: int) -> Row:
         is_array = isinstance(record, list) and reading.piece.file.format == "jsonl"
         cure = ". For an array of records, give --format json" if is_array else ""
         return Row(BadRow(line, f"it is not a JSON object{cure}", excerpt(json.dumps(record))))
-    row = reading.selector.checked_row(record, line)
-    if reading.selector.wants_fields:
-        reading.selector.note_fields(record)
-    return row
+    return reading.selector.checked_row(record, line)
 
 
 def read_json(reading: Reading) -> Rows:
-    """A .json file holds an array as often as it holds JSON Lines, and sometimes indented records, as jq writes."""
+    """Read an array of records, indented records as jq writes them, or JSON Lines: all are named .json."""
     values = _Values(reading)
     if values.peek() == "[":
-        yield from _array(values, reading)
+        yield from _array(values)
     elif values.is_indented():
         while values.peek():
-            line = reading.lines + 1
-            yield _checked_row(values.value(), reading, line)
+            yield values.row()
     else:
         reading.raw.seek(0)
         reading.lines = 0
         yield from read_json_lines(reading)
 
 
-def _array(values: "_Values", reading: Reading) -> Rows:
+def _array(values: "_Values") -> Rows:
     values.expect("[")
-    more = values.peek() != "]" or not values.expect("]")
-    while more:
-        values.peek()
-        line = reading.lines + 1
-        yield _checked_row(values.value(), reading, line)
-        more = values.expect(",]") == ","
+    mark = values.expect("]") if values.peek() == "]" else ","
+    while mark == ",":
+        yield values.row()
+        mark = values.expect(",]")
     if values.peek():
         raise values.broken("there is more after the array")
 
 
 class _Values:
-    """Parses a long JSON text one value at a time, with Python's parser."""
+    """Parses a long JSON text one value at a time, with Python's parser.
+
+    ijson does not serve: it refuses NaN, gives no line for an error, fails the whole file for one invalid byte, and
+    its C parser turns a lone surrogate into "?".
+    """
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._stream = reading, reading.text()
@@ -172,29 +172,31 @@ class _Values:
         starts = range(self._at, len(self._buffer), _CHUNK)
         return sum(_least_size(self._buffer[at : at + _CHUNK].encode(errors="replace")) for at in starts)
 
-    def value(self) -> object:
+    def row(self) -> Row:
+        """Parse the next value, reading on until it is whole."""
+        self.peek()
+        line = self._reading.lines + 1
         while True:
+            size = len(self._buffer) - self._at
             try:
                 value, end = self._parse(self._buffer, self._at)
             except (ValueError, RecursionError) as error:
-                cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0)
-                unfinished = cause.startswith("Unterminated string") or len(self._buffer) - at < 16
-                if not unfinished:
-                    raise self.broken(cause, at) from None
-                size = len(self._buffer) - self._at
-                room = self._reading.limit + RECORD_SLACK - self._least_size()
-                if room < 0:
-                    raise self._reading.too_large(self._reading.lines + 1) from None
+                cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0) - self._at
+                unfinished = cause.startswith("Unterminated string") or size - at < 16
+                if unfinished and (room := self._reading.limit + RECORD_SLACK - self._least_size()) < 0:
+                    raise self._reading.too_large(line) from None
                 # Doubling keeps the repeated parsing of one long value linear.
-                before = self._at
-                if not self._extend(min(size, room)):
-                    raise self.broken(cause, at - before) from None
+                if not (unfinished and self._extend(min(size, room))):
+                    raise self.broken(cause, self._at + at) from None
             else:
+                length = end - self._at
                 # A bare number may go on in the next chunk.
-                if isinstance(value, dict) or len(self._buffer) - end > 16:
-                    self._advance(end)
-                    return value
-                size = end - self._at
-                if not self._extend():
-                    self._advance(size)
-                    return value
+                if isinstance(value, dict) or size - length > 16 or not self._extend():
+                    self._advance(self._at + length)
+                    return _checked_row(value, self._reading, line)
+
+
+JSON_LINES = InputFormat(
+    read=read_json_lines, extensions=(".jsonl", ".jsonlines", ".jl", ".ndjson"), has_lines=True, token_ids="optional"
+)
+JSON = InputFormat(read=read_json, extensions=(".json",), token_ids="optional")

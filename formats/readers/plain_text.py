@@ -3,8 +3,8 @@
 import re
 import shlex
 from collections.abc import Iterator
-from functools import lru_cache
 
+from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.readers.lines import check_line_ends, line_groups
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, invalid_text
@@ -18,6 +18,7 @@ _MANY_END_MARKS = 100
 
 
 def read_text_lines(reading: Reading) -> Rows:
+    """A document for each line, without its line end."""
     for lines in line_groups(reading):
         if sum(map(len, lines)) <= reading.limit and (texts := _valid_texts(lines)):
             reading.lines += len(lines)
@@ -37,6 +38,7 @@ def _valid_texts(lines: list[bytes]) -> list[str | None] | None:
 
 
 def read_text(reading: Reading) -> Rows:
+    """The whole file as one document, or the documents between its separators."""
     try:
         for text in _documents(reading):
             yield Row(invalid_text(text, reading.source, None) or text)
@@ -47,9 +49,8 @@ def read_text(reading: Reading) -> Rows:
         yield Row(BadRow(None, str(error)))
 
 
-@lru_cache
 def _pattern(separator: str) -> re.Pattern[str]:
-    """A line end in the separator matches Windows' too, or such a file would silently be one document."""
+    """Matches the separator with LF or CRLF, so that a file from Windows is not read as one document."""
     return re.compile(r"\r?\n".join(map(re.escape, re.split(r"\r?\n", separator))))
 
 
@@ -57,7 +58,7 @@ def _documents(reading: Reading) -> Iterator[str]:
     stream, separator = reading.text(), reading.source.separator
     pattern = _pattern(separator) if separator else None
     longest = 2 * len(separator or "") + 1
-    settled: list[str] = []
+    parts: list[str] = []
     tail, size, count = "", 0, 0
     while True:
         chunk = stream.read(_CHUNK)
@@ -68,16 +69,16 @@ def _documents(reading: Reading) -> Iterator[str]:
         for match in pattern.finditer(tail) if pattern else ():
             if match.start() >= safe:
                 break
-            yield "".join([*settled, tail[start : match.start()]])
-            settled, size, start, count = [], 0, match.end(), count + 1
-        settled.append(tail[start:safe])
-        tail, size = tail[max(start, safe) :], size + len(settled[-1])
+            yield "".join([*parts, tail[start : match.start()]])
+            parts, size, start, count = [], 0, match.end(), count + 1
+        parts.append(tail[start:safe])
+        tail, size = tail[max(start, safe) :], size + len(parts[-1])
         if size > reading.limit:
-            _check_one_document("".join(settled[:64]), reading)
+            _check_one_document("".join(parts[:64]), reading)
             raise reading.too_large(None, count)
         if ended:
             break
-    last = "".join(settled)
+    last = "".join(parts)
     if not count and "\n" in (separator or "") and "\n" not in last:
         check_line_ends(last.encode(errors="replace"), reading)
     _check_one_document(last, reading)
@@ -99,3 +100,7 @@ def _check_one_document(text: str, reading: Reading) -> None:
                 f"{reading.url} has many lines that hold just {mark}, so it seems to be many documents. "
                 f"Give --separator {separator} to cut it there, or --format text to read it as one."
             )
+
+
+TEXT = InputFormat(read=read_text, extensions=(".txt", ".text"), has_fields=False, is_free_text=True)
+LINES = InputFormat(read=read_text_lines, has_fields=False, has_lines=True)

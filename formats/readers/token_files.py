@@ -2,16 +2,20 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Iterator
+from itertools import takewhile
 
+import msgspec
 import numpy as np
 
+from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Row, Rows
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.plan import Piece
+from tokenmill.schemas.plan import InputFile, Piece
 from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES, parse_npy_header, read_documents_table
 from tokenmill.storage.dataset.versions import read_manifest, shards_of
 from tokenmill.storage.input_stream import changed
@@ -20,7 +24,8 @@ LLMC_HEADER_BYTES = 1024
 LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _CHUNK_BYTES = 1 << 20
 # How many more files one document may reach into.
-MOST_FOLLOWERS = 16
+_MOST_FOLLOWERS = 16
+_NUMBERED = re.compile(r"(.*?)(\d+)((?:-of-\d+)?[^\d/]*(?:\.bz2)?)", re.DOTALL | re.ASCII)
 
 
 def _llmc_chunks(stream: io.BufferedReader, url: str) -> Iterator[Array]:
@@ -60,13 +65,12 @@ def read_llmc(reading: Reading) -> Rows:
         for document in documents:
             if pending is not None:
                 yield Row(reading.decode(np.concatenate(pending)))
-            elif orphans and not file.continues:
-                yield Row(_headless(orphans, bos))
+            else:
+                yield from _before_first_bos(file, orphans, bos)
             pending, size = [], 0
             extend(document)
     if pending is None:
-        if orphans and not file.continues:
-            yield Row(_headless(orphans, bos))
+        yield from _before_first_bos(file, orphans, bos)
         return
     for chunk in _following(reading):
         ends = np.flatnonzero(chunk == bos)
@@ -76,17 +80,16 @@ def read_llmc(reading: Reading) -> Rows:
     yield Row(reading.decode(np.concatenate(pending)))
 
 
-def _headless(tokens: int, bos: int) -> BadRow:
-    return BadRow(
-        None,
-        f"its first {tokens:,} tokens come before any BOS (id {bos}): either they end a document of a shard that is "
-        "not read with it, or --source-tokenizer is wrong",
-    )
+def _before_first_bos(file: InputFile, tokens: int, bos: int) -> Rows:
+    """A bad row for the tokens before a file's first BOS, unless they end a document of the file before it."""
+    if tokens and not file.continues:
+        cause = f"its first {tokens:,} tokens come before any BOS (id {bos}): either they end a document of a shard"
+        yield Row(BadRow(None, f"{cause} that is not read with it, or --source-tokenizer is wrong"))
 
 
 def _following(reading: Reading) -> Iterator[Array]:
     for count, after in enumerate(reading.piece.file.followers):
-        if count == MOST_FOLLOWERS:
+        if count == _MOST_FOLLOWERS:
             raise InputError(f"{reading.url}: its last document runs through more than {count} files with no BOS.")
         other = Reading(Piece(0, after, 0, 0), reading.source, reading.limit, None)
         for chunk in _llmc_chunks(other.binary(), after.url):
@@ -117,3 +120,21 @@ def read_tokenmill(reading: Reading) -> Rows:
             yield Row(reading.decode(np.frombuffer(data, dtype)[1 : size - eos], bare=True), identity)
     if checksum.hexdigest() != shard.files.tokens.sha256:
         raise damaged
+
+
+def _chained(found: list[InputFile]) -> list[InputFile]:
+    """Tell each llm.c file which follow it: those with the next numbers, so that a gap never joins two documents."""
+    numbered = {index: _NUMBERED.fullmatch(file.url) for index, file in enumerate(found) if file.format == "llmc"}
+    series = {(match[1], int(match[2]), match[3]): index for index, match in numbered.items() if match}
+    chained = list(found)
+    for (head, number, tail), index in series.items():
+        following = (series.get((head, number + step, tail)) for step in range(1, _MOST_FOLLOWERS + 2))
+        followers = tuple(found[at or 0] for at in takewhile(lambda at: at is not None, following))
+        continues = (head, number - 1, tail) in series
+        chained[index] = msgspec.structs.replace(found[index], continues=continues, followers=followers)
+    return chained
+
+
+LLMC = InputFormat(read=read_llmc, extensions=(".bin",), has_fields=False, token_ids="always", link_files=_chained)
+# A dataset brings its own tokenizer.
+TOKENMILL = InputFormat(read=read_tokenmill, has_fields=False, token_ids="optional")

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tokenmill.formats.input_format import FORMATS, formats_by_extension
 from tokenmill.pipelines import export
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.recipes import checked
@@ -129,3 +130,8 @@ def test_a_file_that_two_sources_read_gets_a_note(tmp_path):
     path = str(write(tmp_path / "in" / "a.jsonl", ["a"]))
     sources = (Source(name="folder", paths=(str(tmp_path / "in"),)), Source(name="file", paths=(path,)))
     assert listing(tmp_path, [], sources=sources).notes() == [f"more than one source reads: {path}."]
+
+
+def test_no_two_formats_claim_one_extension():
+    claimed = [extension for declared in FORMATS.values() for extension in declared.extensions]
+    assert claimed == list(formats_by_extension())

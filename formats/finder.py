@@ -1,0 +1,212 @@
+"""Finds one source's files in its folders, globs or dataset, and tells the format of each."""
+
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from tokenmill.formats import split_files
+from tokenmill.formats.globs import Glob
+from tokenmill.formats.input_format import FORMATS, check_settings, format_and_compression, formats_by_extension
+from tokenmill.formats.lake_tables import dead_files
+from tokenmill.formats.links import Links
+from tokenmill.formats.split_names import held_out_names
+from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.plan import InputFile
+from tokenmill.schemas.recipe import Format, Recipe, Source
+from tokenmill.storage import files, urls
+from tokenmill.storage.files import Entry
+from tokenmill.storage.outputs import output_folders
+
+# What Spark, Hadoop, Delta, Office and the desktops leave beside data.
+_HIDDEN = re.compile(
+    r"\..*|~\$.*|_(SUCCESS|temporary|(common_)?metadata|spark_metadata|delta_log|(started|committed)_.*)"
+    r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
+)
+
+Reason = Literal["hidden", "unknown_extension", "tokenmill_output", "link", "not_in_table"]
+
+
+class Skipped(NamedTuple):
+    """A file or folder that is not read."""
+
+    source: str
+    name: str
+    """The path relative to the source."""
+    reason: Reason
+    url: str
+
+
+class Finder:
+    """Finds the files of one source, and records what it passes over.
+
+    Args:
+        source: The source to search.
+        root: The folder that its files' names are relative to, unless it is a dataset that lists its own files.
+        recipe: Tells which folders are outputs, and which paths are never globs.
+        links: Resolves symbolic links. All sources share one.
+        revision: The commit at which to read a Hub dataset, in place of the source's own.
+    """
+
+    def __init__(self, source: Source, root: str, recipe: Recipe, links: Links, revision: str | None) -> None:
+        self._source, self._links = source, links
+        self._outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
+        self._literal_paths = recipe.literal_paths
+        self._folders: list[tuple[str, list[Entry]]] = []
+        """Each folder or glob that was listed, with its files."""
+        self._hidden: set[str] = set()
+        is_sampled = source.token_budget is not None or source.limit_docs
+        self.way_of_reading = source.name if is_sampled else source.reading_only(name="-")
+        """Equal for two sources that would make the same documents of a file."""
+        self._dataset = split_files.recognize(source, revision)
+        self._root = self._dataset.root if self._dataset else root
+        self.revision = self._dataset.revision if self._dataset else None
+        self.unread_splits = list(self._dataset.splits if self._dataset else ())
+        self.skipped: set[Skipped] = set()
+        self.unmatched: list[str] = []
+
+    def split(self, name: str, held_out: str | None) -> list[InputFile]:
+        """The files of the source's own split `name`, to be held out as `held_out` or else trained on."""
+        if self._dataset:
+            self.unread_splits = [other for other in self.unread_splits if other != name]
+            return [self.describe(entry, held_out, self._dataset.format) for entry in self._dataset.files(name)]
+        if held_out or name != "train":
+            raise UsageError(
+                f'source "{self._source.name}" has no split "{name}": it is not a Hub, save_to_disk or tokenmill '
+                "dataset. Name files instead."
+            )
+        return [self.describe(entry, None) for entry in self.entries(self._source.paths)]
+
+    def target(self, url: str) -> str:
+        """What two paths to the same file have in common. Links in a dataset's own list of files are not resolved."""
+        return url if self._source.as_is or self._dataset else self._links.target(url)
+
+    def skip(self, url: str, reason: Reason) -> None:
+        """Record that a file or folder is passed over."""
+        name = self._name(url).encode(errors="backslashreplace").decode()
+        self.skipped.add(Skipped(self._source.name, name, reason, url))
+
+    def check_splits(self, train: list[InputFile]) -> None:
+        """Refuse a folder or glob that would put a corpus's test or validation split into train."""
+        is_document = {file.url: FORMATS[file.format].is_free_text and not self._source.separator for file in train}
+        for folder, entries in () if self._source.as_is else self._folders:
+            names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
+            if held := held_out_names(names):
+                raise InputError(
+                    f"{folder} holds a train split and also {listed(held, 3)}, which would be trained on. Name the "
+                    "train files alone with a glob, hold the others out with --validation-files, or give --as-is to "
+                    "train on all."
+                )
+
+    def entries(self, paths: Sequence[str]) -> list[Entry]:
+        """The files at these paths, folders and globs, sorted, without those that a Delta table has removed."""
+        found: dict[str, Entry] = {}
+        unsearched: set[str] = set()
+        for path in paths:
+            if entry := files.stat(path):
+                entries = [entry]
+            elif entries := self._folder(path):
+                self._folders.append((path, entries))
+            else:
+                entries = self._glob(glob := Glob(path))
+                self._folders.append((glob.folder, entries))
+            self.unmatched += [] if entries else [path]
+            found |= {entry.url: entry for entry in entries}
+            # A search to any depth has seen all that lies below its folder.
+            is_deep = not entry and ("**" in path or self._folders[-1][0] == path)
+            unsearched |= {self._folders[-1][0]} if is_deep else {urls.parent(each.url) for each in entries}
+        parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
+        for url in () if self._source.as_is else set(dead_files(parquet, self._hidden, unsearched)):
+            self.skip(found.pop(url).url, "not_in_table")
+        return sorted(found.values())
+
+    def _walk(self, folder: str, depth: int | None = None, wanted: Callable[[str], bool] = bool) -> list[Entry]:
+        """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""
+        hidden: set[str] = set()
+
+        def skip(url: str) -> bool:
+            if f"{url}/".startswith(self._outputs):
+                return True
+            names = url.removeprefix(folder).split("/")
+            if not any(map(_HIDDEN.fullmatch, names)):
+                return False
+            # A bucket lists each file of a hidden folder, and a disk only the folder.
+            plain = list(takewhile(lambda name: not _HIDDEN.fullmatch(name), names))
+            hidden.add(folder + "/".join(names[: len(plain) + 1]))
+            return True
+
+        entries = files.walk(folder, depth=depth, skip=skip)
+        # An export is corpus only for a source that reads token ids.
+        own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
+        for url in own:
+            self.skip(url, "tokenmill_output")
+        inside = tuple(f"{url}/" for url in own)
+        self._hidden |= hidden
+        for url in filter(wanted, hidden):
+            if not (url.startswith(inside) or any(output.startswith(f"{url}/") for output in self._outputs)):
+                self.skip(url, "hidden")
+        return [entry for entry in entries if not entry.url.startswith(inside)]
+
+    def _folder(self, folder: str) -> list[Entry]:
+        entries = self._walk(folder)
+        if self._source.format:
+            return entries
+        kinds = {entry.url: FORMATS[name] for entry in entries if (name := format_and_compression(entry.url)[0])}
+        # Without a tokenizer to decode it, a .bin beside other files is more likely a model than a corpus.
+        if not self._source.source_tokenizer:
+            kinds = {url: kind for url, kind in kinds.items() if kind.token_ids != "always"} or kinds
+        known = [entry for entry in entries if entry.url in kinds]
+        for url in (entry.url for entry in entries if entry.url not in kinds):
+            self.skip(url, "unknown_extension")
+        if entries and not known:
+            raise _unknown_format(entries[0].url)
+        texts = [url for url, kind in kinds.items() if kind.is_free_text]
+        if 0 < len(texts) < len(known):
+            raise InputError(
+                f"{folder} holds records and also plain text, such as {texts[0]}, which may not be corpus. "
+                f"Say which to read with globs, such as '{folder}/**/*.jsonl'."
+            )
+        return known
+
+    def _glob(self, glob: Glob) -> list[Entry]:
+        if not glob.rest or glob.through_first_name in self._literal_paths:
+            return []
+        matches = glob.matcher()
+        # Under `**`, any hidden folder may hold files that match.
+        entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool)
+        return [entry for entry in entries if matches(entry.url)]
+
+    def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
+        """Give a file its name and format. Raises InputError if it has no format, or the settings do not suit it."""
+        source = self._source
+        kind, compression = format_and_compression(entry.url)
+        if not (kind := source.format or dataset_format or kind):
+            raise _unknown_format(entry.url)
+        check_settings(kind, entry.url, source)
+        if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
+            raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
+        return InputFile(
+            source=source.name,
+            name=self._name(entry.url),
+            url=entry.url,
+            size=entry.size,
+            stamp=entry.stamp,
+            format=kind,
+            compression=compression,
+            split=split,
+        )
+
+    def _name(self, url: str) -> str:
+        if url == self._root:
+            return urls.base_name(url)
+        if url.startswith(f"{self._root}/"):
+            return url[len(self._root) + 1 :]
+        if self._root and url.rpartition("://")[0] == self._root.rpartition("://")[0]:
+            return posixpath.relpath(f"/{url}", f"/{self._root}")
+        return url
+
+
+def _unknown_format(url: str) -> InputError:
+    known = listed(formats_by_extension(), 30)
+    return InputError(f"the extension of {url} does not tell its format. Give --format, or use {known}.")

@@ -1,0 +1,71 @@
+"""The declaration of an input format. Listing, planning and reading all follow from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from tokenmill.formats.compression import SUFFIXES
+from tokenmill.formats.reading import Reading
+from tokenmill.formats.records import Rows
+from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.plan import InputFile
+from tokenmill.schemas.recipe import Source
+from tokenmill.schemas.registry import INPUT_FORMATS, Registry
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputFormat:
+    """All that tokenmill knows of a format. Declare one in formats/readers/, and register it in schemas/registry.py."""
+
+    read: Callable[[Reading], Rows]
+    """Yields the rows of one piece of a file. It raises InputError for a file that it cannot read."""
+    extensions: tuple[str, ...] = ()
+    """In lower case, with the dot. With none, the format is used only where --format names it."""
+    has_fields: bool = True
+    """Whether its records have named fields, from which `Reading.selector` picks the text, the id and the columns."""
+    has_lines: bool = False
+    """Whether each line is a row, and `read` takes them from `line_groups`. A large file is then cut at any line."""
+    is_free_text: bool = False
+    """Whether a whole file is one document, unless --separator cuts it."""
+    token_ids: Literal["never", "optional", "always"] = "never"
+    """Whether its documents are token ids, which --source-tokenizer decodes."""
+    compression_ratio: int = 1
+    """About how many bytes of text one byte of a file holds. It only balances the work."""
+    block_size: Callable[[InputFile, bool], int] | None = None
+    """For a format that can be cut between blocks, such as row groups: a file's average bytes for each block.
+
+    The second argument says whether the file is so large a share of the input that one worker would hold up the job.
+    """
+    link_files: Callable[[list[InputFile]], list[InputFile]] | None = None
+    """For a format whose documents run on from file to file: gives back a split's files, with their `followers` set."""
+
+
+FORMATS: Registry[InputFormat] = INPUT_FORMATS
+
+
+@cache
+def formats_by_extension() -> dict[str, str]:
+    """The name of the format that each extension stands for."""
+    return {extension: name for name, declared in FORMATS.items() for extension in declared.extensions}
+
+
+def format_and_compression(url: str) -> tuple[str | None, str | None]:
+    """What a file's extensions tell, such as ("jsonl", "gzip"). Each is None where they do not."""
+    stem, _, suffix = url.lower().rpartition(".")
+    compression = SUFFIXES.get(f".{suffix}")
+    return formats_by_extension().get(f".{stem.rpartition('.')[2] if compression else suffix}"), compression
+
+
+def check_settings(name: str, url: str, source: Source) -> None:
+    """Raise InputError if the source's settings do not suit the file at `url`, read in the format `name`."""
+    declared = FORMATS[name]
+    names_fields = source.template or source.id_field or source.text_field != "text"
+    if names_fields and not declared.has_fields and declared.token_ids == "never":
+        raise InputError(f"{url} is plain text, which has no fields. Leave those out, or give --format.")
+    if declared.token_ids == "never" and source.source_tokenizer:
+        raise InputError(f"{url} is read as {name}, which holds no token ids. Leave out --source-tokenizer.")
+    if declared.token_ids == "always" and not source.source_tokenizer:
+        raise InputError(f"{url} is read as {name} token ids. Name their tokenizer with --source-tokenizer.")
+    if source.separator and not declared.is_free_text:
+        raise InputError(f"{url} is read as {name}, and --separator applies to --format text only.")
