@@ -40,18 +40,10 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(session, command):
 
 @pytest.mark.slow
 @runs("guides/build.md", command="--dataset")
-@runs("reference/inputs.md", source="[[sources]]")
-def test_hub_datasets(session, mock_hub, cli, command, source):  # noqa: F811
+def test_a_hub_dataset(session, mock_hub, command):  # noqa: F811
     publish(mock_hub, "HuggingFaceFW/fineweb-edu", "sample-10BT", train=TEXTS)
     session.shell(command, instead={"10k": 10})
     assert all_texts("sample") == sorted(TEXTS[:10])
-
-    commit = publish(mock_hub, "Salesforce/wikitext", "wikitext-103-raw-v1", train=TEXTS[:5], validation=TEXTS[5:8])
-    session.save(source, "wiki.toml")
-    assert cli("build", "--recipe", "wiki.toml", "--tokenizer", "bytes", "--out", "wiki")[0] == 0
-    dataset = Dataset.open("wiki")
-    assert (texts_of(dataset), texts_of(dataset, "validation")) == (TEXTS[:5], TEXTS[5:8])
-    assert dataset.manifest.revisions == {"wiki": commit}
 
 
 @pytest.mark.slow
@@ -61,7 +53,7 @@ def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  #
     files.write("gs://bucket/crawl/1/a.jsonl.zst", COMPRESSORS[".zst"](jsonl(rows + rows[:1])))
     write(Path("questions/train.csv"), b"question,answer\nWho?,Nobody\nWho?,Nobody\n")
     write(Path("questions/dev.csv"), b"question,answer\nWhy?,Because\n")
-    publish(mock_hub, "Salesforce/wikitext", "wikitext-103-raw-v1", train=TEXTS[:5], validation=TEXTS[5:8])
+    commit = publish(mock_hub, "Salesforce/wikitext", "wikitext-103-raw-v1", train=TEXTS[:5], validation=TEXTS[5:8])
     session.save(recipe)
     session.shell(commands)
 
@@ -75,7 +67,9 @@ def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  #
         "validation": {"web": 5_000, "questions": 1, "wiki": 3},
         "test": {"web": 1_000},
     }
-    assert "Who?\nNobody" in texts_of(dataset)
+    assert {"Who?\nNobody", *TEXTS[:5]} <= set(texts_of(dataset))
+    assert set(TEXTS[5:8]) <= set(texts_of(dataset, "validation"))
+    assert dataset.manifest.revisions == {"wiki": commit}
 
 
 @runs("reference/byte-accounting.md", commands="--unscored-span")

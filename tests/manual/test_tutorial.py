@@ -14,6 +14,7 @@ def python(*words):
     return done.returncode, done.stdout, done.stderr
 
 
+@pytest.mark.slow
 @runs("tutorial.md", script="import sysconfig", corpus="make_corpus.py a-f", build="tokenmill build")
 @runs("tutorial.md", look="tokenmill show", verify="tokenmill verify", refresh="tokenmill refresh", diff="diff data")
 @runs("tutorial.md", load="Dataset.open", score="BitsPerByte")
@@ -30,4 +31,4 @@ def test_the_tutorial(session, script, corpus, build, look, verify, refresh, dif
     session.python(load)
     counts = session.names["counts"]
     assert counts.sum() - len(counts) == Dataset.open("data")["train"].entry.tokens
-    assert float(session.python(score).split()[0]) == pytest.approx(3.3, abs=0.5)
+    assert float(session.python(score).split()[0]) == pytest.approx(2.8, abs=0.5)

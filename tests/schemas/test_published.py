@@ -50,7 +50,7 @@ def test_a_real_manifest_fits_its_schema_and_a_spoilt_one_does_not(tmp_path):
     assert not validator("manifest").is_valid(manifest)
 
 
-@pytest.mark.parametrize("page", ["guides/mix.md", "guides/refresh.md", "reference/inputs.md"])
+@pytest.mark.parametrize("page", ["guides/mix.md", "guides/refresh.md"])
 def test_the_recipes_in_the_docs_are_valid(page):
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
