@@ -16,7 +16,6 @@ import zstandard
 from tokenmill.formats.planning import plan_units
 from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
-from tokenmill.pipelines.recipes import checked
 
 from support import jsonl, make_texts, recipe_for, write
 
@@ -89,7 +88,7 @@ def every_form(texts):
 
 
 def batches_of(recipe):
-    recipe = checked(recipe)
+    """The batches that a build would read. The recipe's paths must be absolute."""
     files = list_sources(recipe).files
     units = plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
     with tempfile.TemporaryDirectory() as folder:

@@ -6,8 +6,9 @@ import json
 
 import pyarrow as pa
 import pytest
-from inputs import WRITERS, arrow, batches_of, parquet, read, rows_in
+from inputs import WRITERS, arrow, batches_of, parquet, read
 
+from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
 from tokenmill.schemas import InputError
 
 from support import jsonl, recipe_for, write
@@ -147,13 +148,12 @@ def test_limit_docs_stops_in_the_middle_of_a_file_and_opens_no_later_one(tmp_pat
     assert len(read(tmp_path, limit_docs=20)) == 20
 
 
-def test_batches_are_the_same_whether_rows_come_singly_or_together(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.readers.lines._GROUP", 150)
-    monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 11)
-    monkeypatch.setattr("tokenmill.formats.batching.BATCH_CHARACTERS", 60)
-    path = write(tmp_path / "a.jsonl", [{"text": "x" * (n % 13), "id": None} for n in range(200)])
-    together, singly = (batches_of(recipe_for(path, "/nowhere", source=s)) for s in ({}, {"id_field": "id"}))
+@pytest.mark.parametrize(("count", "size"), [(BATCH_ROWS + 9, 1), (BATCH_CHARACTERS // 5000 + 9, 5000)])
+def test_batches_are_the_same_whether_rows_come_singly_or_together(tmp_path, count, size):
+    path = write(tmp_path / "a.jsonl", b'{"text": "%s", "id": null}\n' % (b"x" * size) * count)
+    # With a limit on its rows, a source is one unit.
+    sources = ({"limit_docs": 10**6}, {"limit_docs": 10**6, "id_field": "id"})
+    together, singly = (batches_of(recipe_for(path, "/nowhere", source=source)) for source in sources)
     assert [(batch.rows, batch.texts) for batch in together] == [(batch.rows, batch.texts) for batch in singly]
-    assert len(together) > 18
-    assert len(rows_in(together)) == 200
+    assert [len(batch.texts) for batch in together] == [count - 9, 9]
     assert sum(batch.origin.input_bytes for batch in together) == path.stat().st_size
