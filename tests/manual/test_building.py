@@ -96,6 +96,7 @@ def test_the_settings_of_a_rank_file(session, settings, tmp_path):
     assert document.tokens.tolist() == [1000, 98, 32, 256]
 
 
+@pytest.mark.slow
 @runs("guides/tokenizer.md", module="class ShiftedBytes", command="python:shifted")
 def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     monkeypatch.delitem(sys.modules, "shifted", raising=False)
@@ -105,6 +106,7 @@ def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     assert Dataset.open("dataset")["train"][0].tokens.tolist() == [0, 98, 196, 170]
 
 
+@pytest.mark.slow
 @runs("guides/own-pipeline.md", program="write_dataset")
 def test_a_pipeline_of_ones_own(session, program):
     reviews = [f"review {number} is long enough to keep" for number in range(5)]
