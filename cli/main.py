@@ -15,6 +15,7 @@ from tokenmill.cli import text
 from tokenmill.cli.commands import build, check_tokenizer, export, inspect, refresh, report, show, verify
 from tokenmill.schemas.errors import TokenmillError, UsageError
 from tokenmill.schemas.manifest import FORMAT_VERSION
+from tokenmill.schemas.threads import limit_threads
 
 _COMMANDS = (build, refresh, verify, export, inspect, show, report, check_tokenizer)
 
@@ -75,7 +76,7 @@ def run() -> NoReturn:
         logging.getLogger().handlers[0].setLevel(logging.CRITICAL)
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    limit_threads()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal's encoding may lack a corpus's characters.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,10 +11,7 @@ from tokenmill.storage.files import Draft
 class Datatrove(Layout):
     options = ("eos_token",)
     reads_in_order = True
-
-    @property
-    def keeps_mask(self) -> bool:
-        return True
+    keeps_mask = True
 
     def _set(self, prefix: str) -> list[str]:
         return [f"{prefix}.ds{suffix}" for suffix in ("", ".index", ".metadata", *[".loss"] * self.masked)]
@@ -27,10 +24,7 @@ class Datatrove(Layout):
 
     def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
         tokens, index, metadata, *losses = drafts
-        for chunk in self.chunks(shard, table):
-            tokens.write(self.tokens_of(chunk))
-            for loss in losses:
-                loss.write(self.loss_mask_of(chunk))
+        self.write_tokens(shard, table, tokens, *losses)
         ends = self.offsets(table)[1:]
         index.write(ends.astype("<u8"))
         tokenizer = printable(self.recipe.tokenizer).replace("|", "_")

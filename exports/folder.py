@@ -48,10 +48,10 @@ class Folder:
         """Claim an empty folder, or one with this dataset's export in the same settings. Any other is left alone."""
         self._read(take_over)
         with self._turn.taken():
-            self._turn.check_spared(
+            self._turn.check_not_being_deleted(
                 self._shard_files | {self._own(name) for name in self._links} | self._lists().keys()
             )
-            self._read(take_over)  # Until now, another run could change it.
+            self._read(take_over)  # Another run may have changed the folder before this one took its turn.
             yield
 
     def _read(self, take_over: bool) -> None:
@@ -140,7 +140,7 @@ class Folder:
 
     def show_version(self, reports: dict[str, bytes]) -> None:
         """Make the top-level names show this version."""
-        self._turn.check_spared(self._links)
+        self._turn.check_not_being_deleted(self._links)
         known = self._state.links
         right = {name: path for name, path in self._links.items() if known.get(name) == path}
         self._state.links, self._state.current = dict.fromkeys(known | self._links, "") | right, None

@@ -55,7 +55,7 @@ def _document_rows(chunk: Documents) -> pa.Table:
 
 
 def fixed_rows(chunks: Iterable[Array], length: int, bos: int) -> Iterator[pa.Table]:
-    """A row that does not begin at a document gets a BOS of its own. BOS ids pad the last row."""
+    """Cut tokens into rows of one length. A row that starts within a document gets a BOS, and BOS ids pad the last."""
 
     def table(rows: list[Array]) -> pa.Table:
         tokens = np.full((len(rows), length), bos, np.int32)
@@ -79,9 +79,10 @@ def fixed_rows(chunks: Iterable[Array], length: int, bos: int) -> Iterator[pa.Ta
 
 class HuggingFace(Layout):
     options = ("sequence_length",)
+    splits_at_boundary_id = False
 
     @property
-    def keeps_mask(self) -> bool:
+    def keeps_mask(self) -> bool:  # type: ignore[override]
         return not self.settings.sequence_length
 
     def paths(self, split: str, shard: Shard) -> list[str]:
@@ -102,7 +103,7 @@ class HuggingFace(Layout):
                 writer.write_table(rows)
 
     def constants(self) -> dict[str, bytes]:
-        """Until a version's card replaces it: without one, `datasets` would load every version's files as one."""
+        """A placeholder dataset card. Without a card, `datasets` would load all versions' files as one dataset."""
         card = _card([{"split": "train", "path": ["load-the-folder-named-in-latest.txt"]}], "See latest.txt.")
         return {"README.md": card}
 

@@ -15,7 +15,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError, UsageError, listed, suggestion
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import TRAIN, VALIDATION, Export
+from tokenmill.schemas.recipe import TRAIN, Export
 from tokenmill.schemas.tables import VOCABULARY, column
 from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import files, urls
@@ -27,6 +27,8 @@ Splits = dict[str, list[Shard]]
 
 
 class Task(msgspec.Struct, frozen=True):
+    """What a job does for one shard."""
+
     split: str
     shard: Shard
     write: bool
@@ -34,7 +36,7 @@ class Task(msgspec.Struct, frozen=True):
 
 
 class Review(NamedTuple):
-    """What a format makes of its audit."""
+    """A format's verdict on its audit: files to add to the export, warnings, and the error if it failed."""
 
     reports: dict[str, bytes] = {}  # noqa: RUF012
     warnings: tuple[str, ...] = ()
@@ -42,8 +44,9 @@ class Review(NamedTuple):
 
 
 def check_options(settings: Export, accepted: tuple[str, ...]) -> None:
-    for option in ("name", "eos_token", "sequence_length"):
-        if getattr(settings, option) is not None and option not in accepted:
+    """Raise a UsageError for a setting that has a wrong value, or that is not among the format's `accepted` ones."""
+    for option, value in msgspec.structs.asdict(settings).items():
+        if value is not None and option not in ("format", "out", *accepted):
             raise UsageError(f"the {settings.format} format has no use for --{option.replace('_', '-')}. Leave it out.")
     if settings.name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", settings.name):
         raise UsageError(f'"{settings.name}" cannot be part of a file name. Use letters, digits, ".", "-" and "_".')
@@ -52,13 +55,28 @@ def check_options(settings: Export, accepted: tuple[str, ...]) -> None:
 
 
 class Layout(ABC):
-    """One version of a dataset in one format. It is small enough to travel in a job's graph."""
+    """The base class of export formats. An instance writes one version of a dataset, and is pickled for workers.
+
+    A format implements `paths`, `fill` and `usage`. It overrides `token_file_bytes` unless its first file holds
+    nothing but the tokens.
+
+    Args:
+        root: The dataset's folder.
+        manifest: The version to export.
+        settings: The export's folder and options.
+
+    Raises:
+        UsageError: The format does not take one of the options, or needs an EOS that the tokenizer lacks.
+    """
 
     options: ClassVar[tuple[str, ...]] = ()
     """The optional settings that the format takes. One that takes `eos_token` ends each document with an EOS."""
     reads_in_order: ClassVar[bool] = False
-    validation_tokens: ClassVar[int] = 0
-    """How many its usual loader scores."""
+    """Whether its loaders do not shuffle."""
+    splits_at_boundary_id: ClassVar[bool] = True
+    """Whether its loaders find documents by searching the tokens for the BOS or EOS."""
+    keeps_mask: bool = False
+    """Whether it stores which tokens are in unscored spans."""
     audited_split: ClassVar[str | None] = None
     """The split whose exported files are read back by `audit`."""
 
@@ -75,7 +93,7 @@ class Layout(ABC):
 
     @abstractmethod
     def fill(self, drafts: list[files.Draft], shard: Shard, table: pa.Table) -> None:
-        """Write the content of those files."""
+        """Write a shard's files: `drafts` has one for each of `paths`, and `table` a row for each document."""
 
     @abstractmethod
     def usage(self, splits: Splits) -> list[str]:
@@ -102,6 +120,7 @@ class Layout(ABC):
         return Review()
 
     def listed_path(self, split: str, shard: Shard) -> str:
+        """The shard's line in its split's list of files."""
         return urls.join(self.out, self.paths(split, shard)[0])
 
     @property
@@ -117,10 +136,6 @@ class Layout(ABC):
     @property
     def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(self.tokenizer.dtype).newbyteorder("<")
-
-    @property
-    def keeps_mask(self) -> bool:
-        return False
 
     def token_file_bytes(self, shard: Shard) -> int | None:
         """The size of a shard's first file, where that is known beforehand."""
@@ -165,6 +180,7 @@ class Layout(ABC):
 
     @property
     def keeps_bos(self) -> bool:
+        """False if the BOS and the EOS are one id, which would then stand twice between documents."""
         return self.eos_id != self.tokenizer.bos_id
 
     @property
@@ -177,26 +193,36 @@ class Layout(ABC):
         return ragged.offsets_of(column(table, "tokens") + self._growth)
 
     def chunks(self, shard: Shard, table: pa.Table) -> Iterator[Documents]:
+        """Read a shard in groups of whole documents."""
         return stream_shard(self.root, shard, table)
 
+    def write_tokens(self, shard: Shard, table: pa.Table, tokens: files.Draft, mask: files.Draft | None = None) -> None:
+        """Append a shard's tokens to one file and, if another is given, a byte for each token to that.
+
+        The byte is 0 only in unscored spans. It is 1 for a BOS or EOS, since a model has to learn where documents end.
+        """
+        for chunk in self.chunks(shard, table):
+            tokens.write(self.tokens_of(chunk))
+            if mask:
+                assert chunk.text_mask is not None
+                mask.write(self._reframe(chunk, chunk.text_mask, 1, 1))
+
     def tokens_of(self, chunk: Documents) -> Array:
+        """Return the documents' tokens in the format's type, with an EOS after each if the format needs one."""
         tokens = chunk.tokens
         if self.eos_id is not None:
             tokens = self._reframe(chunk, tokens, self.tokenizer.bos_id, self.eos_id)
         return tokens.astype(self.dtype, copy=False)
 
-    def loss_mask_of(self, chunk: Documents) -> Array:
-        """False in unscored spans only, since a model has to learn where documents end."""
-        assert chunk.text_mask is not None
-        return self._reframe(chunk, chunk.text_mask, 1, 1)
-
     def _reframe(self, chunk: Documents, values: Array, head: int, tail: int) -> Array:
+        """Replace the values at each document's stored BOS and EOS with `head`, if the BOS is kept, and `tail`."""
         sizes = column(chunk.table, "tokens")
         inner = sizes - 1 - self.stored_eos
         text = ragged.take(values, ragged.offsets_of(sizes)[:-1] + 1, inner)
         return ragged.enclose(text, ragged.offsets_of(inner), [head] * self.keeps_bos, [tail])
 
     def warnings(self, splits: Splits) -> Iterator[str]:
+        """Yield what the user should know before training on this export."""
         name = self.settings.format
         if self.masked and not self.keeps_mask:
             yield f"this {name} export discards the mask, so a trainer will score the unscored spans too."
@@ -205,13 +231,7 @@ class Layout(ABC):
                 yield f"train is not shuffled, and {name} loaders read in order. Build with --shuffle-seed."
             elif self.version > 1:
                 yield f"what a refresh adds comes last, and {name} loaders read in order. Only a new build mixes it in."
-        tokens = sum(shard.tokens for shard in splits.get(VALIDATION, ()))
-        if tokens < self.validation_tokens:
-            yield (
-                f"validation has {tokens:,} tokens, and modded-nanogpt and its kin read a fixed "
-                f"{self.validation_tokens:,}. Lower that number, or build with more --validation-bytes."
-            )
-        if allowed := self.recipe.allow_special:
+        if self.splits_at_boundary_id and (allowed := self.recipe.allow_special):
             boundary = self.tokenizer.bos_id if self.eos_id is None else self.eos_id
-            if name != "hf" and boundary in map(self.special_ids().get, allowed):
+            if boundary in map(self.special_ids().get, allowed):
                 yield f"--allow-special lets id {boundary} stand inside a text, where {name} loaders see a boundary."

@@ -1,6 +1,7 @@
 """llm.c's token files, which modded-nanogpt reads too: a header of 256 int32, then the tokens as stored."""
 
 import shlex
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.storage.files import Draft
 
+_VALIDATION_TOKENS = 10_485_760
 _MAGIC_AND_VERSION = {np.dtype(kind).itemsize: pair for pair, kind in LLMC_TYPES.items()}
 
 
@@ -20,7 +22,7 @@ def header(itemsize: int, count: int) -> bytes:
 
 
 def file_name(prefix: str, split: str, number: str) -> str:
-    """No other split's name, be it `val` or `train_2`, falls into the globs of train and validation."""
+    """Name a split's file, so that a split called `val` or `train_2` does not match the globs of the main splits."""
     label = {TRAIN: "train_", VALIDATION: "val_"}.get(split, f"heldout.{split}.")
     return f"{prefix}_{label}{number}.bin"
 
@@ -28,7 +30,6 @@ def file_name(prefix: str, split: str, number: str) -> str:
 class Llmc(Layout):
     options = ("name",)
     reads_in_order = True
-    validation_tokens = 10_485_760
 
     @property
     def name(self) -> str:
@@ -52,8 +53,15 @@ class Llmc(Layout):
 
     def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
         drafts[0].write(header(self.dtype.itemsize, shard.tokens))
-        for chunk in self.chunks(shard, table):
-            drafts[0].write(self.tokens_of(chunk))
+        self.write_tokens(shard, table, drafts[0])
+
+    def warnings(self, splits: Splits) -> Iterator[str]:
+        yield from super().warnings(splits)
+        if (tokens := sum(shard.tokens for shard in splits.get(VALIDATION, ()))) < _VALIDATION_TOKENS:
+            yield (
+                f"validation has {tokens:,} tokens, and modded-nanogpt and its kin read a fixed "
+                f"{_VALIDATION_TOKENS:,}. Lower that number, or build with more --validation-bytes."
+            )
 
     def usage(self, splits: Splits) -> list[str]:
         globs = {

@@ -30,8 +30,7 @@ class Megatron(Layout):
 
     def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
         tokens, index = drafts
-        for chunk in self.chunks(shard, table):
-            tokens.write(self.tokens_of(chunk))
+        self.write_tokens(shard, table, tokens)
         offsets, count = self.offsets(table), len(table)
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, _TYPE_CODES[self.dtype.str], count, count + 1))
         index.write(np.diff(offsets).astype("<i4"))

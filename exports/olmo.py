@@ -12,8 +12,8 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.storage.files import Draft
 
 
-def _cell(text: str) -> str:
-    """Text that stays text: OLMo splits the table at every line break, and a spreadsheet would run a formula.
+def _escaped(text: str) -> str:
+    """Escape a CSV field: OLMo splits the table at every line break, and a spreadsheet would run a formula.
 
     A leading apostrophe is doubled, so that no two ids become one.
     """
@@ -23,10 +23,7 @@ def _cell(text: str) -> str:
 
 class Olmo(Layout):
     options = ("eos_token",)
-
-    @property
-    def keeps_mask(self) -> bool:
-        return True
+    keeps_mask = True
 
     def paths(self, split: str, shard: Shard) -> list[str]:
         part = f"shards/{split}/part-{shard.stem}-00000"
@@ -34,17 +31,14 @@ class Olmo(Layout):
 
     def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
         tokens, documents, *masks = drafts
-        for chunk in self.chunks(shard, table):
-            tokens.write(self.tokens_of(chunk))
-            for mask in masks:
-                mask.write(self.loss_mask_of(chunk))
+        self.write_tokens(shard, table, tokens, *masks)
         offsets, text = self.offsets(table).tolist(), io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(
             (
                 offsets[index],
                 offsets[index + 1],
-                _cell(row["id"] or row["hash"].hex()),
-                _cell(f"{row['source']}/{row['file'] or ''}"),
+                _escaped(row["id"] or row["hash"].hex()),
+                _escaped(f"{row['source']}/{row['file'] or ''}"),
                 (row["row"] or 0) + 1,
             )
             for index, row in enumerate(table.select(["id", "hash", "source", "file", "row"]).to_pylist())

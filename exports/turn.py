@@ -49,13 +49,13 @@ class Turn:
                 f"another export to {self._out} started, so this one stopped. Run it again when that has finished."
             )
 
-    def check_spared(self, paths: Collection[str]) -> None:
+    def check_not_being_deleted(self, paths: Collection[str]) -> None:
         """Raise ConflictError if an earlier run may still delete any of these files."""
         for entry in files.walk(self._workspace.url("deleting")):
             with suppress(MissingFileError):
-                if doomed := [path for path in files.read(entry.url).decode().splitlines() if path in paths]:
+                if needed := [path for path in files.read(entry.url).decode().splitlines() if path in paths]:
                     raise ConflictError(
-                        f"another export is deleting {listed(doomed, 3)} from {self._out}, which this one needs. "
+                        f"another export is deleting {listed(needed, 3)} from {self._out}, which this one needs. "
                         f"Try again when it has finished or, if it crashed, delete {entry.url} first."
                     )
 

@@ -54,7 +54,7 @@ class Launcher:
     def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object) -> T:
         """Return `function(tokenizer, *arguments)`. Local workers inherit what it loads, if that can cross a fork."""
         call = partial(function, tokenizer, *arguments)
-        if not self._pool or tokenizer.kind in ("tokenmonster", "python"):
+        if not self._pool or not tokenizer.family.survives_fork:
             return call()
         loaded = self._pool.start(call)
         self._module()  # Import Beam meanwhile.

@@ -1,4 +1,4 @@
-"""Batches. Python only copies each row's stretches; all else is worked out for the whole batch at once."""
+"""Builds batches. A Python loop copies each row's tokens, and NumPy computes the rest for the whole batch at once."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,9 @@ class Batch(NamedTuple):
     """Contiguous arrays of shape (batch_size, sequence_length), but for `rows`. Labels are already shifted."""
 
     inputs: Array
+    """Token ids, as int32."""
     labels: Array
+    """The token that follows each input, as int64."""
     label_bytes: Array
     """The source bytes of each label: 0 for BOS, EOS and padding."""
     text_mask: Array
@@ -40,6 +42,8 @@ class Batch(NamedTuple):
 
 
 class Assembler:
+    """Reads rows of `length` labels from a split, and makes a Batch of them."""
+
     def __init__(self, dataset: Dataset, split: str, length: int, *, packed: bool, find_sources: bool) -> None:
         self._split, self._length, self._packed, self._find_sources = dataset[split], length, packed, find_sources
         self._local = urls.is_local(dataset.root)
@@ -91,8 +95,11 @@ class Assembler:
         return Batch(inputs, labels, label_bytes, text_mask, loss_mask, position_ids, segment_ids, source_ids, places)
 
     def _read(self, placed: list[_Placed], tokens: Array, label_bytes: Array, text_mask: Array) -> None:
-        """A row's first token is no label. A packed stretch's first is not read at all, which leaves a BOS there: its
-        own or, where a long document goes on, one in place of the token that the row before has as its last label."""
+        """Copy the stretches into the flat arrays. A row's first token is no label, so it gets no length or mask.
+
+        With packing, a stretch's first token is skipped, which leaves the BOS that `tokens` was filled with. So the
+        rest of a long document starts with a BOS too. The skipped token was the last label of the row before.
+        """
         spans: dict[int, list[tuple[int, int, int, int, int]]] = {}
         for index, start, size, row, column in placed:
             if self._packed:
@@ -124,7 +131,7 @@ class Assembler:
                 future.result()
 
     def _find_documents(self, tokens: Array, label_bytes: Array, text_mask: Array) -> Array:
-        """The flat places of the inputs that are a BOS. Those in the first column or in padding may be among them."""
+        """Return the flat indices of the inputs that are a BOS. It may include those in column 0 or in padding."""
         if not self._masked and self._eos is None:
             return (~text_mask).nonzero()[0] + 1
         rows, columns = np.divmod(np.flatnonzero(tokens == self._bos), self._length + 1)

@@ -13,6 +13,8 @@ from tokenmill.storage.dataset.versions import shards_of
 
 @dataclass(frozen=True)
 class SplitDifference:
+    """How one split differs. Each pair is (old, new)."""
+
     documents: tuple[int, int]
     tokens: tuple[int, int]
     scored_bytes: tuple[int, int]
@@ -29,14 +31,32 @@ class SplitDifference:
 
 @dataclass(frozen=True)
 class Difference:
+    """How two datasets differ."""
+
     identical: bool
+    """Whether their fingerprints are equal."""
     same_tokenizer: bool
     settings: list[str]
+    """A line for each setting that differs."""
     files: dict[str, list[str]]
+    """The source files that were "added", "changed" and "removed"."""
     splits: dict[str, SplitDifference]
+    """Each split that either has."""
 
 
 def diff(old: Dataset, new: Dataset) -> Difference:
+    """Compare two datasets, or two versions of one.
+
+    Args:
+        old: The dataset to compare with.
+        new: The dataset whose changes are described.
+
+    Returns:
+        The differences in settings, source files and splits.
+
+    Raises:
+        DatasetError: A file of either dataset is missing or damaged.
+    """
     before, after = _digests(old), _digests(new)
     first, second = old.manifest, new.manifest
     return Difference(

@@ -27,39 +27,55 @@ OPEN_SHARDS = 128
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
+    """One document, with its origin."""
+
     tokens: Array
     """With the BOS, and the EOS if the dataset has them."""
     byte_lengths: Array
+    """How many bytes of the text each token stands for."""
     text_mask: Array
+    """Whether each token is scored text, and not a BOS, an EOS or part of an unscored span."""
     text_bytes: int
+    """The size of the text in UTF-8."""
     exact: bool
+    """Whether the tokens decode to the text, byte for byte."""
     hash: bytes
+    """The text's 128-bit XXH3."""
     source: str
     file: str | None
     row: int | None
+    """Its position in that file, from 0."""
     id: str | None
+    """Its id in the source, if it has one."""
 
 
 class ShardReader:
-    """A shard's three arrays, which are read only as they are sliced, and its table."""
+    """One shard: its three arrays, which are read only as they are sliced, and its table of documents.
+
+    Get one from `SplitReader.shard`. Reading a missing or damaged file raises a DatasetError.
+    """
 
     def __init__(self, root: str, entry: Shard) -> None:
         self._root, self.entry = root, entry
 
     @cached_property
     def tokens(self) -> TokenArray:
+        """The documents' ids, end to end."""
         return open_array(self._root, self.entry, "tokens")
 
     @cached_property
     def byte_lengths(self) -> TokenArray:
+        """How many bytes of text each token stands for."""
         return open_array(self._root, self.entry, "byte_lengths")
 
     @cached_property
     def text_mask(self) -> TokenArray:
+        """Whether each token is scored text."""
         return open_array(self._root, self.entry, "text_mask")
 
     @cached_property
     def documents(self) -> pa.Table:
+        """A row for each document."""
         return read_documents_table(self._root, self.entry)
 
     @cached_property
@@ -73,6 +89,7 @@ class ShardReader:
         return offsets_of(column(table, "tokens")), sources.to_numpy()
 
     def document(self, index: int) -> Document:
+        """Return the shard's document at `index`, or raise an IndexError."""
         (row,) = self.documents.slice(range(self.entry.documents)[index], 1).to_pylist()
         span = slice(row["start"], row["start"] + row["tokens"])
         return Document(
@@ -84,7 +101,7 @@ class ShardReader:
 
 
 class SplitReader(Sequence[Document]):
-    """A split's documents, in order. A paged list of shards is read only where it is needed."""
+    """A split's documents, as a sequence. Get one with `dataset[name]`. An index out of range raises an IndexError."""
 
     def __init__(self, root: str, name: str, entry: SplitEntry) -> None:
         self._root, self.name, self.entry = root, name, entry
@@ -96,9 +113,11 @@ class SplitReader(Sequence[Document]):
         return SplitReader, (self._root, self.name, self.entry)
 
     def shard(self, index: int) -> ShardReader:
+        """Return the shard at `index`, counting from 0."""
         return self._shard(index)
 
     def shards(self) -> Iterator[ShardReader]:
+        """Return all shards, in order."""
         return map(self.shard, range(self.entry.shard_count))
 
     def entries(self) -> Iterator[Shard]:
@@ -127,6 +146,7 @@ class SplitReader(Sequence[Document]):
         return self.entry.shards if page is None else self._page(page)
 
     def _prefix_sums(self, unit: str, page: int | None) -> list[int]:
+        """Running totals of `unit` over one page's shards, over all pages (-1), or over an unpaged list (None)."""
         items = self.entry.shard_pages if page == -1 else self._shards_in(page)
         return [0, *accumulate(getattr(item, unit, 1) for item in items)]
 
@@ -157,13 +177,33 @@ class SplitReader(Sequence[Document]):
 
 
 class Dataset:
+    """One version of a dataset. Get one from `Dataset.open`, and a split with `dataset["train"]`.
+
+    Attributes:
+        root: The dataset's folder.
+        manifest: The version's settings, counts and files.
+        splits: Each split, by name.
+    """
+
     def __init__(self, root: str, manifest: Manifest) -> None:
         self.root, self.manifest = root, manifest
         self.splits = {name: SplitReader(root, name, entry) for name, entry in manifest.splits.items()}
 
     @classmethod
     def open(cls, url: object, version: int | None = None) -> "Dataset":
-        """Open a version, by default the current one. Later refreshes do not disturb it."""
+        """Open a dataset.
+
+        Args:
+            url: Its folder, as a path or an fsspec URL.
+            version: By default the current one.
+
+        Returns:
+            That version. Later refreshes do not change what it reads.
+
+        Raises:
+            DatasetError: There is no such dataset or version, or its manifest is damaged or too new.
+            StorageError: The storage cannot be read.
+        """
         root = urls.absolute(str(url))
         return cls(root, read_manifest(root, version))
 
@@ -171,6 +211,7 @@ class Dataset:
         return Dataset, (self.root, self.manifest)
 
     def __getitem__(self, split: str) -> SplitReader:
+        """Return a split, or raise a DatasetError that lists the splits there are."""
         if split not in self.splits:
             raise DatasetError(f'{self.root} has no split "{split}" (found: {listed(self.splits)}).')
         return self.splits[split]
@@ -186,8 +227,14 @@ class Dataset:
         return pieces
 
     def spell(self, document: Document) -> bytes:
-        """What the document's tokens spell by the vocabulary table: its text, if it is exact and the tokenizer is
-        context-free."""
+        """Decode a document with the vocabulary table, and so without a tokenizer library.
+
+        Args:
+            document: One of this dataset's documents.
+
+        Returns:
+            Its tokens' bytes. They are its text if it is exact and the tokenizer is context-free.
+        """
         ids = document.tokens[1 : len(document.tokens) - self.manifest.has_eos]
         spelt = b"".join(self._pieces[token] or b"" for token in ids.tolist())
         return spelt.removeprefix(b" ") if self.manifest.tokenizer.dummy_prefix else spelt

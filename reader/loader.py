@@ -1,4 +1,4 @@
-"""Loaders. All ranks share one order of rows, and each step deals the next rows of it to them."""
+"""Loaders. All ranks share one order of rows, and each step divides the next rows among them."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.recipe import TRAIN, VALIDATION, differences
 
 Packing = Literal["concatenate", "documents"]
-_ROWS: dict[str, type[Windows] | type[Packs]] = {"concatenate": Windows, "documents": Packs}
+_ROWS: dict[str, type[Rows]] = {"concatenate": Windows, "documents": Packs}
 # The order is worked out for about this many rows at a time, since a few cost as much as many.
 _PLANNED_ROWS = 8192
 _NO_PLAN: tuple[int, Array] = (0, np.empty((0, 0, 0)))
@@ -33,11 +33,24 @@ def _whole(name: str, value: Any, least: int, below: int = 2**63) -> int:
 class Loader:
     """Batches for training. A loop over it goes on from where the last loop, or a loaded state, left off.
 
-    By default a loop runs to the end of the epoch, and the next loop gets the next epoch, in a new order. With a number
-    for `epochs`, one loop runs through them all, and a further loop raises UsageError. `epochs=None` never ends.
+    Args:
+        dataset: The dataset to read.
+        split: The split's name.
+        sequence_length: Tokens in a row.
+        batch_size: Rows in each rank's batch.
+        packing: "concatenate" cuts rows from the documents end to end. "documents" packs whole documents into rows
+            and pads the rest; it cuts only those that are longer than a row.
+        seed: Decides the order of rows. None keeps the stored order.
+        epochs: With "per_loop", each loop is one epoch, in a new order. With a number, one loop runs through that
+            many, and a further loop raises a UsageError. With None, the loop never ends.
+        weights: Each source's share of the rows. Each source then repeats at its own rate, and an epoch is as many
+            rows as those sources have in all.
+        rank: This process's index, from 0.
+        world_size: How many processes share the rows.
 
-    `seed=None` keeps the stored order. `weights` gives each source's share of the rows; each source then runs through
-    its own epochs, and `epochs` counts rows as if it did not.
+    Raises:
+        DatasetError: The dataset has no such split.
+        UsageError: An argument is out of range, or the split is empty.
     """
 
     _finds_sources = False
@@ -73,7 +86,7 @@ class Loader:
         self._units = list(shares.values()) if shares else [1]
         self._source_ids = np.array([self.sources.index(name) for name in shares]) if shares else None
         names: list[str | None] = [*shares] if shares else [None]
-        self._streams: list[Rows] = [_ROWS[packing](self.split, length, name) for name in names]
+        self._streams = [_ROWS[packing](self.split, length, name) for name in names]
         self.rows_per_epoch = sum(int(stream.counts.sum()) for stream in self._streams)
         """Over all ranks."""
         self._end = None if epochs is None else epochs * self.rows_per_epoch
@@ -135,9 +148,16 @@ class Loader:
             yield self.batch(0)
 
     def track(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """One loop over this loader's batches, made by workers that `batches` starts when it is iterated.
+        """Keep the loader's position while worker processes make its batches.
 
-        It counts each batch as used and then ends the epoch, as a loop over the loader itself does.
+        Args:
+            batches: An iterable that starts the workers, and yields their `share`s of the batches in turn.
+
+        Yields:
+            The same batches. Each counts as used, and the epoch ends after the last, as in a loop over the loader.
+
+        Raises:
+            UsageError: The loader was given `epochs`, and has used them all.
         """
         if self.steps == 0 and not self._resuming:
             self.next_epoch()
@@ -163,9 +183,17 @@ class Loader:
             self._end = (epoch + 1) * self.rows_per_epoch
 
     def share(self, worker: int, workers: int) -> Iterator[Batch]:
-        """One loader worker's part of the batches that are left: every `workers`th. It does not advance the loader.
+        """Return one worker process's part of the remaining batches, without advancing the loader.
 
-        Raises UsageError if they have all been used.
+        Args:
+            worker: The worker's index, from 0.
+            workers: How many workers this rank has.
+
+        Returns:
+            Every `workers`th batch, starting with the `worker`th.
+
+        Raises:
+            UsageError: No batch is left, or `worker` is out of range.
         """
         worker = _whole("worker", worker, 0, _whole("workers", workers, 1))
         if self.steps == 0 and not self._resuming:
@@ -176,21 +204,28 @@ class Loader:
         return (self._batch_at(position + step * self._step_rows) for step in steps)
 
     def batch(self, ahead: int) -> Batch:
-        """This rank's batch so many steps ahead. Past the end it is all filler."""
+        """Return this rank's batch `ahead` steps from now, without advancing. Past the end it is all filler rows."""
         return self._batch_at(self._position + _whole("ahead", ahead, 0) * self._step_rows)
 
     def advance(self, steps: int = 1) -> None:
-        """Count batches as used that did not come from iterating."""
+        """Move on by `steps` batches. Call it after using batches from `batch` or `share`."""
         self._position += _whole("steps", steps, 0) * self._step_rows
         self._resuming &= not steps
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, equal on all ranks after equal steps. Filler rows do not count as used."""
+        """Return the position as plain JSON values, for a checkpoint. It is equal on all ranks after equal steps."""
         settings = dict(self._settings)
         return {"rows": self._rows_used, "epoch": self.epoch, "version": self._version, "settings": settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on with the next row. The batch size, the ranks, the workers and `epochs` may differ from before."""
+        """Resume with the row after the last one that was used.
+
+        Args:
+            state: What `state_dict` returned. The batch size, ranks, workers and `epochs` may have changed since.
+
+        Raises:
+            UsageError: The state is from another dataset, version or order of rows, or lies beyond `epochs`.
+        """
         if not isinstance(state, Mapping) or not {"rows", "version", "settings"} <= state.keys():
             raise UsageError("this is not a loader's state. Pass what its state_dict() returned.")
         if found := list(differences(state["settings"], self._settings)):
@@ -237,7 +272,22 @@ class Loader:
 
 
 class EvalLoader(Loader):
-    """Every target of a split once, in order. Each iteration is a whole pass, of equally many steps on all ranks."""
+    """Batches for evaluation. Each loop yields every label of a split once, in `len(loader)` steps on every rank.
+
+    Args:
+        dataset: The dataset to read.
+        split: The split's name.
+        sequence_length: Tokens in a row.
+        batch_size: Rows in each rank's batch. Filler rows complete the last step.
+        packing: As for `Loader`.
+        rank: This process's index, from 0.
+        world_size: How many processes share the rows.
+        max_steps: The most steps that the caller will take. It is only checked, and never shortens the pass.
+
+    Raises:
+        DatasetError: The dataset has no such split.
+        UsageError: An argument is out of range, the split is empty, or it needs more than `max_steps`.
+    """
 
     _finds_sources = True
 

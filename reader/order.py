@@ -1,6 +1,6 @@
 """The order of rows. It is a function of a row's place alone, so any rank can start anywhere without replaying.
 
-Saved states rest on these functions: a change here must change `ORDER`.
+Saved loader states depend on these functions: a change here must change `ORDER`.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _keys(count: int, *seeds: int) -> Array:
 
 
 def permute(places: Array, size: int, *seeds: int) -> Array:
-    """A seeded permutation of range(size), at these places: a Feistel network, run again until it lands inside."""
+    """Return the values at `places` of a seeded permutation of range(size): a Feistel network with cycle walking."""
     bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
     low, keys = (np.uint64(1) << bits) - np.uint64(1), _keys(6, *seeds)
     values, outside = places.astype(np.uint64), np.arange(len(places))

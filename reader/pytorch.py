@@ -22,7 +22,15 @@ class _Shares(torch.utils.data.IterableDataset):
 
 
 class TorchLoader:
-    """`options` go to DataLoader. The state counts the batches handed out, not those that workers have made ahead."""
+    """Iterates over a loader's batches as tensors, through a `torch.utils.data.DataLoader`.
+
+    Args:
+        loader: A Loader or an EvalLoader.
+        options: Passed to DataLoader, such as `num_workers` and `pin_memory`.
+
+    Raises:
+        UsageError: `persistent_workers` or `in_order=False` was given.
+    """
 
     def __init__(self, loader: Loader, **options: Any) -> None:
         if options.get("persistent_workers") or not options.get("in_order", True):
@@ -35,10 +43,13 @@ class TorchLoader:
 
     @property
     def epoch(self) -> int:
+        """The epoch that the loader is in, from 0."""
         return self.loader.epoch
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the loader's state. It counts the batches handed out, not those that workers have made ahead."""
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state`, with the same rules and errors as `Loader.load_state_dict`."""
         self.loader.load_state_dict(state)

@@ -1,10 +1,10 @@
-"""Cutting a split into rows. A row is a few stretches of shards, and belongs to the shard in which it starts.
+"""Cuts a split into rows. A row is a few slices of shards, and belongs to the shard in which it starts.
 
-Each token is the label of the one before it. The stream closes like a ring, so the first BOS is the last token's label.
+Each token is the label of the one before it. The label of the split's last token is its first BOS.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,16 +16,11 @@ Stretch = tuple[int, int, int]
 """A shard's index, a position in it, and a number of tokens."""
 
 
-class Rows(Protocol):
+class Rows(ABC):
+    """The rows of `length` labels in a split, or in one source's part of it."""
+
     counts: Array
     """How many rows start in each shard."""
-
-    def stretches(self, shard: int, index: int) -> tuple[list[Stretch], int]:
-        """A row's tokens, and how many labels it has. A last label that the stretches lack is a BOS."""
-
-
-class _PerShard:
-    """What was worked out for the shards in use. Unlike lru_cache it can be pickled, and arrives empty."""
 
     def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
         self._split, self._length, self._source = split, length, source
@@ -49,18 +44,24 @@ class _PerShard:
         chosen = sources == sorted(self._split.shard(shard).entry.sources).index(self._source)
         return starts[chosen], sizes[chosen]
 
-    def _work_out(self, shard: int) -> tuple[Array, ...]:
-        raise NotImplementedError
+    @abstractmethod
+    def stretches(self, shard: int, index: int) -> tuple[list[Stretch], int]:
+        """Return where a row's tokens are, and how many labels it has. If they lack its last label, that is a BOS."""
+
+    @abstractmethod
+    def _build_index(self, shard: int) -> tuple[Array, ...]:
+        """Compute the arrays that locate a shard's rows."""
 
     def _index(self, shard: int) -> tuple[Array, ...]:
+        """A cache around `_build_index`. An lru_cache could not be pickled for PyTorch's workers."""
         if (known := self._known.get(shard)) is None:
             if len(self._known) >= OPEN_SHARDS:
                 del self._known[next(iter(self._known))]
-            known = self._known[shard] = self._work_out(shard)
+            known = self._known[shard] = self._build_index(shard)
         return known
 
 
-class Windows(_PerShard):
+class Windows(Rows):
     """The documents end to end, in windows that overlap by one token. Only a shard of mixed sources needs its table."""
 
     def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
@@ -71,7 +72,7 @@ class Windows(_PerShard):
         self._offsets: list[int] = offsets.tolist()
         self._firsts: list[int] = firsts.tolist()
 
-    def _work_out(self, shard: int) -> tuple[Array, ...]:
+    def _build_index(self, shard: int) -> tuple[Array, ...]:
         """Where each run of the source's documents starts in the shard, and among the source's tokens there."""
         starts, sizes = self._documents(shard)
         offsets = offsets_of(sizes)
@@ -98,7 +99,7 @@ class Windows(_PerShard):
         return found, labels
 
 
-class Packs(_PerShard):
+class Packs(Rows):
     """Whole documents, packed within each shard. One that is longer than a row first fills rows of its own."""
 
     def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
@@ -107,7 +108,7 @@ class Packs(_PerShard):
         for shard in np.flatnonzero(self._tokens).tolist():
             self.counts[shard] = len(self._index(shard)[0]) - 1
 
-    def _work_out(self, shard: int) -> tuple[Array, ...]:
+    def _build_index(self, shard: int) -> tuple[Array, ...]:
         """Where each row's stretches begin in a table of them, whose columns are shard, start and size."""
         starts, sizes = self._documents(shard)
         full = (sizes - 1) // self._length
@@ -129,16 +130,11 @@ class Packs(_PerShard):
         return found, min(sum([size for _, _, size in found]), self._length)
 
 
-class _Placing(NamedTuple):
-    size: int
-    first_row: int
-    rows: int
-    each: int
-
-
 def pack(sizes: Array, capacity: int) -> Array:
-    """Each item's row, by first-fit decreasing. Rows of one pattern are filled together, so the work in Python grows
-    with the number of distinct sizes, not with the number of items."""
+    """Assign items to rows by first-fit decreasing, and return each item's row.
+
+    Rows that hold the same sizes are filled together, so the Python loop runs once for each distinct size, not item.
+    """
     distinct, counts = np.unique(sizes, return_counts=True)
     available = distinct.tolist()
     left = dict(zip(available, counts.tolist(), strict=True))
@@ -152,7 +148,7 @@ def pack(sizes: Array, capacity: int) -> Array:
             room -= size * pattern[-1][1]
         repeats = min(left[size] // each for size, each in pattern)
         for size, each in pattern:
-            placings.append(_Placing(size, rows, repeats, each))
+            placings.append((size, rows, repeats, each))
             left[size] -= repeats * each
             if not left[size]:
                 del available[bisect_right(available, size) - 1]

@@ -12,21 +12,23 @@ from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array, mix
 
-_TEXT_NATS, _BOUNDARY_NATS, _TOKENS, _BYTES = range(4)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
+    """A model's result on one split."""
+
     bits_per_byte: float
     """The loss on text alone, as nanochat and WeLT count. NaN if there is no scored byte."""
     bits_per_byte_with_boundaries: float
     """With the loss on BOS and EOS labels too, as parameter-golf and levanter count."""
     nats_per_token: float
+    """The mean loss on the scored tokens."""
     scored_tokens: int
     scored_bytes: int
     lost_share: float
     """The share of the scored bytes that the tokens do not spell, and that the model was not asked to predict."""
     sources: dict[str, "Score"] = field(default_factory=dict)
+    """The same figures for each source."""
 
 
 def _score(totals: Array, lost: int, sources: dict[str, Score]) -> Score:
@@ -43,15 +45,20 @@ def _score(totals: Array, lost: int, sources: dict[str, Score]) -> Score:
 
 
 def _row_checks(rows: Array) -> list[int]:
-    """A count and a checksum, which tell a row seen twice in place of another even where their bytes are equal."""
+    """Return the rows' count and a checksum, which detects a row that was scored twice while another was missed."""
     return [len(rows), int((mix(np.zeros(1, np.uint64), rows) >> np.uint64(44)).sum())]
 
 
 class BitsPerByte:
     """Sums the losses of one pass over an EvalLoader.
 
-    Raises UsageError if the tokenizer lost more than 0.1% of the split's scored bytes, which makes bits per byte too
-    low. `allow_lossy=True` asks for that figure all the same.
+    Args:
+        loader: The loader whose batches will be scored.
+        allow_lossy: Give a figure even if the tokenizer lost text, which makes bits per byte too low.
+
+    Raises:
+        UsageError: `loader` is not an EvalLoader, or the tokenizer lost more than 0.1% of the split's scored bytes
+            and `allow_lossy` is not set.
     """
 
     def __init__(self, loader: EvalLoader, *, allow_lossy: bool = False) -> None:
@@ -74,10 +81,19 @@ class BitsPerByte:
 
     @property
     def _by_source(self) -> Array:
+        """For each source: nats on text, nats on boundaries, scored tokens and scored bytes."""
         return np.asarray(self.totals)[:-2].reshape(-1, 4)
 
     def update(self, batch: Batch, losses: Any) -> None:
-        """Add a batch's loss for each label, in nats, as an array or a tensor on the CPU. Padding may hold anything."""
+        """Add one batch's losses.
+
+        Args:
+            batch: A batch from the loader.
+            losses: The loss for each label, in nats, as an array or a tensor on the CPU. Padding may hold anything.
+
+        Raises:
+            UsageError: There is not one loss for each label, or the batch is not from an EvalLoader.
+        """
         losses, text, counted, sources, sizes, rows = map(
             np.asarray, (losses, batch.text_mask, batch.loss_mask, batch.source_ids, batch.label_bytes, batch.rows)
         )
@@ -89,25 +105,34 @@ class BitsPerByte:
         if sources.shape != text.shape:
             raise UsageError("this batch has no source_ids, so it is not from an EvalLoader.")
         losses = losses.reshape(text.shape)
-        sums = {
-            _TEXT_NATS: (text, losses),
-            _BOUNDARY_NATS: (counted & ~text, losses),
-            _TOKENS: (text, text),
-            _BYTES: (text, sizes),
-        }
-        for index, (chosen, values) in sums.items():
+        text_nats, boundary_nats = (text, losses), (counted & ~text, losses)
+        for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, text), (text, sizes)]):
             self._by_source[:, index] += np.bincount(sources[chosen], values[chosen], len(self._expected))
         self.totals[-2:] += _row_checks(rows[rows >= 0])
 
     def merge(self, *others: "BitsPerByte") -> Self:
-        """Add other ranks' accumulators to this one."""
+        """Add other ranks' accumulators to this one.
+
+        Args:
+            others: One accumulator from each other rank.
+
+        Returns:
+            This accumulator.
+
+        Raises:
+            UsageError: Their loaders differ in dataset, split, sequence length or packing.
+        """
         if any(other._settings != self._settings for other in others):
             raise UsageError("these accumulators are not of the same dataset, split, sequence length and packing.")
         self.totals = sum((other.totals for other in others), self.totals)
         return self
 
     def result(self) -> Score:
-        """The score, or an error unless each of the split's rows, tokens and bytes was seen once."""
+        """Return the score of the whole split.
+
+        Raises:
+            UsageError: Some row was not scored, or was scored twice.
+        """
         by_source = zip(self._expected, self._by_source, strict=True)
         sources = {name: _score(totals, self._lost[name], {}) for name, totals in by_source}
         score = _score(self._by_source.sum(axis=0), sum(self._lost.values()), sources)

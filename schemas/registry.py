@@ -60,7 +60,7 @@ EXPORT_FORMATS: Registry[Any] = Registry(
     {
         "megatron": "megatron:Megatron",
         "llmc": "llmc:Llmc",
-        "parameter-golf": "golf_audit:AuditedParameterGolf",
+        "parameter-golf": "parameter_golf:ParameterGolf",
         "datatrove": "datatrove:Datatrove",
         "olmo": "olmo:Olmo",
         "hf": "hugging_face:HuggingFace",

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -9,21 +10,19 @@ import msgspec
 import numpy as np
 
 from tokenmill.schemas import ragged
-from tokenmill.schemas.errors import InputError, UsageError, listed, suggestion
+from tokenmill.schemas.errors import InputError, TokenmillError, UsageError, listed, suggestion
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.families.capcode import Capcode
-from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 from tokenmill.tokenization.finding import TokenizerFiles
-from tokenmill.tokenization.loading import load_tokenizer, reporting
+from tokenmill.tokenization.interface import Spellings, Vocabulary
 from tokenmill.tokenization.size_limit import Costs, SizeLimit
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.accounting.aligner import Aligner
 
-# Whole documents go to the library in groups this small, so that its 64-bit ids are narrowed while still in cache.
+# Characters to encode in one call. Few enough that the ids are still in the CPU's cache when they are converted.
 _GROUP_CHARACTERS = 1 << 17
 
-# The probe digest of every dataset rests on these. They never change.
+# Every dataset stores a digest of how these texts encode, to detect a library that behaves differently. Never edit.
 PROBES = (
     "The quick brown fox doesn't jump over 1234567 lazy dogs.",
     "  two leading spaces,\ttabs\t\tand trailing ones  ",
@@ -37,32 +36,48 @@ PROBES = (
 
 
 class Codec:
+    """Encodes texts with any family's tokenizer, checks the ids, and finds how many bytes each token stands for.
+
+    Args:
+        found: The tokenizer's files.
+        allow_special: The special tokens that a text may contain.
+
+    Raises:
+        InputError: The tokenizer does not load.
+        UsageError: A token of `allow_special` is not special, or the family's library is not installed.
+    """
+
     def __init__(self, found: TokenizerFiles, allow_special: Sequence[str] = ()) -> None:
         from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling
 
-        self.kind, self.tokenizer = found.kind, load_tokenizer(found, frozenset(allow_special))
-        self.vocabulary = vocabulary = self.tokenizer.vocabulary
+        self._users_code = found.family.users_code
+        with _reporting(f"the {found.kind} tokenizer does not load"):
+            self.tokenizer = found.family.load(found.files, frozenset(allow_special))
+            self.vocabulary = vocabulary = self.tokenizer.vocabulary
+        if not isinstance(vocabulary, Vocabulary):
+            raise InputError("the tokenizer's `vocabulary` must be a tokenmill.tokenization.Vocabulary.")
         self.special = {(vocabulary.pieces[i] or b"").decode(errors="replace"): i for i in sorted(vocabulary.special)}
         self.dtype = ragged.narrowest(max(len(vocabulary.pieces) - 1, 65535))
         self.gaps = np.array([piece is None for piece in vocabulary.pieces])
         allowed = {self.special_id(token, "--allow-special") for token in allow_special}
-        self._barred, self._allows_special = self.gaps.copy(), bool(allowed)
-        self._barred[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
+        self._forbidden, self._allows_special = self.gaps.copy(), bool(allowed)
+        self._forbidden[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
 
-        capcode = getattr(self.tokenizer, "capcode", None)
-        self._capcode = capcode if isinstance(capcode, Capcode) else None
-        pieces = list(self._capcode.pieces if self._capcode else vocabulary.pieces)
+        spellings = getattr(self.tokenizer, "spellings", None)
+        self._spellings = spellings if isinstance(spellings, Spellings) else None
+        pieces = list(self._spellings.pieces if self._spellings else vocabulary.pieces)
         if (unknown := vocabulary.unknown_id) is not None and unknown not in allowed:
             # WordPiece's unknown token takes a whole word, and so starts with a space as its other words do.
             whole_word = self.encode_leniently(["a\U00013000a"])[0].tolist() == [unknown]
             for index in range(unknown, len(pieces), len(vocabulary.pieces)):
                 pieces[index] = b" " * whole_word + bytes([UNKNOWN])
-        self.spelling = Spelling(pieces, set(np.flatnonzero(self._barred).tolist()))
+        self.spelling = Spelling(pieces, set(np.flatnonzero(self._forbidden).tolist()))
         letter = self.encode_leniently(["a"])[0]
         self.dummy_prefix = self.spell(letter).startswith(b" ")
         self._decodes_prefix = self.dummy_prefix and self.tokenizer.decode(letter).startswith(b" ")
 
     def special_id(self, token: str, flag: str) -> int:
+        """Return a special token's id, or raise a UsageError that names the `flag` which gave the token."""
         if token not in self.special:
             known = f"Its special tokens are {listed(self.special)}." if self.special else "It has none."
             raise UsageError(
@@ -71,15 +86,15 @@ class Codec:
         return self.special[token]
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
-        """All the texts' ids in one array, and the offsets that part them."""
+        """Return all the texts' ids in one array, and the offset at which each text's ids start and end."""
         tokens, filled = np.empty(sum(map(len, texts)) * 2 // 3, self.dtype), 0
         sizes: list[int] = []
         for group in _groups(texts):
-            with reporting("the tokenizer failed"):
+            with _reporting("the tokenizer failed"):
                 encoded = list(self.tokenizer.encode(group))
                 sizes += map(len, encoded)
                 found = list(filter(len, encoded)) or [tokens[:0]]
-                if self.kind == "python":
+                if self._users_code:
                     found = [self._checked(np.concatenate(found))]
                 stop = filled + sum(map(len, found))
                 if stop > len(tokens):
@@ -101,7 +116,7 @@ class Codec:
         return ids
 
     def encode_leniently(self, texts: list[str]) -> tuple[Array, Array]:
-        """For texts of our own making, which a tokenizer with a small alphabet may refuse: those get no tokens."""
+        """Like `encode`, but a text that the tokenizer refuses gets no tokens. For probe texts, not for documents."""
         try:
             return self.encode(texts)
         except InputError:
@@ -121,7 +136,7 @@ class Codec:
 
     def decode(self, ids: Array) -> bytes:
         """A document's text from the tokenizer's own decoder, without any dummy prefix."""
-        with reporting("the tokenizer's decoder failed"):
+        with _reporting("the tokenizer's decoder failed"):
             text = self.tokenizer.decode(ids) if len(ids) else b""
         if not isinstance(text, bytes):
             raise InputError(f"the tokenizer's decoder gave {type(text).__name__}, and must give bytes.")
@@ -140,7 +155,7 @@ class Codec:
         differing = ~exact & (sizes > 0)
         if differing.any():
             rows, in_rows = np.flatnonzero(differing), np.repeat(differing, sizes)
-            self._refuse_barred(ids[in_rows])
+            self._refuse_forbidden(ids[in_rows])
             aligned = self._aligner.lengths(spelt, offsets[rows], offsets[rows + 1], [texts[row] for row in rows])
             lengths = lengths.astype(np.promote_types(lengths.dtype, ragged.narrowest(int(aligned.max()))), copy=False)
             lengths[in_rows] = aligned
@@ -158,12 +173,12 @@ class Codec:
         lost = np.zeros(len(texts), np.int64)
         if not len(rows := np.flatnonzero(~exact & (np.diff(offsets) > 0))):
             return lost
-        from tokenmill.tokenization.unspelt import unspelt_bytes
+        from tokenmill.tokenization.accounting.lost_bytes import count_lost_bytes
 
         mask = np.ones(len(ids), bool) if mask is None else mask
         if self.vocabulary.context_free:
             spans, lossy = (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows]
-            lost[rows] = unspelt_bytes(self.spelling, ids, *spans, lossy, lengths, mask, self.dummy_prefix)
+            lost[rows] = count_lost_bytes(self.spelling, ids, *spans, lossy, lengths, mask, self.dummy_prefix)
             return lost
         for row in rows:
             span = slice(offsets[row], offsets[row + 1])
@@ -171,8 +186,8 @@ class Codec:
         return lost
 
     def _lost_by_decoder(self, ids: Array, text: bytes, lengths: Array, mask: Array) -> int:
-        """Where ids have no fixed spelling, each byte that the decoder gives is taken for a token."""
-        from tokenmill.tokenization.unspelt import unspelt_bytes
+        """Count lost bytes where ids have no fixed spelling, by treating each decoded byte as one token."""
+        from tokenmill.tokenization.accounting.lost_bytes import count_lost_bytes
 
         decoded = np.frombuffer(self.decode(ids), np.uint8).astype(np.uint16)
         if not len(decoded):
@@ -180,22 +195,22 @@ class Codec:
         aligner, span = self._decoded_aligner, (np.array([0]), np.array([len(decoded)]))
         sizes = aligner.lengths(decoded, *span, [text])
         scored = mask[np.cumsum(lengths, dtype=np.uint32).searchsorted(np.cumsum(sizes, dtype=np.uint32))]
-        return int(unspelt_bytes(aligner.spelling, decoded, *span, [text], sizes, scored, False)[0])
+        return int(count_lost_bytes(aligner.spelling, decoded, *span, [text], sizes, scored, False)[0])
 
     @cached_property
     def id_lengths(self) -> Array | None:
-        """Each id's byte length in any exact document, if its place there makes no difference."""
+        """Each id's byte length in an exact document, or None if that depends on the token's position."""
         if self.dummy_prefix or not self.vocabulary.context_free or self._allows_special:
             return None
-        return np.where(self._barred, 0, self.spelling.weights)
+        return np.where(self._forbidden, 0, self.spelling.id_lengths)
 
     def _in_context(self, ids: Array, offsets: Array) -> Array:
-        return self._capcode.in_context(ids, offsets) if self._capcode else ids
+        return self._spellings.in_context(ids, offsets) if self._spellings else ids
 
-    def _refuse_barred(self, ids: Array) -> None:
-        """Such an id spells no text, so only a document that differs from its text can hold one."""
-        if (barred := self._barred[ids]).any():
-            token = int(ids[barred.argmax()])
+    def _refuse_forbidden(self, ids: Array) -> None:
+        """Raise an InputError for a special or unused id. Only inexact documents can hold one."""
+        if (forbidden := self._forbidden[ids]).any():
+            token = int(ids[forbidden.argmax()])
             what = "an unused id" if self.gaps[token] else f"the special token {self.vocabulary.pieces[token]!r}"
             raise InputError(
                 f"the tokenizer put id {token}, {what}, among a text's tokens. It must add no BOS, EOS or padding, "
@@ -213,7 +228,8 @@ class Codec:
         from tokenmill.tokenization.accounting.aligner import Aligner
         from tokenmill.tokenization.accounting.spelling import Spelling
 
-        return Aligner(Spelling(BytesTokenizer.vocabulary.pieces, ()), partial(self._round_trip, self.decode), False)
+        each_byte = Spelling([bytes([value]) for value in range(256)], ())
+        return Aligner(each_byte, partial(self._round_trip, self.decode), False)
 
     def _round_trip(self, to_text: Callable[[Array], bytes], texts: list[str]) -> list[bytes]:
         ids, offsets = self.encode_leniently(texts)
@@ -226,13 +242,24 @@ class Codec:
             raise InputError("the tokenizer gave one text two different encodings. Switch off its sampling or dropout.")
         lengths, _ = self.measure(ids, offsets, [text.encode() for text in PROBES])
         digest = hashlib.sha256(b"".join(array.astype("<u4").tobytes() for array in (offsets, ids, lengths)))
-        if self.kind == "python":  # A dataset holds only its name, so no checksum of a file pins its vocabulary.
+        if self._users_code:  # A dataset holds only its name, so no checksum of a file pins its vocabulary.
             digest.update(msgspec.msgpack.encode(list(self.vocabulary.pieces)))
         return digest.hexdigest()
 
 
+@contextmanager
+def _reporting(failure: str) -> Iterator[None]:
+    """Turn whatever a tokenizer's library raises into one message."""
+    try:
+        yield
+    except (TokenmillError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # A panic in Rust is no Exception.
+        raise InputError(f"{failure}: {type(error).__name__}: {str(error)[:500]}") from error
+
+
 def _groups(texts: list[str]) -> Iterator[list[str]]:
-    """The texts that are not empty, a few at a time."""
+    """Yield the texts that are not empty, in groups of about _GROUP_CHARACTERS."""
     group, size = [], 0
     for text in filter(None, texts):
         group.append(text)

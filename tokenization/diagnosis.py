@@ -38,6 +38,7 @@ class Diagnosis:
 
 
 def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
+    """Encode and decode the texts, and group those that come back changed by the cause."""
     utf8 = list(map(str.encode, texts))
     ids, offsets = codec.encode_leniently(texts)
     _, exact = codec.measure(ids, offsets, utf8)
@@ -87,5 +88,5 @@ def _cause(text: str, back: str, unknown: bool) -> str:
     if there and unicodedata.normalize("NFD", here.lower())[0] == there:
         return "it strips accents"
     if back[:1] == text[1:2] or there == "\ufffd":
-        return "it drops characters, in its normalizer or for want of a token"
+        return "it drops characters, in its normalizer or because it has no token for them"
     return "its normalizer replaces characters"

@@ -1,23 +1,31 @@
 """What tokenmill needs of a tokenizer. A user's own implements the same protocol."""
 
-import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, runtime_checkable
 
-from tokenmill.schemas.errors import InputError, UsageError
+from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
+    """A tokenizer's ids, and the bytes that they stand for.
+
+    Raises:
+        InputError: A piece is not bytes, a special or unknown id has no piece, or the BOS or EOS is not special.
+    """
+
     pieces: Sequence[bytes | None]
     """The bytes that each id spells, a special token's own spelling included. None marks an unused id."""
     special: frozenset[int] = frozenset()
     """The ids that stand for no text, unless `--allow-special` names them."""
     unknown_id: int | None = None
+    """The id that replaces text for which there is no token."""
     bos_id: int | None = None
+    """The special id that starts a document."""
     eos_id: int | None = None
+    """The special id that ends a document."""
     context_free: bool = True
     """False if what an id spells depends on its neighbours. The decoder then says whether a document is exact."""
     always_synthetic_bos: bool = False
@@ -35,26 +43,43 @@ class Vocabulary:
 
 
 class Tokenizer(Protocol):
-    """The class is called once in each process, with the frozenset of tokens that `--allow-special` names."""
+    """The protocol for a tokenizer of your own, which `--tokenizer python:MODULE:CLASS` names.
+
+    The class is called once in each process, with the frozenset of tokens that `--allow-special` names. Any error
+    that it raises stops the job as an InputError.
+    """
 
     @property
-    def vocabulary(self) -> Vocabulary: ...
+    def vocabulary(self) -> Vocabulary:
+        """The ids, and the bytes that they stand for."""
 
     def encode(self, texts: list[str]) -> Iterable[Sequence[int] | Array]:
-        """Each text's ids: whole, the same every time, and with no BOS, EOS, padding or truncation."""
+        """Encode a batch of texts.
+
+        Args:
+            texts: Whole documents, none of them empty.
+
+        Returns:
+            Each text's ids: the same every time, and with no BOS, EOS, padding or truncation.
+        """
 
     def decode(self, ids: Array) -> bytes:
-        """One document's UTF-8, from the tokenizer's own decoder and not from `vocabulary`."""
+        """Decode with the tokenizer's own decoder. `verify --sources` uses it as a check on `vocabulary`.
+
+        Args:
+            ids: One document's ids, without a BOS or EOS.
+
+        Returns:
+            The document's text, as UTF-8.
+        """
 
 
-def import_extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError:
-        raise UsageError(f"this tokenizer needs the {name} package. Install it with: pip install {name}") from None
+@runtime_checkable
+class Spellings(Protocol):
+    """An optional attribute `spellings` of a tokenizer whose ids each have several spellings, chosen by context."""
 
+    pieces: list[bytes]
+    """Every id's first spelling, then every id's second, and so on."""
 
-def pieces_by_id(pieces: dict[int, bytes]) -> list[bytes | None]:
-    if not pieces:
-        raise InputError("the tokenizer's file holds no tokens. Check that it is the right file.")
-    return [pieces.get(index) for index in range(max(pieces) + 1)]
+    def in_context(self, ids: Array, offsets: Array) -> Array:
+        """Return, for each token of the documents that `offsets` delimit, the index of its spelling in `pieces`."""

@@ -1,8 +1,7 @@
-"""Fixing a tokenizer for a dataset, and loading exactly that one in each worker."""
+"""Stores a copy of the tokenizer with a dataset, and loads exactly that one in each worker."""
 
 import threading
 from collections.abc import Sequence
-from importlib import metadata
 
 import msgspec
 
@@ -13,6 +12,7 @@ from tokenmill.schemas.recipe import Recipe
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import describe, read_listed
 from tokenmill.tokenization.codec import Codec
+from tokenmill.tokenization.families import FAMILIES
 from tokenmill.tokenization.finding import TokenizerFiles
 
 SYNTHETIC_BOS = b"<|bos|>"
@@ -23,27 +23,22 @@ _lock = threading.Lock()
 
 
 def open_codec(found: TokenizerFiles, allow_special: Sequence[str] = ()) -> Codec:
-    """One Codec for each tokenizer in a process."""
-    return _cached(tuple(describe(name, data).sha256 for name, data in found.files.items()), allow_special, found)
-
-
-def warm_up(found: TokenizerFiles, allow_special: Sequence[str]) -> str:
-    """Load a tokenizer and the compiled loops that it needs."""
-    return open_codec(found, allow_special).probe_digest
-
-
-def library_notes(entry: TokenizerEntry) -> list[str]:
-    if entry.kind == "huggingface" and (version := metadata.version("tokenizers")).startswith("0."):
-        return [f"tokenizers {version} gives the same dataset as 1.x, but many times more slowly."]
-    return []
-
-
-def _cached(digests: tuple[str, ...], allow_special: Sequence[str], found: TokenizerFiles) -> Codec:
-    key = (digests, tuple(allow_special))
+    """Return the process's one Codec for this tokenizer, loading it on the first call."""
+    key = (tuple(describe(name, data).sha256 for name, data in found.files.items()), tuple(allow_special))
     with _lock:
         if key not in _codecs:
             _codecs[key] = Codec(found, allow_special)
         return _codecs[key]
+
+
+def warm_up(found: TokenizerFiles, allow_special: Sequence[str]) -> str:
+    """Load a tokenizer and the compiled loops that it needs, and return its probe digest."""
+    return open_codec(found, allow_special).probe_digest
+
+
+def library_notes(entry: TokenizerEntry) -> list[str]:
+    """Return advice for the user about the installed library of a dataset's tokenizer."""
+    return FAMILIES[entry.kind].notes()
 
 
 class PinnedTokenizer(msgspec.Struct, frozen=True):
@@ -56,15 +51,18 @@ class PinnedTokenizer(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, root: str, manifest: Manifest) -> "PinnedTokenizer":
+        """Refer to the tokenizer of the dataset at `root`."""
         return cls(root, manifest.tokenizer, tuple(manifest.settings.allow_special))
 
     def read(self) -> TokenizerFiles:
+        """Read the stored files. Raises a DatasetError if one is missing or damaged."""
         contents = {urls.base_name(file.path): read_listed(self.root, file) for file in self.entry.files}
         return TokenizerFiles(self.entry.kind, contents, self.entry.revision)
 
     def load(self) -> Codec:
+        """Load the tokenizer. Raises a JobError if its library here encodes differently from the dataset's."""
         digests = tuple(file.sha256 for file in self.entry.files)
-        codec = _codecs.get((digests, self.allow_special)) or _cached(digests, self.allow_special, self.read())
+        codec = _codecs.get((digests, self.allow_special)) or open_codec(self.read(), self.allow_special)
         if codec.probe_digest != self.entry.probe_digest:
             raise JobError(
                 f"the {self.entry.kind} library here encodes the probe texts differently from the one that started "

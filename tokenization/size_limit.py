@@ -1,4 +1,4 @@
-"""Refusing the texts that are within the limit for one document, and would still cost a tokenizer too much memory."""
+"""Refuses texts that are within --max-document-bytes, but that the tokenizer would need too much memory for."""
 
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ class Costs(NamedTuple):
 
 
 class SizeLimit:
+    """Applies the limit to a text's size after normalization, multiplied by the tokenizer's `Costs`."""
+
     def __init__(self, spell_texts: Callable[[list[str]], list[bytes]], costs: Costs) -> None:
         applied = (
             form

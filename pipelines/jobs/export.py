@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
+    """The result of an export."""
+
     out: str
     folder: str
     """This version's own folder, which never changes."""
@@ -47,7 +49,7 @@ class Exported:
     warnings: list[str] = field(default_factory=list)
     pruned_files: int = 0
     audit: Audit | None = None
-    """For parameter-golf, of the validation split."""
+    """The result of reading the exported files back, for a format that has an audit."""
 
 
 def export(

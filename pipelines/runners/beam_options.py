@@ -13,7 +13,7 @@ from tokenmill.pipelines.runners.worker_pool import WORKER_ENVIRONMENT
 from tokenmill.schemas.errors import UsageError, suggestion
 
 # Checking the stages' type hints takes longer than a small job does.
-COMMON_OPTIONS = ("--no_pipeline_type_check", "--no_save_main_session")
+COMMON_OPTIONS = ("--no_pipeline_type_check", "--no_save_main_session", f"--beam_plugin={__package__}.worker_plugin")
 # Beam's limit for a call to a job server also ends the status stream of a healthy job, by default after 300 s.
 JOB_SERVER_TIMEOUT = f"--job_server_timeout={30 * 24 * 3600}"
 

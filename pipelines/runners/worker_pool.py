@@ -20,9 +20,10 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from tokenmill.schemas.errors import JobError
+from tokenmill.schemas.threads import THREAD_LIMITS
 
 WORKER_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
+    **THREAD_LIMITS,
     "no_grpc_proxy": "127.0.0.1,localhost",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
     # Each batch needs the same large buffers. Giving them back between batches costs a page fault every 4 KB.

@@ -1,6 +1,6 @@
 """A program that calls the Python API, and prints each call's outcome and what it left changed in the process.
 
-Its arguments are a runner's name, a number of workers, and the texts of which to build one dataset each.
+Its arguments are a runner's name, a number of workers, a tokenizer, and the texts of which to build one dataset each.
 """
 
 import gc
@@ -13,9 +13,11 @@ import threading
 from pathlib import Path
 
 import psutil
+import tokenizers
 
 from tokenmill.pipelines import Runner, build, verify
 from tokenmill.schemas import Recipe, Source, TokenmillError
+from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
 from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
 
@@ -29,6 +31,18 @@ class Fragile(BytesTokenizer):
         return super().encode(texts)
 
 
+class OneThread(HuggingFaceTokenizer):
+    """The tokenizer.json in the current folder. It fails if a worker encodes on more than one thread."""
+
+    def __init__(self, allowed):
+        super().__init__({"tokenizer.json": Path("tokenizer.json").read_bytes()}, allowed)
+
+    def encode(self, texts):
+        if "text" in texts:
+            assert (tokenizers.get_max_threads(), os.environ["TOKENIZERS_PARALLELISM"]) == (1, "false")
+        return super().encode(texts)
+
+
 def settings():
     loggers = [logging.root, *map(logging.getLogger, ("apache_beam", "tokenmill"))]
     return {
@@ -38,6 +52,7 @@ def settings():
         "meta_path": [finder for finder in sys.meta_path if type(finder).__name__ != "_SixMetaPathImporter"],
         "path": [*sys.path],
         "environ": dict(os.environ),
+        "threads of tokenizers": getattr(tokenizers, "get_max_threads", int)(),
         "gc": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
         "signals": {number: signal.getsignal(number) for number in signal.valid_signals()},
         "children": psutil.Process().children(recursive=True),
@@ -59,13 +74,13 @@ def changes_to_beam():
 
 
 if __name__ == "__main__":
-    name, workers, *texts = sys.argv[1:]
+    name, workers, tokenizer, *texts = sys.argv[1:]
     runner, before = Runner(name=name, workers=int(workers)), settings()
     for number, text in enumerate(texts):
         Path("a.jsonl").write_text(json.dumps({"text": json.loads(text)}))
         sources, out = (Source(name="a", paths=("a.jsonl",)),), f"out-{number}"
         try:
-            outcome = build(Recipe(sources=sources, tokenizer="python:caller:Fragile", out=out), runner).status
+            outcome = build(Recipe(sources=sources, tokenizer=tokenizer, out=out), runner).status
             assert verify(out, runner)
         except TokenmillError as error:
             outcome = f"{type(error).__name__}: {error}"

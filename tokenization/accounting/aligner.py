@@ -1,9 +1,11 @@
-"""Byte lengths for a document whose tokens do not spell its text.
+"""Finds byte lengths for a document that the tokenizer changed, by aligning its tokens with its text.
 
-The tokenizer is asked once what it makes of each character: "É" may become "e", a tab a space, and "п" the unknown
-token. Those images predict what the tokens spell, so prediction and spelling are walked side by side. Where context
-changed something, the walk goes on from the nearest 8 bytes that they share. That search widens only as far as it
-then advances, so the whole takes linear time.
+1. Ask the tokenizer once what each character becomes: "É" may become "e", a tab a space, and "п" the unknown token.
+   The result is called the character's *image*.
+2. Join the images of a text's characters. That *predicts* the bytes which its tokens spell.
+3. Walk through the predicted and the spelt bytes together. Where they differ, because context changed something,
+   resume at the nearest 8 bytes that both have. That search looks only about as far as it then skips, so the whole
+   takes linear time.
 """
 
 import threading
@@ -25,6 +27,14 @@ _FIRST_LEAD = 0xC0
 
 
 class Aligner:
+    """Assigns every byte of a text to one of its tokens.
+
+    Args:
+        spelling: The table from ids to bytes.
+        spell_texts: Encodes texts, and returns the bytes that each one's tokens spell.
+        prefix: Whether the tokenizer adds a space before a text.
+    """
+
     def __init__(self, spelling: Spelling, spell_texts: Callable[[list[str]], list[bytes]], prefix: bool) -> None:
         self.spelling, self._spell_texts, self._prefix = spelling, spell_texts, prefix
         self._images = bytearray()
@@ -34,7 +44,7 @@ class Aligner:
         self._learn(list(range(0x80)))
 
     def lengths(self, ids: Array, starts: Array, stops: Array, texts: list[bytes]) -> Array:
-        """The byte lengths of the documents ids[start:stop], joined."""
+        """Return the byte length of every token of the documents ids[start:stop], in one array."""
         text = np.frombuffer(b"".join(texts), np.uint8)
         with self._lock:
             self._learn(np.flatnonzero(_unseen(text, self._sizes)).tolist())
@@ -46,7 +56,7 @@ class Aligner:
         return lengths
 
     def _learn(self, code_points: list[int]) -> None:
-        """Find each character's image between two letters, where it is neither trimmed nor prefixed."""
+        """Record these characters' images. Each is encoded between two letters, so it is not trimmed or prefixed."""
         if not code_points:
             return
         opening, *framed = self._spell_texts(["a", *(f"a{chr(code)}a" for code in code_points)])
@@ -59,7 +69,7 @@ class Aligner:
 
 @kernel
 def _character(text: Array, at: int) -> tuple[int, int]:
-    """The code point at this byte, and its size."""
+    """Return the code point that starts at text[at], and its size in bytes."""
     code = int(np.int64(text[np.uint64(at)]))
     if code < 0x80:
         return code, 1
@@ -72,7 +82,7 @@ def _character(text: Array, at: int) -> tuple[int, int]:
 
 @kernel
 def _unseen(text: Array, sizes: Array) -> Array:
-    """The code points beyond ASCII that have no image yet."""
+    """Return a mask of the text's non-ASCII code points whose images are not recorded yet."""
     unseen = np.zeros(len(sizes), np.bool_)
     for at in range(len(text)):
         if text[np.uint64(at)] >= _FIRST_LEAD:
@@ -83,7 +93,7 @@ def _unseen(text: Array, sizes: Array) -> Array:
 
 @kernel
 def _predict(text: Array, images: Array, starts: Array, sizes: Array, prefix: bool) -> tuple[Array, Array]:
-    """The characters' images, and for each count of their bytes, how many bytes of text those come from."""
+    """Return the predicted bytes, and `origin`: the first n of them come from the first origin[n] bytes of text."""
     total = 1 if prefix else 0
     for at in range(len(text)):
         byte = text[np.uint64(at)]
@@ -113,6 +123,7 @@ def _predict(text: Array, images: Array, starts: Array, sizes: Array, prefix: bo
 
 @kernel
 def _word(data: Array, at: int) -> np.uint64:
+    """Return the 8 bytes at data[at:] as one integer."""
     word = np.uint64(0)
     for index in range(at, at + _ANCHOR_BYTES):
         word = word << np.uint64(8) | np.uint64(data[index])
@@ -121,7 +132,7 @@ def _word(data: Array, at: int) -> np.uint64:
 
 @kernel
 def _slot(table: Array, predicted: Array, word: np.uint64) -> int:
-    """The slot of an open hash table that holds this word's first place in the prediction, or would."""
+    """Return the word's slot in a linear-probing hash table. A slot holds a position in `predicted` plus 1, or 0."""
     slot = int(np.int64(word * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))) % len(table)
     while table[slot] and _word(predicted, table[slot] - 1) != word:
         slot = (slot + 1) % len(table)
@@ -130,7 +141,7 @@ def _slot(table: Array, predicted: Array, word: np.uint64) -> int:
 
 @kernel
 def _anchor(predicted: Array, spelt: Array) -> tuple[int, int]:
-    """The nearest places at which both have the same 8 bytes, or else their ends."""
+    """Return the nearest positions at which both arrays have the same 8 bytes, or else their lengths."""
     window = 32
     while True:
         table = np.zeros(2 * min(window, len(predicted)) + 1, np.int64)
@@ -150,7 +161,7 @@ def _anchor(predicted: Array, spelt: Array) -> tuple[int, int]:
 
 @kernel
 def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
-    """Within a changed stretch, the nearest character that both have, or else a step in proportion."""
+    """Return how far to advance in two differing slices: to a character that both have, or else in proportion."""
     for distance in range(2, _NEARBY_BYTES):
         for p in range(max(1, distance - len(spelt) + 1), min(distance, len(predicted))):
             s, size, same = distance - p, int(np.int64(CHARACTER_BYTES[predicted[p]])), 0
@@ -165,7 +176,7 @@ def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
 
 @kernel
 def _unknown_end(predicted: Array, p: int, following: int) -> int:
-    """Where an unknown token at `p` ends: it takes the rest of its word, or else the unknown characters."""
+    """Return where an unknown token at `p` ends: with its word if a space follows, else with the unknown characters."""
     if following == _SPACE:
         while p < len(predicted) and predicted[p] != _SPACE:
             p += 1
@@ -178,12 +189,14 @@ def _unknown_end(predicted: Array, p: int, following: int) -> int:
 
 @kernel
 def _match(predicted: Array, spelt: Array) -> Array:
-    """For each spelt byte, how much of the prediction it and those before it account for."""
+    """Return `reach`: the spelt bytes up to and including s match the first reach[s] predicted bytes."""
     reach = np.empty(len(spelt), np.uint32)
-    p = s = solid = stop_p = stop_s = 0  # The stops end the changed stretch that the walk is in, if any.
+    # p and s index `predicted` and `spelt`, and `solid` is the first predicted byte from p on that is no space.
+    # While the two differ, stop_p and stop_s are the positions at which they agree again.
+    p = s = solid = stop_p = stop_s = 0
     while s < len(spelt):
         changed = p < stop_p or s < stop_s
-        # Nearly all bytes go through this loop, so its test has no branch on whether a byte is a space.
+        # The fast path for equal bytes. It uses & and |, since a branch on spaces would often be mispredicted.
         for _ in range(0 if changed else min(len(predicted) - p, len(spelt) - s) - 1):
             byte = spelt[np.uint64(s)]
             spaces = (byte == _SPACE) & (predicted[np.uint64(p + 1)] == _SPACE)
@@ -236,6 +249,7 @@ def _align(
     prefix: bool,
     lengths: Array,
 ) -> None:
+    """Write each token's byte length to `lengths`. A document's last token takes any text that is left."""
     piece_offsets, filled = tables[2], 0
     for document in range(len(starts)):
         tokens = ids[starts[document] : stops[document]]

@@ -1,4 +1,4 @@
-"""Checking stored documents against the vocabulary table, with no tokenizer and no source at hand."""
+"""Checks stored documents against the vocabulary table. It needs neither the tokenizer nor the sources."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,8 @@ from tokenmill.tokenization.accounting.spelling import Spelling
 
 
 class Checker:
+    """Finds where a shard's arrays contradict each other, its table, or the dataset's `vocabulary`."""
+
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
         self._entry, self._eos, self._masked = manifest.tokenizer, manifest.has_eos, manifest.has_mask
         pieces = vocabulary["bytes"].to_pylist()
@@ -28,7 +30,7 @@ class Checker:
         self._longest = max(map(len, filter(None, pieces)), default=0)
 
     def problems(self, documents: Documents) -> Iterator[tuple[int, str, str]]:
-        """For each kind of fault, the first document that has it, the array at fault, and the fault in words."""
+        """Yield, for each kind of fault, the first document that has it, the array's name, and a description."""
         table, tokens, lengths, mask = documents.table, documents.tokens, documents.byte_lengths, documents.text_mask
         assert mask is not None
         offsets = ragged.offsets_of(column(table, "tokens"))
@@ -41,10 +43,10 @@ class Checker:
         text_bytes, scored_tokens, scored_bytes, forbidden = sums.T
 
         exact = column(table, "exact") & self._entry.context_free
-        # Wide enough that a length which was stored cut short does not compare equal.
+        # Use a type that holds the longest token, so that a stored length which overflowed shows as different.
         by_table = lengths.astype(np.promote_types(lengths.dtype, self._spelling.lengths_type))
         sizes, hashes = column(table, "text_bytes")[exact], column(table, "hash")[exact]
-        # A damaged table must not decide how much memory this takes.
+        # Cap the sizes, or a damaged table could make this allocate any amount of memory.
         sizes = sizes.clip(0, (stops - starts)[exact].clip(0) * self._longest)
         spelt = self._spelling.documents(tokens, starts[exact], stops[exact], sizes, self._entry.dummy_prefix, by_table)
         misspelt, miscounted = np.zeros((2, len(table)), bool)
@@ -72,7 +74,7 @@ class Checker:
                 yield int(found.argmax()), array, fault
 
     def _wrong_losses(self, documents: Documents) -> Array:
-        """Without the text, a measured loss can only be held between what the lengths show and all scored bytes."""
+        """Find each `lost_bytes` that is below the estimate from the lengths, or above the scored bytes."""
         table = documents.table
         lost = table["lost_bytes"].fill_null(0).to_numpy()
         least = self._estimator.estimate(documents) if self._entry.context_free else 0
@@ -83,7 +85,7 @@ class Checker:
 
 @kernel
 def _sums(tokens: Array, lengths: Array, mask: Array, starts: Array, stops: Array, forbidden: Array) -> Array:
-    """Each document's bytes, scored tokens, scored bytes and forbidden ids."""
+    """Return each document's count of bytes, scored tokens, scored bytes and forbidden ids."""
     sums = np.zeros((len(starts), 4), np.int64)
     for row in range(len(starts)):
         span = slice(starts[row], stops[row])

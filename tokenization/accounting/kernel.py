@@ -13,7 +13,7 @@ ROW_BYTES = 16
 
 
 def kernel(function: F) -> F:
-    """Kernels check no bounds: their callers check every id against the vocabulary first."""
+    """Compile a function with Numba. It checks no bounds, so its callers check every id against the vocabulary."""
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
@@ -27,4 +27,4 @@ def _copy_row(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
 
 
 copy_row = intrinsic(_copy_row)
-"""In a kernel, copies ROW_BYTES from `source[at:]` to `target[to:]` as one move. A slice or a loop takes many."""
+"""In a kernel, copies ROW_BYTES from `source[at:]` to `target[to:]` in one instruction, which a slice does not."""

@@ -9,8 +9,9 @@ from tokenmill.schemas.keys import Array
 
 
 def find_spans(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> Array:
-    """The edges of the spans, as start, stop, start, … A span starts after OPEN and runs through the next CLOSE.
+    """Return the spans' byte offsets, as start, stop, start, …
 
+    A span starts after an opening marker, and includes the next closing one or else the rest of the text.
     Each pair of markers is searched for on its own, and spans that overlap or touch are merged.
     """
     patterns = (re.escape(opening) + rb"(.*?(?:" + re.escape(closing) + rb"|\Z))" for opening, closing in pairs)
@@ -24,7 +25,7 @@ def find_spans(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> Array:
 
 
 def mask_spans(edges: Array, lengths: Array) -> tuple[Array, int]:
-    """Which tokens end outside every span, and how many straddle an edge."""
+    """Return a mask of the tokens that end outside every span, and the number of tokens that cross a span's edge."""
     ends = np.cumsum(lengths, dtype=np.int64)
     edges_before_end = np.searchsorted(edges, ends, side="left")
     edges_through_start = np.searchsorted(edges, ends - lengths, side="right")

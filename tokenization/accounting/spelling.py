@@ -1,4 +1,4 @@
-"""What each id spells, and the comparison of a document's tokens with its text."""
+"""Turns ids back into bytes by table lookup, and compares those with a document's text."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -11,48 +11,54 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import ROW_BYTES, copy_row, kernel
 
-# Stands for an id that spells no text. UTF-8 never holds this byte, so it matches nothing.
+# The piece of an id that stands for no text. UTF-8 never contains this byte, so it matches no text.
 UNKNOWN = 0xFF
 
-# A row holds all that most ids need: the first bytes of the piece and, at these places, its weight and its size.
-_WEIGHT, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
-# So much text is spelt at a time, and is compared while still in cache.
+# Each id has a 16-byte row, so that one memory access serves most tokens: the first 14 bytes of its piece, then its
+# byte length in a text, then the size of its piece. The last two differ where a piece holds part of a character.
+_LENGTH, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
+# Bytes of text to decode in one call. Few enough that they are still in the CPU's cache when they are compared.
 _GROUP_BYTES = 1 << 18
 
 Tables = tuple[Array, Array, Array, Array]
-"""For kernels: the rows and, for the pieces that are longer than those hold, all bytes, offsets and weights."""
+"""What kernels read: the rows, all pieces joined, each piece's offset in those, and each id's byte length."""
 
 
 class Spelling:
+    """The table from ids to bytes.
+
+    Args:
+        pieces: Each id's bytes, or None for an unused id.
+        textless: The ids that stand for no text, such as special tokens.
+    """
+
     def __init__(self, pieces: Sequence[bytes | None], textless: Collection[int]) -> None:
         spelt = [
             bytes([UNKNOWN]) if piece is None or index in textless else piece for index, piece in enumerate(pieces)
         ]
         data, offsets = np.frombuffer(b"".join(spelt), np.uint8), ragged.offsets_of(list(map(len, spelt)))
-        self.weights = piece_lengths(spelt)
-        """The byte length of each id wherever the tokens spell the text."""
-        self.lengths_type = ragged.narrowest(int(self.weights.max()))
+        self.id_lengths = piece_lengths(spelt)
+        """Each id's byte length in an exact document."""
+        self.lengths_type = ragged.narrowest(int(self.id_lengths.max()))
         rows = np.array(spelt, f"S{ROW_BYTES}").view(np.uint8).reshape(-1, ROW_BYTES)
-        rows[:, _WEIGHT], rows[:, _SIZE] = self.weights.clip(max=255), np.diff(offsets).clip(max=255)
-        self.tables: Tables = rows.ravel(), data, offsets, self.weights
+        rows[:, _LENGTH], rows[:, _SIZE] = self.id_lengths.clip(max=255), np.diff(offsets).clip(max=255)
+        self.tables: Tables = rows.ravel(), data, offsets, self.id_lengths
 
     def spell(self, ids: Array) -> bytes:
         """The ids' bytes, joined. The ids must lie in the vocabulary."""
         return spell(ids, self.tables).tobytes()
 
-    def starts_with_space(self, ids: Array) -> Array:
-        return np.asarray(self.tables[0][::ROW_BYTES][ids] == ord(" "))
-
     def documents(
         self, ids: Array, starts: Array, stops: Array, sizes: Array, prefix: bool, lengths: Array
     ) -> Iterator[memoryview]:
-        """What each ids[start:stop] spells, without a dummy space, or UNKNOWN if that is not of its size.
+        """Yield the bytes of each document ids[start:stop], without its dummy prefix if `prefix` is set.
 
-        Fills `lengths`, which are right only for the documents that spell their text.
+        A document that does not decode to its entry in `sizes` yields the one byte UNKNOWN. Each token's byte length
+        is written to `lengths`, and is right only in exact documents.
         """
         # A text that starts with an allowed special token may get no dummy space.
         spaced = prefix & (stops > starts)
-        spaced[spaced] = self.starts_with_space(ids[starts[spaced]])
+        spaced[spaced] = self.tables[0][::ROW_BYTES][ids[starts[spaced]]] == ord(" ")
         places = ragged.offsets_of(sizes + spaced)
         edges = [0, *(np.flatnonzero(np.diff(places[:-1] // _GROUP_BYTES)) + 1), len(sizes)]
         for rows in itertools.starmap(slice, itertools.pairwise(edges)):
@@ -65,32 +71,35 @@ class Spelling:
             yield from map(spelt.data.__getitem__, map(slice, firsts, lasts))
 
     def compare(self, ids: Array, offsets: Array, texts: list[bytes], prefix: bool, lengths: Array) -> Array:
-        """Whether each document's tokens spell its text. Fills `lengths`, which are right only where they do."""
+        """Return which documents are exact, and write their tokens' byte lengths to `lengths`."""
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
         spelt = self.documents(ids, offsets[:-1], offsets[1:], sizes, prefix, lengths)
-        # The sizes are equal, and == would compare a memoryview item by item.
+        # With equal sizes startswith tests equality, and is much faster than == on a memoryview.
         return np.fromiter(map(bytes.startswith, texts, spelt), bool, len(texts))
 
 
 @kernel
 def _spell_into(ids: Array, tables: Tables, spelt: Array, start: int, stop: int, lengths: Array) -> bool:
-    """Whether the ids fill spelt[start:stop] exactly. Up to ROW_BYTES after it are overwritten."""
+    """Write the ids' pieces to spelt[start:stop], and return whether they fit exactly.
+
+    Up to ROW_BYTES after `stop` are overwritten too.
+    """
     # Unsigned indices spare Numba a test for negative ones.
     u: Any = np.uint64
-    rows, data, offsets, weights = tables
+    rows, data, offsets, id_lengths = tables
     at = u(start)
     for index in range(len(ids)):
         token = u(ids[index])
         row = token * u(ROW_BYTES)
         size = u(rows[row + u(_SIZE)])
-        if size <= _WEIGHT:
+        if size <= _LENGTH:
             copy_row(spelt, at, rows, row)
-            lengths[index] = rows[row + u(_WEIGHT)]
+            lengths[index] = rows[row + u(_LENGTH)]
         else:
             size = u(offsets[token + u(1)] - offsets[token])
             for byte in range(min(size, u(stop) - at)):
                 spelt[at + u(byte)] = data[u(offsets[token]) + u(byte)]
-            lengths[index] = weights[token]
+            lengths[index] = id_lengths[token]
         at += size
         if at > u(stop):
             return False
@@ -101,6 +110,7 @@ def _spell_into(ids: Array, tables: Tables, spelt: Array, start: int, stop: int,
 def _spell_each(
     ids: Array, starts: Array, stops: Array, ends: Array, tables: Tables, spelt: Array, lengths: Array
 ) -> Array:
+    """Write each document to its slice of `spelt`, which `ends` delimit. Return which of them fit exactly."""
     fits = np.empty(len(starts), np.bool_)
     for row in range(len(starts)):
         span = slice(starts[row], stops[row])
@@ -110,6 +120,7 @@ def _spell_each(
 
 @kernel
 def spell(ids: Array, tables: Tables) -> Array:
+    """Return the ids' pieces, joined."""
     offsets, size = tables[2], 0
     for token in ids:
         size += offsets[token + 1] - offsets[token]

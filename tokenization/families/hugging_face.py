@@ -2,21 +2,23 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 from typing import Any
 
 import msgspec
 import numpy as np
-import tokenizers
 
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.interface import Vocabulary, pieces_by_id
+from tokenmill.schemas.threads import ONE_THREAD
+from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, pieces_by_id
+from tokenmill.tokenization.interface import Vocabulary
 from tokenmill.tokenization.size_limit import Costs
 
 Json = dict[str, Any]
 
-_IS_LEGACY = tokenizers.__version__.startswith("0.")
+_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ALIAS = re.compile("\U0010ffff\\d+ \U0010fffe")
 
@@ -26,8 +28,9 @@ _TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
-        config = _parse(files["tokenizer.json"])
+    def __init__(self, files: Files, allowed: frozenset[str]) -> None:
+        library, config = import_extra("tokenizers"), _parse(files["tokenizer.json"])
+        self._legacy = library.__version__.startswith("0.")
         if not isinstance(model := config.get("model"), dict) or "vocab" not in model:
             raise InputError(
                 "this JSON file is not a Hugging Face tokenizer.json: it has no model with a vocabulary. "
@@ -36,7 +39,7 @@ class HuggingFaceTokenizer:
         vocab = model["vocab"]
         # For each byte of text, encoding takes up to 440 bytes of memory on tokenizers 0.2x. On 1.x it takes up to 50,
         # but 90 within one word of a Unigram model.
-        self.costs = Costs(text=5 if _IS_LEGACY else 1, word=2 if isinstance(vocab, list) else 1)
+        self.costs = Costs(text=5 if self._legacy else 1, word=2 if isinstance(vocab, list) else 1)
         ids = dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
         spell = _speller(config)
         pieces = {index: spell(token) for token, index in ids.items()}
@@ -51,9 +54,14 @@ class HuggingFaceTokenizer:
         aliases = _hide(config, special - allowed)
         self._hidden = {alias: token for token, alias in aliases.items()}
         _make_repeatable(config)
-        self._tokenizer = _compile(
-            msgspec.json.encode({k: v for k, v in config.items() if k != "role_to_token"}).decode()
-        )
+        understood = {key: value for key, value in config.items() if key != "role_to_token"}
+        self._tokenizer = library.Tokenizer.from_str(msgspec.json.encode(understood).decode())
+        if self._legacy:
+            self._tokenizer.encode_special_tokens = True
+        else:
+            self._tokenizer = self._tokenizer.compile()
+            if ONE_THREAD in os.environ:  # 1.x ignores TOKENIZERS_PARALLELISM, and this limit is process-wide.
+                library.set_max_threads(1)
 
         for token in (*own, *special):
             ids[token] = self._tokenizer.token_to_id(aliases.get(token, token))
@@ -65,7 +73,7 @@ class HuggingFaceTokenizer:
         )
 
     def encode(self, texts: list[str]) -> Iterator[Sequence[int] | Array]:
-        if _IS_LEGACY:
+        if self._legacy:
             return (encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
         return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
@@ -85,17 +93,6 @@ def _is_alphabet(token: Json, ids: Json) -> bool:
 
 def _parse(data: bytes) -> Json:
     return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
-
-
-def _compile(config: str) -> Any:
-    """The runner gives each core its own worker, so the library's threads would only compete with them."""
-    if _IS_LEGACY:
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        tokenizer = tokenizers.Tokenizer.from_str(config)
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-    tokenizers.set_max_threads(1)
-    return tokenizers.Tokenizer.from_str(config).compile()
 
 
 def _components(config: Json, *roles: str) -> Iterator[Json]:
@@ -191,14 +188,14 @@ def _make_repeatable(config: Json) -> None:
             decoder["cleanup"] = False
 
 
-def _named(role: str, files: Mapping[str, bytes], config: Json) -> list[str]:
+def _named(role: str, files: Files, config: Json) -> list[str]:
     """The spellings that the files give for the BOS or EOS."""
     places = [_parse(files.get(name, b"{}")) for name in ("tokenizer_config.json", "special_tokens_map.json")]
     tokens = (place.get(f"{role}_token") for place in (*places, config.get("role_to_token") or {}))
     return [token["content"] if isinstance(token, dict) else token for token in tokens if token]
 
 
-def _declared(role: str, files: Mapping[str, bytes], config: Json, ids: Json, special: frozenset[int]) -> int | None:
+def _declared(role: str, files: Files, config: Json, ids: Json, special: frozenset[int]) -> int | None:
     """The BOS or EOS, from the first place that names a special token for it."""
 
     def candidates() -> Iterator[object]:
@@ -214,3 +211,27 @@ def _declared(role: str, files: Mapping[str, bytes], config: Json, ids: Json, sp
         yield declared[0] if isinstance(declared, list) and declared else declared
 
     return next((found for found in candidates() if isinstance(found, int) and found in special), None)
+
+
+def _from_file(url: str, data: bytes) -> Files | None:
+    if not url.lower().endswith(".json"):
+        return None
+    return {"tokenizer.json": data} | (
+        files_beside(url, *_SIDE_FILES) if url.lower().endswith("/tokenizer.json") else {}
+    )
+
+
+def _notes() -> list[str]:
+    if (version := metadata.version("tokenizers")).startswith("0."):
+        return [f"tokenizers {version} gives the same dataset as 1.x, but many times more slowly."]
+    return []
+
+
+FAMILY = Family(
+    load=HuggingFaceTokenizer,
+    from_file=_from_file,
+    description="a Hugging Face .json",
+    file_names=("tokenizer.json",),
+    side_files=_SIDE_FILES,
+    notes=_notes,
+)

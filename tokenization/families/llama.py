@@ -2,14 +2,15 @@
 
 import hashlib
 
-from tokenmill.tokenization.families.tik_token import Settings
+import msgspec
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def known_settings(ranks: bytes) -> Settings | None:
+def known_settings(ranks: bytes) -> bytes | None:
+    """Return the tiktoken.json for Llama 3's or Llama 4's rank file, or None for any other."""
     known = {
         "82e9d31979e92ab929cd544440f129d9ecd797b69e327f80f17e1c50d5551b55": _llama_3,
         "d0bdbaf59b0762c8c807617e2d8ea51420eb1b1de266df2495be755c8e0ed6ed": _llama_4,
@@ -22,18 +23,19 @@ def _reserved(group: str, start: int, stop: int) -> list[str]:
     return [f"{group}reserved_special_token_{index}" for index in range(start, stop)]
 
 
-def _settings(patterns: list[str], first_id: int, names: list[str]) -> Settings:
+def _settings(patterns: list[str], first_id: int, names: list[str]) -> bytes:
     special = {f"<|{name}|>": index for index, name in enumerate(["begin_of_text", "end_of_text", *names], first_id)}
-    return Settings("|".join([*patterns, _SPACES]), special, "<|begin_of_text|>", "<|end_of_text|>")
+    boundaries = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+    return msgspec.json.encode({"pattern": "|".join([*patterns, _SPACES]), "special_tokens": special, **boundaries})
 
 
-def _llama_3() -> Settings:
+def _llama_3() -> bytes:
     named = ["finetune_right_pad_id", "step_id", "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"]
     patterns = [_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*"]
     return _settings(patterns, 128_000, [*_reserved("", 0, 2), *named, "image", *_reserved("", 2, 246)])
 
 
-def _llama_4() -> Settings:
+def _llama_4() -> bytes:
     text, vision = "text_post_train_", "vision_"
     names = [
         *("fim_prefix", "fim_middle", "fim_suffix", "header_start", "header_end", "eom", "eot", "step"),

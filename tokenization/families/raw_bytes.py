@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenmill.schemas.keys import Array
+from tokenmill.tokenization.family import REFERENCE, Family
 from tokenmill.tokenization.interface import Vocabulary
 
 
@@ -16,3 +17,8 @@ class BytesTokenizer:
 
     def decode(self, ids: Array) -> bytes:
         return ids.astype(np.uint8).tobytes()
+
+
+FAMILY = Family(
+    load=lambda *_: BytesTokenizer(), from_name=lambda name: {REFERENCE: b"bytes"} if name == "bytes" else None
+)

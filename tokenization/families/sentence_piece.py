@@ -1,14 +1,16 @@
 """SentencePiece's .model files."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.interface import Vocabulary, import_extra
+from tokenmill.storage import urls
+from tokenmill.tokenization.family import Family, Files, import_extra
+from tokenmill.tokenization.interface import Vocabulary
 
 
 class SentencePieceTokenizer:
-    def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
+    def __init__(self, files: Files, allowed: frozenset[str]) -> None:
         processor = import_extra("sentencepiece").SentencePieceProcessor
         self._model = model = processor(model_proto=files["tokenizer.model"])
         ids = range(model.get_piece_size())
@@ -47,3 +49,12 @@ def _allowing(data: bytes, allowed: frozenset[str]) -> bytes:
         piece = rb"(\n[\x80-\xff]*[\x00-\x7f]%s(?:\x15.{4})?\x18)\x03" % re.escape(token.encode())
         data = re.sub(piece, b"\\g<1>\x04", data, count=1, flags=re.DOTALL)
     return data
+
+
+FAMILY = Family(
+    load=SentencePieceTokenizer,
+    from_file=lambda url, data: {"tokenizer.model": data} if ".model" in urls.base_name(url).lower() else None,
+    description="a SentencePiece .model",
+    file_names=("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    tried_last=True,  # Llama 3's tokenizer.model is a tiktoken rank file.
+)

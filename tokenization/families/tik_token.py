@@ -1,13 +1,17 @@
 """tiktoken's rank files. A rank file has no pattern and no special tokens, so tiktoken.json gives those."""
 
 import base64
-from collections.abc import Iterator, Mapping
+import codecs
+import re
+from collections.abc import Iterator
 
 import msgspec
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.interface import Vocabulary, import_extra, pieces_by_id
+from tokenmill.tokenization.families import llama
+from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, pieces_by_id
+from tokenmill.tokenization.interface import Vocabulary
 
 RANKS, SETTINGS = "tokenizer.tiktoken", "tiktoken.json"
 
@@ -20,7 +24,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class TiktokenTokenizer:
-    def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
+    def __init__(self, files: Files, allowed: frozenset[str]) -> None:
         settings = msgspec.json.decode(files[SETTINGS].decode("utf-8-sig"), type=Settings)
         special = settings.special_tokens
         lines = (line.split() for line in files[RANKS].splitlines() if line)
@@ -54,7 +58,18 @@ class TiktokenTokenizer:
         return bytes(self._encoding.decode_bytes(ids.tolist()))
 
 
-def named_encoding(name: str) -> dict[str, bytes]:
+def _from_file(url: str, data: bytes) -> Files | None:
+    if not re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", ranks := data.removeprefix(codecs.BOM_UTF8)):
+        return None
+    if not (settings := files_beside(url, SETTINGS).get(SETTINGS) or llama.known_settings(ranks)):
+        raise InputError(
+            f"{url} is a tiktoken rank file, which has no pattern or special tokens. Put a {SETTINGS} "
+            'beside it: {"pattern": "…", "special_tokens": {"<s>": 1000}, "bos_token": "<s>"}.'
+        )
+    return {RANKS: ranks, SETTINGS: settings}
+
+
+def _named_encoding(name: str) -> Files:
     """One of tiktoken's own encodings as files, so that a dataset can pin it and workers download nothing."""
     tiktoken = import_extra("tiktoken")
     if name not in tiktoken.list_encoding_names():
@@ -70,3 +85,13 @@ def named_encoding(name: str) -> dict[str, bytes]:
         RANKS: b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for piece, rank in ranks),
         SETTINGS: msgspec.json.encode(Settings(encoding._pat_str, special, bos, eos)),
     }
+
+
+FAMILY = Family(
+    load=TiktokenTokenizer,
+    from_file=_from_file,
+    from_name=lambda name: _named_encoding(name.removeprefix("tiktoken:")) if name.startswith("tiktoken:") else None,
+    description="a tiktoken rank file",
+    file_names=(RANKS,),
+    short_names=r"[a-z]+\d+k_(base|edit|harmony)",
+)

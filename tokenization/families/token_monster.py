@@ -4,7 +4,6 @@ import json
 import tempfile
 import threading
 import urllib.error
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,15 @@ import numpy as np
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.families.capcode import Capcode
-from tokenmill.tokenization.interface import Vocabulary, import_extra, pieces_by_id
+from tokenmill.tokenization.family import Family, Files, import_extra, pieces_by_id
+from tokenmill.tokenization.interface import Vocabulary
 
 # A process has one pipe to the helper program, for all vocabularies and threads.
 _pipe = threading.Lock()
 
 
 class TokenMonsterTokenizer:
-    def __init__(self, files: Mapping[str, bytes], allowed: frozenset[str]) -> None:
+    def __init__(self, files: Files, allowed: frozenset[str]) -> None:
         with _pipe:
             self._vocab = vocab = _load(files)
             if vocab.charset() == "UTF-16":
@@ -44,12 +44,12 @@ class TokenMonsterTokenizer:
                 "16 bits. Number its tokens without gaps: reset-token-ids: true."
             )
         self._dtype = np.dtype(f"<u{vocab.encoding_length}")
-        self.capcode = Capcode(pieces_by_id(pieces), vocab.capcode()) if vocab.capcode() else None
+        self.spellings = Capcode(pieces_by_id(pieces), vocab.capcode()) if vocab.capcode() else None
         self.vocabulary = Vocabulary(
             pieces=pieces_by_id(pieces | special),
             special=frozenset({*special, unknown} - {None}),
             unknown_id=unknown,
-            context_free=not self.capcode,
+            context_free=not self.spellings,
             always_synthetic_bos=True,
         )
 
@@ -62,7 +62,7 @@ class TokenMonsterTokenizer:
             return bytes(self._vocab.decode(ids.astype(self._dtype)).encode("latin-1"))
 
 
-def _load(files: Mapping[str, bytes]) -> Any:
+def _load(files: Files) -> Any:
     library = import_extra("tokenmonster")
     try:
         if "tokenizer.yaml" in files:
@@ -89,3 +89,19 @@ def _check_whole(data: bytes) -> None:
     deleted = skip(17, 24, 15) + 256
     if skip(deleted, deleted + 3, 7) != len(data):
         raise InputError("this TokenMonster .vocab is cut off or damaged. Download or export it again.")
+
+
+def _from_file(url: str, data: bytes) -> Files | None:
+    if url.lower().endswith((".yaml", ".yml")):
+        return {"tokenizer.yaml": data}
+    # SentencePiece writes a text file named .vocab too. TokenMonster's starts with its capcode level, 0 to 2.
+    return {"tokenizer.vocab": data} if url.lower().endswith(".vocab") and data[0] <= 2 else None
+
+
+FAMILY = Family(
+    load=TokenMonsterTokenizer,
+    from_file=_from_file,
+    description="TokenMonster's .yaml or .vocab",
+    file_names=("tokenizer.yaml", "tokenizer.yml", "tokenizer.vocab"),
+    survives_fork=False,  # Forked processes would share one pipe to the helper program.
+)

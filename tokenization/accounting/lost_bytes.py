@@ -1,7 +1,7 @@
-"""Counting the bytes of a text that its tokens do not spell.
+"""Counts the bytes of a text that tokenizing lost.
 
-The byte lengths give each token a stretch of the text. The characters of that stretch which the token spells, in order,
-are kept. All others were lost: unknown, skipped, collapsed or changed.
+The byte lengths assign each token a slice of the text. A character of that slice is kept if the token's own bytes
+contain it, in the same order. Every other character was lost: unknown, skipped, collapsed or changed.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling, Tables
 _SPACE = 0x20
 
 
-def unspelt_bytes(
+def count_lost_bytes(
     spelling: Spelling,
     ids: Array,
     starts: Array,
@@ -25,9 +25,10 @@ def unspelt_bytes(
     mask: Array,
     prefix: bool,
 ) -> Array:
-    """For each document ids[start:stop], the lost bytes of the tokens that `mask` scores.
+    """Return the lost bytes of each document ids[start:stop], counting only the tokens that `mask` scores.
 
-    A document's lengths must sum to its size and split no character. With `prefix`, a first space is a dummy.
+    A document's lengths must sum to its size and split no character. With `prefix`, the tokenizer added the first
+    space, which so does not count.
     """
     text, text_starts = np.frombuffer(b"".join(texts), np.uint8), ragged.offsets_of(list(map(len, texts)))
     best = np.empty(np.diff(spelling.tables[2]).max() + 1, np.int64)
@@ -36,6 +37,7 @@ def unspelt_bytes(
 
 @kernel
 def _same(text: Array, at: int, spelt: Array, start: int, size: int) -> bool:
+    """Whether text[at:] and spelt[start:] begin with the same `size` bytes."""
     if start + size > len(spelt):
         return False
     index = 0
@@ -46,7 +48,7 @@ def _same(text: Array, at: int, spelt: Array, start: int, size: int) -> bool:
 
 @kernel
 def _kept(text: Array, at: int, end: int, spelt: Array, start: int, stop: int, best: Array) -> int:
-    """The size of the longest common subsequence of text[at:end] and the characters begun in spelt[start:stop]."""
+    """Return the bytes in the longest common subsequence of text[at:end] and spelt[start:stop], by characters."""
     best[: stop - start + 1] = 0
     while at < end:
         size, diagonal = int(np.int64(CHARACTER_BYTES[text[at]])), 0
@@ -71,7 +73,7 @@ def _count(
     prefix: bool,
     best: Array,
 ) -> Array:
-    _, _, piece_offsets, weights = tables
+    _, _, piece_offsets, id_lengths = tables
     lost = np.zeros(len(starts), np.int64)
     for document in range(len(starts)):
         spelt = spell(ids[starts[document] : stops[document]], tables)
@@ -83,7 +85,7 @@ def _count(
             if mask[index] and size:
                 if stop <= start or spelt[stop - 1] == UNKNOWN:
                     lost[document] += size
-                elif start == dummy or size != weights[token] or not _same(text, at, spelt, start, size):
+                elif start == dummy or size != id_lengths[token] or not _same(text, at, spelt, start, size):
                     lost[document] += size - _kept(text, at, at + size, spelt, start, stop, best)
             at += size
     return lost
