@@ -20,10 +20,15 @@ MAX_LOST_SHARE = 0.001
 CHARACTER_BYTES = np.repeat(np.array([1, 0, 2, 3, 4], np.uint8), [0x80, 0x40, 0x20, 0x10, 0x10])
 
 
+def joined(parts: Sequence[bytes]) -> tuple[Array, Array]:
+    """Return byte strings as one array, and the offsets that delimit them."""
+    return np.frombuffer(b"".join(parts), np.uint8), offsets_of(list(map(len, parts)))
+
+
 def piece_lengths(pieces: Sequence[bytes]) -> Array:
     """Each piece's byte length where it spells the text. A character counts wholly in the piece that starts it."""
-    sums = offsets_of(CHARACTER_BYTES[np.frombuffer(b"".join(pieces), np.uint8)])
-    return np.diff(sums[offsets_of(list(map(len, pieces)))])
+    data, offsets = joined(pieces)
+    return np.diff(offsets_of(CHARACTER_BYTES[data])[offsets])
 
 
 class LossEstimator:

@@ -156,7 +156,7 @@ class Codec:
         if differing.any():
             rows, in_rows = np.flatnonzero(differing), np.repeat(differing, sizes)
             self._refuse_forbidden(ids[in_rows])
-            aligned = self._aligner.lengths(spelt, offsets[rows], offsets[rows + 1], [texts[row] for row in rows])
+            aligned = self._aligner.lengths(spelt, (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows])
             lengths = lengths.astype(np.promote_types(lengths.dtype, ragged.narrowest(int(aligned.max()))), copy=False)
             lengths[in_rows] = aligned
         if not self.vocabulary.context_free:
@@ -178,7 +178,7 @@ class Codec:
         mask = np.ones(len(ids), bool) if mask is None else mask
         if self.vocabulary.context_free:
             spans, lossy = (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows]
-            lost[rows] = count_lost_bytes(self.spelling, ids, *spans, lossy, lengths, mask, self.dummy_prefix)
+            lost[rows] = count_lost_bytes(self.spelling, ids, spans, lossy, lengths, mask, self.dummy_prefix)
             return lost
         for row in rows:
             span = slice(offsets[row], offsets[row + 1])
@@ -193,9 +193,9 @@ class Codec:
         if not len(decoded):
             return int(lengths[mask].sum())
         aligner, span = self._decoded_aligner, (np.array([0]), np.array([len(decoded)]))
-        sizes = aligner.lengths(decoded, *span, [text])
+        sizes = aligner.lengths(decoded, span, [text])
         scored = mask[np.cumsum(lengths, dtype=np.uint32).searchsorted(np.cumsum(sizes, dtype=np.uint32))]
-        return int(count_lost_bytes(aligner.spelling, decoded, *span, [text], sizes, scored, False)[0])
+        return int(count_lost_bytes(aligner.spelling, decoded, span, [text], sizes, scored, False)[0])
 
     @cached_property
     def id_lengths(self) -> Array | None:

@@ -4,6 +4,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,26 +15,34 @@ from servers import gcs  # noqa: F401
 from support import digests, texts_of
 
 
+class Recording(MemoryFileSystem):
+    """Notes the size of each range that is asked for."""
+
+    sizes = []  # noqa: RUF012
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("recording://"))
+
+    def cat_ranges(self, paths, starts, ends):
+        self.sizes.extend(end - start for start, end in zip(starts, ends, strict=True))
+        return super().cat_ranges(paths, starts, ends)
+
+
 @pytest.fixture(scope="module")
 def remote(plain):
-    memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}/data"
-    memory.put(plain.root, url, recursive=True)
-    yield Dataset.open(url)
-    memory.rm(url, recursive=True)
+    fsspec.register_implementation("recording", Recording)
+    memory, folder = fsspec.filesystem("memory"), f"{uuid.uuid4().hex}/data"
+    memory.put(plain.root, folder, recursive=True)
+    yield Dataset.open(f"recording://{folder}")
+    memory.rm(folder, recursive=True)
 
 
 @pytest.fixture
-def requests(monkeypatch):
-    """The size of each range that is asked for."""
-    sizes, read_into = [], files.read_into
-
-    def recording(url, ranges):
-        sizes.extend(len(buffer) for _, buffer in ranges)
-        read_into(url, ranges)
-
-    monkeypatch.setattr(files, "read_into", recording)
+def requests():
+    Recording.sizes.clear()
     arrays.cached_block.cache_clear()
-    return sizes
+    return Recording.sizes
 
 
 @given(span=st.slices(400))

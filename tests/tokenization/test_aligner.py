@@ -22,7 +22,7 @@ def aligned(text, spelt, images=None, prefix=False):
         return [b"".join((images or {}).get(character, character.encode()) for character in text) for text in texts]
 
     ids, bounds = np.frombuffer(spelt, np.uint8).astype(np.uint16), np.array([0, len(spelt)])
-    return aligner.Aligner(BYTES, spell_texts, prefix).lengths(ids, bounds[:1], bounds[1:], [text.encode()]).tolist()
+    return aligner.Aligner(BYTES, spell_texts, prefix).lengths(ids, (bounds[:1], bounds[1:]), [text.encode()]).tolist()
 
 
 @pytest.fixture

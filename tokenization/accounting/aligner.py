@@ -13,17 +13,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.reader.lost_bytes import CHARACTER_BYTES
-from tokenmill.schemas import ragged
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES, joined
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
-from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling, Tables, spell
+from tokenmill.tokenization.accounting.spelling import UNKNOWN, Joined, Spans, Spelling, Tables, spell
 
 _SPACE = 0x20
 _ANCHOR_BYTES = 8
 _NEARBY_BYTES = 48
 _UNSEEN = -1
 _FIRST_LEAD = 0xC0
+_Images = tuple[Array, Array, Array]
+"""All images joined and, for each code point, the start and the size of its image."""
 
 
 class Aligner:
@@ -43,17 +44,13 @@ class Aligner:
         self._lock = threading.Lock()
         self._learn(list(range(0x80)))
 
-    def lengths(self, ids: Array, starts: Array, stops: Array, texts: list[bytes]) -> Array:
-        """Return the byte length of every token of the documents ids[start:stop], in one array."""
-        text = np.frombuffer(b"".join(texts), np.uint8)
+    def lengths(self, ids: Array, spans: Spans, texts: list[bytes]) -> Array:
+        """Return the byte length of every token of the documents at `spans` in `ids`, in one array."""
+        utf8 = joined(texts)
         with self._lock:
-            self._learn(np.flatnonzero(_unseen(text, self._sizes)).tolist())
-            images = np.frombuffer(bytes(self._images), np.uint8)
-        lengths = np.empty(int((stops - starts).sum()), np.uint32)
-        tables = self.spelling.tables
-        text_offsets = ragged.offsets_of(list(map(len, texts)))
-        _align(ids, starts, stops, text, text_offsets, tables, images, self._starts, self._sizes, self._prefix, lengths)
-        return lengths
+            self._learn(np.flatnonzero(_unseen(utf8[0], self._sizes)).tolist())
+            images = np.frombuffer(bytes(self._images), np.uint8), self._starts, self._sizes
+        return _align(ids, spans, utf8, self.spelling.tables, images, self._prefix)
 
     def _learn(self, code_points: list[int]) -> None:
         """Record these characters' images. Each is encoded between two letters, so it is not trimmed or prefixed."""
@@ -92,8 +89,9 @@ def _unseen(text: Array, sizes: Array) -> Array:
 
 
 @kernel
-def _predict(text: Array, images: Array, starts: Array, sizes: Array, prefix: bool) -> tuple[Array, Array]:
+def _predict(text: Array, table: _Images, prefix: bool) -> tuple[Array, Array]:
     """Return the predicted bytes, and `origin`: the first n of them come from the first origin[n] bytes of text."""
+    images, starts, sizes = table
     total = 1 if prefix else 0
     for at in range(len(text)):
         byte = text[np.uint64(at)]
@@ -236,25 +234,14 @@ def _match(predicted: Array, spelt: Array) -> Array:
 
 
 @kernel
-def _align(
-    ids: Array,
-    starts: Array,
-    stops: Array,
-    texts: Array,
-    text_offsets: Array,
-    tables: Tables,
-    images: Array,
-    image_starts: Array,
-    image_sizes: Array,
-    prefix: bool,
-    lengths: Array,
-) -> None:
-    """Write each token's byte length to `lengths`. A document's last token takes any text that is left."""
-    piece_offsets, filled = tables[2], 0
+def _align(ids: Array, spans: Spans, texts: Joined, tables: Tables, images: _Images, prefix: bool) -> Array:
+    """Return each token's byte length. A document's last token takes any text that is left."""
+    (starts, stops), (utf8, text_offsets), piece_offsets = spans, texts, tables[2]
+    lengths, filled = np.empty((stops - starts).sum(), np.uint32), 0
     for document in range(len(starts)):
         tokens = ids[starts[document] : stops[document]]
-        text = texts[text_offsets[document] : text_offsets[document + 1]]
-        predicted, origin = _predict(text, images, image_starts, image_sizes, prefix)
+        text = utf8[text_offsets[document] : text_offsets[document + 1]]
+        predicted, origin = _predict(text, images, prefix)
         reach = _match(predicted, spell(tokens, tables))
         s = at = 0
         for token in tokens:
@@ -263,3 +250,4 @@ def _align(
             lengths[np.uint64(filled)] = at - before
             filled += 1
         lengths[filled - 1] += len(text) - at
+    return lengths

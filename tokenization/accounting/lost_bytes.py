@@ -6,33 +6,23 @@ contain it, in the same order. Every other character was lost: unknown, skipped,
 
 import numpy as np
 
-from tokenmill.reader.lost_bytes import CHARACTER_BYTES
-from tokenmill.schemas import ragged
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES, joined
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
-from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling, Tables, spell
+from tokenmill.tokenization.accounting.spelling import UNKNOWN, Joined, Spans, Spelling, Tables, spell
 
 _SPACE = 0x20
 
 
 def count_lost_bytes(
-    spelling: Spelling,
-    ids: Array,
-    starts: Array,
-    stops: Array,
-    texts: list[bytes],
-    lengths: Array,
-    mask: Array,
-    prefix: bool,
+    spelling: Spelling, ids: Array, spans: Spans, texts: list[bytes], lengths: Array, mask: Array, prefix: bool
 ) -> Array:
-    """Return the lost bytes of each document ids[start:stop], counting only the tokens that `mask` scores.
+    """Return the lost bytes of each document at `spans` in `ids`, counting only the tokens that `mask` scores.
 
-    A document's lengths must sum to its size and split no character. With `prefix`, the tokenizer added the first
-    space, which so does not count.
+    A document's `lengths` must sum to its size and split no character. `prefix` says that the tokenizer adds a space
+    before each text, which is not counted.
     """
-    text, text_starts = np.frombuffer(b"".join(texts), np.uint8), ragged.offsets_of(list(map(len, texts)))
-    best = np.empty(np.diff(spelling.tables[2]).max() + 1, np.int64)
-    return _count(ids, starts, stops, text, text_starts, lengths, mask, spelling.tables, prefix, best)
+    return _count(ids, spans, joined(texts), lengths, mask, spelling.tables, prefix)
 
 
 @kernel
@@ -61,19 +51,10 @@ def _kept(text: Array, at: int, end: int, spelt: Array, start: int, stop: int, b
 
 
 @kernel
-def _count(
-    ids: Array,
-    starts: Array,
-    stops: Array,
-    text: Array,
-    text_starts: Array,
-    lengths: Array,
-    mask: Array,
-    tables: Tables,
-    prefix: bool,
-    best: Array,
-) -> Array:
+def _count(ids: Array, spans: Spans, texts: Joined, lengths: Array, mask: Array, tables: Tables, prefix: bool) -> Array:
+    (starts, stops), (text, text_starts) = spans, texts
     _, _, piece_offsets, id_lengths = tables
+    best = np.empty((piece_offsets[1:] - piece_offsets[:-1]).max() + 1, np.int64)
     lost = np.zeros(len(starts), np.int64)
     for document in range(len(starts)):
         spelt = spell(ids[starts[document] : stops[document]], tables)

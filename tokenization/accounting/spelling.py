@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.reader.lost_bytes import piece_lengths
+from tokenmill.reader.lost_bytes import joined, piece_lengths
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import ROW_BYTES, copy_row, kernel
@@ -22,6 +22,10 @@ _GROUP_BYTES = 1 << 18
 
 Tables = tuple[Array, Array, Array, Array]
 """What kernels read: the rows, all pieces joined, each piece's offset in those, and each id's byte length."""
+Spans = tuple[Array, Array]
+"""Where each of some documents starts and stops in an array of ids."""
+Joined = tuple[Array, Array]
+"""Byte strings end to end, and the offsets that delimit them."""
 
 
 class Spelling:
@@ -36,7 +40,7 @@ class Spelling:
         spelt = [
             bytes([UNKNOWN]) if piece is None or index in textless else piece for index, piece in enumerate(pieces)
         ]
-        data, offsets = np.frombuffer(b"".join(spelt), np.uint8), ragged.offsets_of(list(map(len, spelt)))
+        data, offsets = joined(spelt)
         self.id_lengths = piece_lengths(spelt)
         """Each id's byte length in an exact document."""
         self.lengths_type = ragged.narrowest(int(self.id_lengths.max()))

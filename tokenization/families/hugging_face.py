@@ -63,9 +63,10 @@ class HuggingFaceTokenizer:
             if ONE_THREAD in os.environ:  # 1.x ignores TOKENIZERS_PARALLELISM, and this limit is process-wide.
                 library.set_max_threads(1)
 
+        marker = _space_marker(config) or " "
         for token in (*own, *special):
             ids[token] = self._tokenizer.token_to_id(aliases.get(token, token))
-            pieces[ids[token]] = (token if token in special else _spaced(token, config)).encode()
+            pieces[ids[token]] = (token if token in special else token.replace(marker, " ")).encode()
         special_ids = frozenset(ids[token] for token in special)
         bos, eos = (_declared(role, files, config, ids, special_ids) for role in ("bos", "eos"))
         self.vocabulary = Vocabulary(
@@ -119,11 +120,6 @@ def _space_marker(config: Json) -> str | None:
         if component.get("pattern") == {"String": " "} and len(component.get("content", "")) == 1:
             return str(component["content"])
     return None
-
-
-def _spaced(token: str, config: Json) -> str:
-    marker = _space_marker(config)
-    return token.replace(marker, " ") if marker else token
 
 
 def _speller(config: Json) -> Callable[[str], bytes]:
