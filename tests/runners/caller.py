@@ -19,6 +19,7 @@ from tokenmill.pipelines import Runner, build, verify
 from tokenmill.schemas import Recipe, Source, TokenmillError
 from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
 from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
+from tokenmill.tokenization.finding import find_tokenizer
 
 
 class Fragile(BytesTokenizer):
@@ -35,7 +36,7 @@ class OneThread(HuggingFaceTokenizer):
     """The tokenizer.json in the current folder. It fails if a worker encodes on more than one thread."""
 
     def __init__(self, allowed):
-        super().__init__({"tokenizer.json": Path("tokenizer.json").read_bytes()}, allowed)
+        super().__init__(find_tokenizer("tokenizer.json").files, allowed)
 
     def encode(self, texts):
         if "text" in texts:

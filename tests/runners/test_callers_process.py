@@ -60,7 +60,8 @@ def test_the_command_encodes_on_one_thread(tmp_path):
 
 
 def test_a_dataflow_worker_encodes_on_one_thread(tmp_path):
-    options = PipelineOptions(dataflow.options(Runner(name="dataflow"), "tokenmill.whl"))
+    runner = Runner(name="dataflow", beam_options=("--project=p", "--region=r", "--temp_location=gs://b/tmp"))
+    options = PipelineOptions(dataflow.options(runner, "tokenmill.whl"))
     (plugin,) = options.view_as(SetupOptions).beam_plugins
     run_python(tmp_path, f"import {plugin}, caller; caller.OneThread(frozenset()).encode(['text'])")
 
