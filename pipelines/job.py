@@ -2,8 +2,10 @@
 
 import hashlib
 import platform
+import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -15,11 +17,12 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.recipes import input_paths
+from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
-from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.recipe import OPERATING, Recipe, plain
+from tokenmill.schemas.plan import InputFile, JobSpec
+from tokenmill.schemas.recipe import OPERATING, Recipe, Source, plain
 from tokenmill.schemas.tables import VOCABULARY
-from tokenmill.stages.registry import all_stages, digest
+from tokenmill.stages.registry import all_stages, apply_all, digest
 from tokenmill.stages.stage import Stage
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
@@ -82,30 +85,42 @@ def copy_tokenizer(
     return PinnedTokenizer(workspace.own(name), entry, allow_special)
 
 
-def source_tokenizers(recipe: Recipe, workspace: Workspace) -> dict[str, PinnedTokenizer]:
-    """The tokenizers of the sources that hold token ids."""
-    pinned = {}
-    for number, source in enumerate(recipe.sources):
-        if root := split_files.tokenmill_root(source):
-            pinned[source.name] = PinnedTokenizer.of(root, read_manifest(root))
-        elif source.source_tokenizer:
-            entry, contents = pin(find_tokenizer(source.source_tokenizer), Recipe(tokenizer="-", out="-"))
-            pinned[source.name] = copy_tokenizer(workspace, entry, contents, (), f"source-{number}")
-    return pinned
+def _source_tokenizer(source: Source, workspace: Workspace, name: str) -> PinnedTokenizer | None:
+    """The tokenizer of a source that holds token ids."""
+    if source.paths and (root := split_files.tokenmill_root(source)):
+        return PinnedTokenizer.of(root, read_manifest(root))
+    if not source.source_tokenizer:
+        return None
+    entry, contents = pin(find_tokenizer(source.source_tokenizer), Recipe(tokenizer="-", out="-"))
+    return copy_tokenizer(workspace, entry, contents, (), name)
 
 
 def unit_readers(
-    recipe: Recipe, decoders: dict[str, PinnedTokenizer], max_bad_rows: int, eos: bytes | None = None
+    recipe: Recipe, stages: list[Stage], workspace: Workspace, max_bad_rows: int, eos: bytes | None = None
 ) -> dict[str, UnitReader]:
-    """A reader for each source. `eos` is the spelling of the tokenizer's EOS, if text files are to be read."""
+    """A reader for each source, of the fields that the stages need. `eos` is the spelling of the tokenizer's EOS."""
     # Corpora are published with GPT-2's string between documents, whatever tokenizer they are used with.
-    marks = {"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special}
+    marks = sorted({"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special})
     return {
         source.name: UnitReader(
-            source.reading_only(), recipe.max_document_bytes, max_bad_rows, decoders.get(source.name), (*sorted(marks),)
+            source.reading_only(),
+            recipe.max_document_bytes,
+            max_bad_rows,
+            _source_tokenizer(source, workspace, f"source-{number}"),
+            tuple(marks),
+            tuple(name for stage in stages for name in stage.columns(source)),
         )
-        for source in recipe.sources
+        for number, source in enumerate(recipe.sources)
     }
+
+
+def read_texts(recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage]) -> Iterator[Batch]:
+    """Read files in this process, outside any Beam job, and apply stages that need no tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows)
+        for unit in planning.plan_units(numbered, recipe.sources, dict.fromkeys(readers, "")):
+            for batch in readers[unit.pieces[0].file.source].batches(unit):
+                yield apply_all(stages, batch)
 
 
 def _eos_spelling(tokenizer: PinnedTokenizer) -> bytes | None:
@@ -132,15 +147,15 @@ def prepare(
     drop_carried: bool = False,
 ) -> Job:
     """Cut the files to read into units, and store the plan."""
-    decoders = source_tokenizers(recipe, workspace) if changes.files else {}
     stages, to_read, stale = all_stages(recipe, tokenizer), changes.to_read(), changes.stale()
     # Nothing would tell that a file without a stamp has changed since an earlier run, so no part is reused then.
     run = None if all(file.stamp for _, file in to_read) else workspace.run
     common = digest(stages), batching.BATCH_CHARACTERS, batching.BATCH_ROWS, metadata.version("tokenmill"), run
-    digests = {}
-    for source in recipe.sources:
-        decoder = decoders[source.name].entry if source.name in decoders else None
-        digests[source.name] = hashlib.sha256(msgspec.json.encode((common, source.reading_only(), decoder))).hexdigest()
+    eos = _eos_spelling(tokenizer) if any(file.format == "text" for _, file in to_read) else None
+    readers, digests = unit_readers(recipe, stages, workspace, recipe.max_bad_rows, eos), {}
+    for name, reader in readers.items():
+        own = reader.source, reader.columns, reader.tokenizer and reader.tokenizer.entry
+        digests[name] = hashlib.sha256(msgspec.json.encode((common, own))).hexdigest()
     units = planning.plan_units(to_read, recipe.sources, digests)
     spec = JobSpec(
         recipe=recipe.deciding() | ({"tokenizer": parent.recipe["tokenizer"]} if parent else {}),
@@ -157,12 +172,11 @@ def prepare(
             "libraries": library_versions(),
         },
     )
-    eos = _eos_spelling(tokenizer) if any(file.format == "text" for _, file in to_read) else None
     plans.write_plan(workspace, spec, units, changes.inputs(), stale)
     return Job(
         recipe=recipe,
         workspace=workspace,
-        readers=unit_readers(recipe, decoders, recipe.max_bad_rows, eos),
+        readers=readers,
         stages=stages,
         digests=digests,
         units=len(units),

@@ -1,6 +1,5 @@
 """For a refresh's dry run: every stored document that the real run would remove."""
 
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.formats import planning
 from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.job import read_texts
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import among
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, HELD_OUT_IDS, column
-from tokenmill.stages.registry import with_texts
+from tokenmill.stages.registry import text_stages
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.loss import check_not_emptied
 from tokenmill.storage.dataset.versions import shards_of
@@ -88,14 +86,13 @@ def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tup
     A row that a filter drops gives its id, and no hash.
     """
     hashes = np.sort(column(held, "hash"))
-    with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, source_tokenizers(recipe, new_workspace(folder, 0)), recipe.max_bad_rows)
-        for unit in planning.plan_units(changes.to_read(), recipe.sources, dict.fromkeys(readers, "")):
-            for batch in readers[unit.pieces[0].file.source].batches(unit):
-                cleaned = with_texts(batch, recipe)
-                for row in np.flatnonzero(among(cleaned.hashes, hashes)):
-                    text_hash = cleaned.hashes[row : row + 1].tobytes() if cleaned.texts[row] else b""
-                    yield batch.origin.source, text_hash, batch.ids[row]
+    for batch in read_texts(recipe, changes.to_read(), text_stages(recipe)):
+        for row in np.flatnonzero(among(batch.hashes, hashes)):
+            yield (
+                batch.origin.source,
+                batch.hashes[row : row + 1].tobytes() if batch.texts[row] else b"",
+                batch.ids[row],
+            )
 
 
 def _by_file(documents: pa.Table, reason: str) -> list[Removal]:

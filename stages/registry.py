@@ -20,7 +20,7 @@ from tokenmill.stages.tokenize import Encode
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 _TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
-_STAGES: tuple[type[Stage], ...] = (Clean, *FILTERS, *_TOKEN_STAGES)
+_STAGES: tuple[type[Stage], ...] = (Clean, *FILTERS.values(), *_TOKEN_STAGES)
 _DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
 
 REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
@@ -40,9 +40,8 @@ def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer) -> list[Stage]:
     return [*text_stages(recipe), *(stage.of(settings) for stage in _TOKEN_STAGES)]
 
 
-def with_texts(batch: Batch, recipe: Recipe) -> Batch:
-    """A batch after the text stages, for a look at the sources outside a Beam job."""
-    for stage in text_stages(recipe):
+def apply_all(stages: Iterable[Stage], batch: Batch) -> Batch:
+    for stage in stages:
         batch = stage.apply(batch)
     return batch
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tokenmill.schemas.reasons import DropReason
-from tokenmill.schemas.recipe import Settings
+from tokenmill.schemas.recipe import Settings, Source
 
 if TYPE_CHECKING:
     from tokenmill.schemas.batch import Batch
@@ -25,8 +25,8 @@ class Stage(Settings, frozen=True, kw_only=True):
         """The stage, with those of the settings that are its own."""
         return cls(**{name: settings[name] for name in cls.__struct_fields__ if name in settings})
 
-    def columns(self) -> tuple[str, ...]:
-        """The fields of the input records that it needs in `batch.columns`. Readers parse no others."""
+    def columns(self, source: Source) -> tuple[str, ...]:
+        """The fields of a source's records that it needs in `batch.columns`. Readers parse no others."""
         return ()
 
     def apply(self, batch: "Batch") -> "Batch":
@@ -42,14 +42,13 @@ class Filter(Stage, frozen=True, kw_only=True):
     """
 
     def keeps(self, text: str, fields: Mapping[str, Any]) -> bool:
-        """Whether to keep a document. `fields` has the row's value, or None, for each of `columns()`."""
+        """Whether to keep a document. `fields` has the row's value, or None, for each of the `columns`."""
         raise NotImplementedError
 
     def apply(self, batch: "Batch") -> "Batch":
-        columns = {name: batch.columns[name] for name in self.columns()}
         rows = [
             row
             for row, text in enumerate(batch.texts)
-            if text and not self.keeps(text, {name: values[row] for name, values in columns.items()})
+            if text and not self.keeps(text, {name: values[row] for name, values in batch.columns.items()})
         ]
         return batch.drop(rows, self.reasons[0].name)

@@ -35,7 +35,7 @@ def register(commands: flags.Commands) -> None:
     flags.add_settings(reading, Source, SOURCE_FLAGS)
     flags.add_settings(reading, Recipe, ("max_bad_rows", "max_document_bytes"))
     filtering = parser.add_argument_group("filters")
-    for kind in FILTERS:
+    for kind in FILTERS.values():
         flags.add_settings(filtering, kind, kind.__struct_fields__)
     flags.add_settings(parser.add_argument_group("tokens"), Recipe, _TOKEN_FLAGS)
     splits = parser.add_argument_group(
@@ -74,7 +74,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
         raise UsageError(f"build needs {' and '.join(missing)}. See tokenmill build --help.")
     if quota := flags.given(arguments, Quota):
         settings["validation"] = quota
-    for kind in FILTERS:
+    for kind in FILTERS.values():
         settings["filters"] = settings.get("filters", {}) | flags.given(arguments, kind)
     reading = flags.given(arguments, Source)
     if "sources" not in settings:

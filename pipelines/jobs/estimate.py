@@ -7,13 +7,13 @@ from itertools import groupby
 import msgspec
 
 from tokenmill.formats import planning
-from tokenmill.formats.batching import UnitReader
 from tokenmill.pipelines import recipes
-from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
+from tokenmill.stages.registry import apply_all, text_stages
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import open_codec, pin
@@ -62,13 +62,14 @@ def _units(recipe: Recipe, files: list[InputFile]) -> list[Unit]:
 
 def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict[str, list[Batch]]:
     with tempfile.TemporaryDirectory() as folder:
-        decoders = source_tokenizers(recipe, new_workspace(folder, 0))
-        readers: dict[str, UnitReader] = unit_readers(recipe, decoders, recipe.max_bad_rows, eos)
+        stages = text_stages(recipe)
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows)
         samples: dict[str, list[Batch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_parquet(unit)]
             chosen = own[:: -(-len(own) // _SAMPLED_UNITS)]
-            samples.setdefault(name, []).extend(next(readers[name].batches(unit)) for unit in chosen)
+            batches = (next(readers[name].batches(unit)) for unit in chosen)
+            samples.setdefault(name, []).extend(apply_all(stages, batch) for batch in batches)
         return samples
 
 

@@ -87,8 +87,6 @@ def write_dataset(
         raise UsageError("write_dataset takes a bounded PCollection of str: a version is committed once, at its end.")
     if recipe.sources or any(split.names_files or split.first for split in recipe.held_out()):
         raise UsageError("a PCollection has no files and no order, so the recipe must name no sources, files or first.")
-    if any(each.columns() for each in active_filters(recipe.filters)):
-        raise UsageError("a PCollection of str has no fields for a filter to read. Filter it with beam.Filter.")
     if recipe.exports:
         raise UsageError("write_dataset writes no exports. Run `tokenmill export` once the pipeline has finished.")
     options = texts.pipeline.options.get_all_options(drop_default=True)
@@ -97,6 +95,8 @@ def write_dataset(
     if groups < 1:
         raise UsageError(f"groups must be at least 1, not {groups}.")
     recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
+    if any(each.columns(recipe.sources[0]) for each in active_filters(recipe.filters)):
+        raise UsageError("a PCollection of str has no fields for a filter to read. Filter it with beam.Filter.")
     runner = short_name(type(texts.pipeline.runner).__name__)
     if not shared_paths and is_remote(runner, options.get):
         refuse_local(runner, [recipe.out], "shared_paths=True")

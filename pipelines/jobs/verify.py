@@ -17,7 +17,7 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import list_inputs
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
@@ -130,7 +130,7 @@ def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Run
     units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
     spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
     plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
-    readers = unit_readers(recipe, source_tokenizers(recipe, workspace), max_bad_rows=sys.maxsize)
+    readers = unit_readers(recipe, text_stages(recipe), workspace, max_bad_rows=sys.maxsize)
     return _Sources(readers, text_stages(recipe), sum(unit.size for unit in units))
 
 

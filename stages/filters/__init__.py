@@ -1,29 +1,31 @@
 """The filters, one module each. CONTRIBUTING.md shows how to add one."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from tokenmill.schemas.errors import UsageError, suggestion
+from tokenmill.schemas.registry import Registry
 from tokenmill.stages.stage import Filter
 
-# Each filter as "module:Class", in the order in which they run.
-_REGISTERED: list[str] = []
-
-FILTERS: list[type[Filter]] = [
-    getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    for module, name in (entry.split(":") for entry in _REGISTERED)
-]
+# They run in this order.
+FILTERS: Registry[type[Filter]] = Registry(
+    __name__,
+    {
+        # One line for each: "name": "module:Class",
+    },
+)
 
 
 def active_filters(settings: Mapping[str, Any]) -> list[Filter]:
     """The filters that a recipe's `[filters]` switches on. Raises UsageError for a wrong key or value."""
-    known = [name for kind in FILTERS for name in kind.__struct_fields__]
+    known = [name for kind in FILTERS.values() for name in kind.__struct_fields__]
     for key in sorted(settings.keys() - known):
         raise UsageError(f'no filter has the setting "{key}".{suggestion(key, known)}')
-    given = ((kind, {key: settings[key] for key in kind.__struct_fields__ if key in settings}) for kind in FILTERS)
+    given = (
+        (kind, {key: settings[key] for key in kind.__struct_fields__ if key in settings}) for kind in FILTERS.values()
+    )
     try:
         return [msgspec.convert(own, kind) for kind, own in given if own]
     except msgspec.ValidationError as error:
