@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
@@ -94,7 +95,8 @@ def find_changes(recipe: Recipe, manifest: Manifest, files: list[InputFile]) -> 
     changes = Changes(files, ledger, previous, unchanged, len(suspects), missing)
     # A document runs on from one llm.c file into the next, so that they change together.
     touched = {file.source for _, file in changes.to_read()} | set(changes.stale()["source"].to_pylist())
-    unchanged[[number for number, file in enumerate(files) if file.format == "llmc" and file.source in touched]] = False
+    linked = [n for n, file in enumerate(files) if file.source in touched and FORMATS[file.format].link_files]
+    unchanged[linked] = False
     return changes
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from tokenmill.formats import batching, planning, split_files
 from tokenmill.formats.batching import UnitReader
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.recipes import input_paths
@@ -151,7 +152,7 @@ def prepare(
     # Nothing would tell that a file without a stamp has changed since an earlier run, so no part is reused then.
     run = None if all(file.stamp for _, file in to_read) else workspace.run
     common = digest(stages), batching.BATCH_CHARACTERS, batching.BATCH_ROWS, metadata.version("tokenmill"), run
-    eos = _eos_spelling(tokenizer) if any(file.format == "text" for _, file in to_read) else None
+    eos = _eos_spelling(tokenizer) if any(FORMATS[file.format].is_free_text for _, file in to_read) else None
     readers, digests = unit_readers(recipe, stages, workspace, recipe.max_bad_rows, eos), {}
     for name, reader in readers.items():
         own = reader.source, reader.columns, reader.tokenizer and reader.tokenizer.entry

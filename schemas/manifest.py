@@ -1,4 +1,4 @@
-"""A version's manifest, and the digests that it defines. These are part of the format: see docs/format.md."""
+"""A version's manifest, and the digests that it defines. These are part of the format: see docs/reference/format.md."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 SECTIONS: dict[str, Sequence[type[Settings]]] = {
     "Top level": [Recipe],
     "`[[sources]]`": [Source],
-    "`[filters]`": FILTERS,
+    "`[filters]`": list(FILTERS.values()),
     "`[validation]`, and a source's `validation`": [Quota],
     "`[[splits]]`: the keys of `[validation]`, and these": [Split],
     "`[[exports]]`": [Export],

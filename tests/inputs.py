@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 from tokenmill.formats.planning import plan_units
-from tokenmill.pipelines.job import new_workspace, source_tokenizers, unit_readers
+from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
 
 from support import jsonl, make_texts, recipe_for, write
@@ -92,7 +92,7 @@ def batches_of(recipe):
     files = list_sources(recipe).files
     units = plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
     with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, source_tokenizers(recipe, new_workspace(folder, 0)), recipe.max_bad_rows)
+        readers = unit_readers(recipe, [], new_workspace(folder, 0), recipe.max_bad_rows)
         return [batch for unit in units for batch in readers[unit.pieces[0].file.source].batches(unit)]
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 import msgspec
 
 from tokenmill.formats import planning
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
@@ -66,21 +67,21 @@ def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict
         readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows)
         samples: dict[str, list[Batch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
-            own = [_from_the_start(unit) for unit in grouped if not _is_inside_parquet(unit)]
+            own = [_from_the_start(unit) for unit in grouped if not _is_inside_blocks(unit)]
             chosen = own[:: -(-len(own) // _SAMPLED_UNITS)]
             batches = (next(readers[name].batches(unit)) for unit in chosen)
             samples.setdefault(name, []).extend(apply_all(stages, batch) for batch in batches)
         return samples
 
 
-def _is_inside_parquet(unit: Unit) -> bool:
-    return unit.pieces[0].file.format == "parquet" and unit.pieces[0].start > 0
+def _is_inside_blocks(unit: Unit) -> bool:
+    return bool(FORMATS[unit.pieces[0].file.format].block_size) and unit.pieces[0].start > 0
 
 
 def _from_the_start(unit: Unit) -> Unit:
     """A piece of Parquet has whole row groups, so its size says little of its rows. The whole file's does."""
     first = unit.pieces[0]
-    if first.file.format != "parquet" or first.is_whole:
+    if not FORMATS[first.file.format].block_size or first.is_whole:
         return unit
     return msgspec.structs.replace(unit, pieces=[msgspec.structs.replace(first, stop=first.file.size)])
 

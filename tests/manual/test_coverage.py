@@ -98,9 +98,7 @@ def test_the_commands_of_excused_blocks_parse():
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
-def test_links_lead_somewhere(page, request):
-    if page.name in ("architecture.md", "performance.md"):
-        request.applymarker(pytest.mark.xfail(reason="It links to pages that have moved.", strict=True))
+def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / (target or page.name)
         assert linked.exists(), target

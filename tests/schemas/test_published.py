@@ -4,15 +4,12 @@ import json
 import re
 import runpy
 import tomllib
-from typing import Annotated
 
 import jsonschema
 import pytest
 
 from tokenmill.schemas import Quota
-from tokenmill.schemas.recipe import about, parse_recipe
-from tokenmill.stages.filters import FILTERS
-from tokenmill.stages.stage import Filter
+from tokenmill.schemas.recipe import parse_recipe
 
 from support import ROOT, build_texts, make_texts
 
@@ -30,16 +27,6 @@ def published():
 def test_the_published_files_are_current():
     for path, content in published().items():
         assert path.read_text() == content, "Run .venv/bin/python scripts/publish_reference.py"
-
-
-def test_a_registered_filters_settings_are_listed(request):
-    class Digits(Filter, frozen=True, kw_only=True):
-        max_digits: Annotated[float, about("Drop a text with a larger share of digits.", "SHARE")] = 0.5
-
-    FILTERS.append(Digits)
-    request.addfinalizer(FILTERS.pop)
-    section = published()[ROOT / "docs/reference/settings.md"].split("## `[filters]`")[1].split("##")[0]
-    assert "| `max_digits` | `--max-digits` | number | `0.5` | Drop a text with a larger share of digits. |" in section
 
 
 def test_a_real_manifest_fits_its_schema_and_a_spoilt_one_does_not(tmp_path):

@@ -26,7 +26,7 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 
-# These numbers are part of the format: see docs/format.md.
+# These numbers are part of the format: see docs/reference/format.md.
 DEFAULT_MOST = 50_000
 MOST_COPIES = 100
 MOST_LOST_SHARE = 0.05
