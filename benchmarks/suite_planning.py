@@ -124,7 +124,10 @@ def replan(root: Path, files: int) -> str:
     """Launcher of a refresh with 1% more files"""
     synthetic.mount(files + files // 100, FILE_BYTES)
     # The shards exist only in the manifest.
-    with patch("tokenmill.pipelines.changes.missing_files", return_value=[]), patch("tokenmill.storage.files.sync"):
+    with (
+        patch("tokenmill.pipelines.changes.missing_files", return_value=[]),
+        patch("tokenmill.storage.files.sync_tree"),
+    ):
         return launch(lambda runner: refresh(str(root), runner))
 
 

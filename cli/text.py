@@ -43,7 +43,7 @@ def summary(manifest: Manifest) -> list[str]:
     rows: list[tuple[object, ...]] = []
     for name, split in manifest.splits.items():
         rows.append((name, split.documents, split.tokens, split.text_bytes, split.lossy, split.shard_count))
-        shares = split.sources.items() if len(manifest.recipe.get("sources", ())) > 1 else ()
+        shares = split.sources.items() if len(manifest.settings.sources) > 1 else ()
         rows += [(f"  {source}", t.documents, t.tokens, t.text_bytes, t.lossy, "") for source, t in shares]
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.dropped.items())
     lines = [
@@ -75,10 +75,10 @@ def _quota(result: QuotaResult) -> str:
 
 def _budgets(manifest: Manifest) -> Iterator[str]:
     shares = manifest.splits[TRAIN].sources if TRAIN in manifest.splits else {}
-    for source in manifest.recipe["sources"]:
-        tokens, budget = shares.get(source["name"], Totals()).tokens, source["token_budget"]
+    for source in manifest.settings.sources:
+        tokens, budget = shares.get(source.name, Totals()).tokens, source.token_budget
         if budget and tokens < budget:
-            yield f'source "{source["name"]}" fills {tokens:,} of its budget of {budget:,} tokens'
+            yield f'source "{source.name}" fills {tokens:,} of its budget of {budget:,} tokens'
 
 
 def warnings(manifest: Manifest) -> list[str]:

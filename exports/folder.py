@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import msgspec
@@ -164,8 +163,7 @@ class Folder:
             if name in stale or not self._has(name, content):
                 self._turn.publish(name, content)
 
-        with ThreadPoolExecutor(16) as threads:
-            list((map if urls.is_local(self._layout.out) else threads.map)(publish, contents, contents.values()))
+        files.map_requests(self._layout.out, publish, contents, contents.values())
         files.sync_tree(self._layout.out, contents)
 
     def _has(self, name: str, content: bytes | str) -> bool:
@@ -173,7 +171,7 @@ class Folder:
             return False
         if isinstance(content, bytes):
             return files.read(self._url(name)) == content
-        if urls.is_local(self._layout.out):
+        if files.backend(self._layout.out).is_disk:
             return files.attempt("read", self._url(name), lambda: os.path.samefile(self._url(name), self._url(content)))
         return self._sizes[name] == self._sizes.get(content) and content not in self._rewritten
 

@@ -25,7 +25,7 @@ class State(msgspec.Struct):
 
 def place_of(root: str) -> str:
     """A dataset's place, which is the same through any symbolic link."""
-    return os.path.realpath(root) if urls.is_local(root) else root
+    return os.path.realpath(root) if _on_disk(root) else root
 
 
 def read_state(out: str) -> State | None:
@@ -60,7 +60,7 @@ def check_owner(state: State, out: str, root: str, manifest: Manifest | None, *,
 
 def _has_left(place: str, state: State, out: str) -> bool:
     """Whether the dataset is certainly gone from its place. A disk that fed a bucket may be another machine's."""
-    if urls.is_local(place) and not urls.is_local(out):
+    if _on_disk(place) and not _on_disk(out):
         return False
     try:
         return not versions(place) or read_manifest(place).first_fingerprint != state.fingerprints.get(1)
@@ -74,21 +74,12 @@ def _is_copy(root: str, state: State, out: str) -> bool:
     if not known[0] <= exported <= known[-1]:
         return exported > known[-1]
     version, record = version_url(root, known[0]), urls.join(out, EXPORT_STATE)
-    if urls.is_local(root) != urls.is_local(out):
+    if _on_disk(root) != _on_disk(out):
         return False  # Their times come from two clocks.
-    (_, arrived), (written, touched) = _times(version), _times(record)
+    (_, arrived), (written, touched) = files.times(version), files.times(record)
     # If the export was touched too, both were restored or given to another user, and the times say nothing.
     return arrived > touched and touched - written < 1
 
 
-def _times(url: str) -> tuple[float, float]:
-    """When a file's content was written, and when it last changed in any way. No copy can keep the latter."""
-
-    def times() -> tuple[float, float]:
-        if urls.is_local(url):
-            status = os.stat(url)
-            return status.st_mtime, status.st_ctime
-        filesystem, path = files.locate(url)
-        return (time := filesystem.modified(path).timestamp()), time
-
-    return files.attempt("read", url, times)
+def _on_disk(url: str) -> bool:
+    return files.backend(url).is_disk

@@ -35,8 +35,8 @@ class Turn:
             self.check()
             raise
         finally:
-            self._workspace.fall_silent()
-            _remove_empty_folders(self._workspace.folder)
+            self._workspace.end_run()
+            files.remove_empty_folders(self._workspace.folder)
 
     def _others(self) -> list[str]:
         kept = (self._workspace.own(""), self._workspace.url("deleting/"))
@@ -65,9 +65,9 @@ class Turn:
         if isinstance(content, bytes):
             files.write(staged, content)
         else:
-            _transfer(urls.join(self._out, content), staged, move=False)
+            files.copy(urls.join(self._out, content), staged)
         self.check()
-        _transfer(staged, urls.join(self._out, path), move=True)
+        files.copy(staged, urls.join(self._out, path), move=True)
 
     def delete(self, *batches: list[str]) -> None:
         """Delete files. Each batch is gone for good before the next is begun."""
@@ -82,24 +82,4 @@ class Turn:
         finally:
             files.remove([urls.join(self._out, notice)])
         for folder in {path.rpartition("/")[0] for batch in batches for path in batch} - {""}:
-            _remove_empty_folders(urls.join(self._out, folder))
-
-
-def _transfer(source: str, target: str, *, move: bool) -> None:
-    def transfer() -> None:
-        if urls.is_local(source):
-            os.makedirs(urls.parent(target), exist_ok=True)
-            (os.replace if move else os.link)(source, target)
-        else:
-            filesystem, path = files.locate(source)
-            filesystem.cp_file(path, files.locate(target)[1])
-
-    files.attempt("write", target, transfer)
-
-
-def _remove_empty_folders(top: str) -> None:
-    """Remove the empty folders below this one, then itself and its parent if that leaves them empty."""
-    if urls.is_local(top):
-        for folder in [*(path for path, _, _ in os.walk(top, topdown=False)), urls.parent(top)]:
-            with suppress(OSError):
-                os.rmdir(folder)
+            files.remove_empty_folders(urls.join(self._out, folder))

@@ -16,8 +16,8 @@ from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.recipe import Format, Recipe, Source
 from tokenmill.storage import files, urls
-from tokenmill.storage.files import Entry
 from tokenmill.storage.outputs import output_folders
+from tokenmill.storage.urls import Entry
 
 # What Spark, Hadoop, Delta, Office and the desktops leave beside data.
 _HIDDEN = re.compile(

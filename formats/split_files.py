@@ -14,7 +14,7 @@ from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.recipe import Format, Source
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import versions
-from tokenmill.storage.files import Entry
+from tokenmill.storage.urls import Entry
 
 T = TypeVar("T")
 

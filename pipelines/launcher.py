@@ -14,11 +14,12 @@ from typing import Self, TypeVar
 from tokenmill.pipelines.runners import Construct, Runner
 from tokenmill.pipelines.runners.worker_pool import WorkerPool
 from tokenmill.schemas.errors import JobError, StorageError, TokenmillError, recovered
-from tokenmill.storage import urls
-from tokenmill.storage.work.workspace import HEARTBEAT_SECONDS, Workspace
+from tokenmill.storage import files
+from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.finding import TokenizerFiles
 
 T = TypeVar("T")
+_HEARTBEAT_SECONDS = 10
 Watcher = Callable[[int, int, dict[str, int]], None]
 """Called now and then with the input bytes done, their total, and all counts of work done."""
 
@@ -85,7 +86,7 @@ def watching(workspace: Workspace, total: int, watcher: Watcher | None) -> Itera
 
     def watch() -> None:
         reported: Counter[str] = Counter()
-        while not stopped.wait(0.25 if urls.is_local(workspace.root) and watcher else HEARTBEAT_SECONDS / 2):
+        while not stopped.wait(files.backend(workspace.root).heartbeat_seconds if watcher else _HEARTBEAT_SECONDS):
             with suppress(StorageError):
                 workspace.beat()
                 done = workspace.progress()

@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import Extent
-from tokenmill.storage import files, urls
+from tokenmill.storage import files
 from tokenmill.storage.dataset.shard_reader import array_extent
 from tokenmill.storage.work.segments import map_extent
 
@@ -74,4 +74,4 @@ class RemoteArray:
 
 def open_array(root: str, shard: Shard, name: str) -> TokenArray:
     extent = array_extent(root, shard, name)
-    return map_extent(extent) if urls.is_local(extent.url) else RemoteArray(extent)
+    return map_extent(extent) if files.backend(extent.url).is_disk else RemoteArray(extent)

@@ -10,7 +10,7 @@ from tokenmill.reader.arrays import RemoteArray
 from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.rows import Stretch
 from tokenmill.schemas.keys import Array
-from tokenmill.storage import urls
+from tokenmill.storage import files
 from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES
 
 _REMOTE_THREADS = 16
@@ -46,7 +46,7 @@ class Assembler:
 
     def __init__(self, dataset: Dataset, split: str, length: int, *, packed: bool, find_sources: bool) -> None:
         self._split, self._length, self._packed, self._find_sources = dataset[split], length, packed, find_sources
-        self._local = urls.is_local(dataset.root)
+        self._local = files.backend(dataset.root).is_disk
         self._source_ids = {name: index for index, name in enumerate(sorted(self._split.entry.sources))}
         tokenizer = dataset.manifest.tokenizer
         self._bos, self._dtype = tokenizer.bos_id, np.dtype(tokenizer.dtype)

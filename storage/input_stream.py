@@ -9,9 +9,6 @@ import xxhash
 from tokenmill.schemas.errors import InputError, MissingFileError, StorageError
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece
 from tokenmill.storage import files
-from tokenmill.storage.urls import is_local
-
-_REMOTE_BLOCKS = 8
 
 
 def add_digests(*digests: str) -> str:
@@ -59,7 +56,7 @@ class InputStream(io.RawIOBase):
     def _fetch(self, block: int) -> None:
         # A last line ends soon after its piece, and a last row group may go on: requests grow with the distance.
         distance = abs(self._blocks.stop - block) if block >= self._blocks.start else 1
-        blocks = 1 if is_local(self._file.url) else max(1, min(distance, _REMOTE_BLOCKS))
+        blocks = max(1, min(distance, files.backend(self._file.url).request_bytes // BLOCK_BYTES))
         start, stop = block * BLOCK_BYTES, min((block + blocks) * BLOCK_BYTES, self._file.size)
         try:
             self._window, self._window_start = memoryview(files.read(self._file.url, start, stop)), start

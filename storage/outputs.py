@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from tokenmill.storage.dataset.versions import versions
-from tokenmill.storage.files import Entry
+from tokenmill.storage.urls import Entry
 
 EXPORT_STATE = "tokenmill-export.json"
 _MARK = re.compile(rf"(.*)/({re.escape(EXPORT_STATE)}|work/000001/started|vocabulary\.parquet)", re.DOTALL)

@@ -3,12 +3,22 @@
 import os
 import posixpath
 import re
+from typing import NamedTuple
 
 from tokenmill.schemas.errors import UsageError
 
 # A secret key may hold a slash. A "?" is a glob's, unless a "=" follows it or the URL is the web's.
 _WITH_SECRET = re.compile(r"://[^/@]*:(?!\d+/).*@|://.*\?[^/]*=|https?://([^/]*@|.*\?)", re.IGNORECASE | re.DOTALL)
 _IN_ARCHIVE = re.compile(r"\w+://[^[]*::")
+
+
+class Entry(NamedTuple):
+    """A file, as a listing gives it."""
+
+    url: str
+    size: int
+    stamp: str
+    """Changes when the file does. Empty where the storage reports nothing of the kind."""
 
 
 def is_local(url: str) -> bool:

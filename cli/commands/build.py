@@ -110,7 +110,7 @@ def report(outcome: "Outcome", seconds: float, as_json: bool) -> None:
         text.say(f"{outcome.root} is up to date at version {manifest.version}: nothing to do")
     elif outcome.status == "committed":
         speed = f"{text.size(outcome.input_bytes)} in {seconds:.1f} s, {outcome.input_bytes / 1e6 / seconds:,.1f} MB/s"
-        if any(source["limit_docs"] for source in manifest.recipe["sources"]):
+        if any(source.limit_docs for source in manifest.settings.sources):
             speed = f"{seconds:.1f} s"  # Only some of the files' bytes were read.
         text.say(f"committed version {manifest.version} of {outcome.root} ({speed})")
         text.say(*text.summary(manifest), *text.warnings(manifest))

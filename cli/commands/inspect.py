@@ -36,7 +36,7 @@ def info(arguments: argparse.Namespace) -> None:
     text.say(
         f"{root}: version {manifest.version} (of {listed(map(str, versions(root)[::-1]))}), "
         f"format {manifest.format_version}",
-        f"tokenizer {manifest.recipe.get('tokenizer')}: {entry.kind}, {entry.vocab_size:,} ids as {entry.dtype}, "
+        f"tokenizer {manifest.settings.tokenizer}: {entry.kind}, {entry.vocab_size:,} ids as {entry.dtype}, "
         f"{boundaries}",
         f"fingerprint {manifest.fingerprint}",
         *(f"{name} text_fingerprint {split.text_fingerprint}" for name, split in manifest.splits.items()),

@@ -57,7 +57,7 @@ def _header(name: str, manifest: Manifest) -> Markup:
         "lossy documents": total.lossy,
     }
     about = (
-        f"Version {manifest.version} · tokenizer {manifest.recipe.get('tokenizer')}, {entry.vocab_size:,} ids, "
+        f"Version {manifest.version} · tokenizer {manifest.settings.tokenizer}, {entry.vocab_size:,} ids, "
         f"BOS {entry.bos_id} · fingerprint {manifest.fingerprint[:16]}"
     )
     cards = (tag("div", tag("b", value), label) for label, value in figures.items())

@@ -112,7 +112,7 @@ def leaving_parts(workspace: Workspace, wait: bool) -> Iterator[None]:
     except BaseException:
         if wait:
             with suppress(StorageError):
-                workspace.fall_silent()
+                workspace.end_run()
         raise
 
 

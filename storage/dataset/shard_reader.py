@@ -16,7 +16,7 @@ from tokenmill.schemas.tables import DOCUMENTS, column
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import ListedStream
-from tokenmill.storage.urls import is_local, join
+from tokenmill.storage.urls import join
 from tokenmill.storage.work.segments import Documents
 
 ARRAY_TYPES = {"tokens": ("<u2", "<u4"), "byte_lengths": ("|u1", "<u2", "<u4"), "text_mask": ("|b1",)}
@@ -82,7 +82,7 @@ def stream_shard(root: str, shard: Shard, table: pa.Table | None = None) -> Iter
         for name, stream in streams.items()
     }
     offsets = ragged.offsets_of(column(table, "tokens"))
-    chunk = 1 << (20 if is_local(root) else 24)
+    chunk = files.backend(root).request_bytes
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(offsets[:-1] // chunk)) + 1), len(table)]):
         count = int(offsets[stop] - offsets[start])
         arrays: dict[str, Array] = {

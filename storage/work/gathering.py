@@ -1,11 +1,10 @@
 """Gathering stored documents in any order."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +15,12 @@ from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.tables import DOCUMENTS, column, table_of
 from tokenmill.storage import files
-from tokenmill.storage.urls import is_local
 from tokenmill.storage.work.segments import Documents, map_extent, read_table
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 # Reading this many unwanted tokens between two documents costs less than another request.
 _GAP_TOKENS = 1 << 16
 # Stretches that average this many tokens are worth handling one by one.
 _STRETCH_TOKENS = 1 << 11
-_REMOTE_THREADS = 16
 _CACHED_TOKENS = 1 << 18
 
 
@@ -34,24 +28,20 @@ class Gather:
     """Reads a refs's documents: one request for each table, and few for each array."""
 
     def __init__(self, refs: DocumentRefs, eos: bool) -> None:
-        self._segments, self._eos, self._local = refs.segments, eos, is_local(refs.segments[0].tokens.url)
+        self._segments, self._eos, self._url = refs.segments, eos, refs.segments[0].tokens.url
         stored_order = np.lexsort((refs.row, refs.segment))
         in_order = np.array_equal(stored_order, np.arange(len(refs)))
         self._order = None if in_order else np.argsort(stored_order)
         rows = [refs.row[stored_order[indices]] for _, indices in groups(refs.segment[stored_order])]
-        tables = self._map(
-            lambda index: read_table(refs.segments[index]).select(DOCUMENTS.names).take(rows[index]), range(len(rows))
+        tables = files.map_requests(
+            self._url,
+            lambda index: read_table(refs.segments[index]).select(DOCUMENTS.names).take(rows[index]),
+            range(len(rows)),
         )
         self._places = [(column(table, "start"), column(table, "tokens")) for table in tables]
         table = pa.concat_tables(tables)
         self.offsets = ragged.offsets_of(refs.tokens)
         self.table = table_of(DOCUMENTS, {"start": self.offsets[:-1]}, table if in_order else table.take(self._order))
-
-    def _map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-        if self._local:
-            return list(map(function, items))
-        with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
-            return list(threads.map(function, items))
 
     @cached_property
     def _table(self) -> Array:
@@ -89,7 +79,7 @@ class Gather:
             if stored is not target or by_id[index]:
                 target[:] = _look_up(self._table, stored) if by_id[index] else stored
 
-        self._map(fill, range(len(extents)))
+        files.map_requests(self._url, fill, range(len(extents)))
         starts = np.concatenate([landed + base for (_, _, landed), base in zip(ranges, bases, strict=False)])
         return ragged.take(values, starts, np.concatenate([sizes for _, sizes in self._places]), self._order)
 
@@ -110,7 +100,11 @@ class Gather:
         opens = np.concatenate([[True], (which[1:] != which[:-1]) | (starts[1:] != stops[:-1])])
         # Mapping a sparse choice, such as a held-out split, would bring in far more than it holds.
         stored = sum(segment.tokens.size // np.dtype(segment.tokens.kind).itemsize for segment in self._segments)
-        if not (self._local and all(extents) and max(opens.sum() * _STRETCH_TOKENS, stored // 4) < sizes.sum()):
+        if not (
+            files.backend(self._url).is_disk
+            and all(extents)
+            and max(opens.sum() * _STRETCH_TOKENS, stored // 4) < sizes.sum()
+        ):
             yield self.array(name), False
             return
         mapped = list(map(map_extent, extents))

@@ -12,7 +12,6 @@ from tokenmill.schemas.part import Extent, Part, Segment
 from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files
-from tokenmill.storage.urls import is_local
 from tokenmill.storage.work.segments import Documents, append_segment, read_table
 from tokenmill.storage.work.workspace import Workspace
 
@@ -24,7 +23,7 @@ def _url(workspace: Workspace, name: str, sequence: int) -> str:
 def write_part(workspace: Workspace, origin: Origin, documents: Documents) -> Part:
     url = _url(workspace, origin.name, origin.sequence)
     # After a power cut a local file may have its size and not its data. A bucket checks what it is sent.
-    with files.Draft(workspace.scratch, xxhash.xxh3_64 if is_local(url) else None, durable=False) as draft:
+    with files.Draft(workspace.scratch, xxhash.xxh3_64 if files.backend(url).is_disk else None, durable=False) as draft:
         segment = append_segment(draft, url, documents)
         footer = msgspec.msgpack.encode((origin, segment, draft.checksum))
         draft.write(footer + len(footer).to_bytes(4, "little"))
@@ -43,7 +42,7 @@ def finished_part(workspace: Workspace, name: str, sequence: int) -> Part | None
         origin, segment, checksum = msgspec.msgpack.decode(
             files.read(url, start, end), type=tuple[Origin, Segment, str]
         )
-        if checksum and is_local(url) and xxhash.xxh3_64_hexdigest(files.read(url, 0, start)) != checksum:
+        if checksum and files.backend(url).is_disk and xxhash.xxh3_64_hexdigest(files.read(url, 0, start)) != checksum:
             return None
     except (MissingFileError, msgspec.DecodeError):
         return None

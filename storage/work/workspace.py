@@ -15,9 +15,8 @@ from tokenmill.schemas.errors import MissingFileError
 from tokenmill.schemas.manifest import File
 from tokenmill.storage import files
 from tokenmill.storage.dataset.versions import describe
-from tokenmill.storage.urls import is_local, join
+from tokenmill.storage.urls import join
 
-HEARTBEAT_SECONDS = 20
 FRESH_SECONDS = 900
 _HEARTBEAT_BYTES = 256
 
@@ -27,13 +26,13 @@ class Heartbeat(msgspec.Struct):
     done: dict[str, int]
 
 
-class _Pulse:
+class _Progress:
     def __init__(self) -> None:
         self.done: Counter[str] = Counter()
         self.written = 0.0
 
 
-_pulses: dict[str, _Pulse] = {}
+_progress: dict[str, _Progress] = {}
 _lock = threading.Lock()
 
 
@@ -76,16 +75,12 @@ class Workspace(NamedTuple):
         """Say that this process is alive, and add to its counts of work done."""
         url = self.own(f"heartbeats/{socket.gethostname()}-{os.getpid()}")
         with _lock:
-            pulse = _pulses.setdefault(url, _Pulse())
-            pulse.done.update(done)
+            own = _progress.setdefault(url, _Progress())
+            own.done.update(done)
             now = time.time()
-            if now - pulse.written >= (0.2 if is_local(url) else HEARTBEAT_SECONDS):
-                pulse.written = now
-                data = msgspec.json.encode(Heartbeat(now, pulse.done))
-                if is_local(url):
-                    files.overwrite(url, data.ljust(_HEARTBEAT_BYTES))
-                else:
-                    files.write(url, data)
+            if now - own.written >= files.backend(url).heartbeat_seconds:
+                own.written = now
+                files.overwrite(url, msgspec.json.encode(Heartbeat(now, own.done)).ljust(_HEARTBEAT_BYTES))
 
     def progress(self) -> Counter[str]:
         """The work that this run's processes have reported. Retries count twice: it serves display only."""
@@ -94,21 +89,19 @@ class Workspace(NamedTuple):
             total.update(heartbeat.done)
         return total
 
-    def fall_silent(self) -> None:
+    def end_run(self) -> None:
         """Remove this run's heartbeats and plan, and keep its parts for the next."""
         files.remove_folder(self.url(f"runs/{self.run}"))
 
     def clear_parts(self) -> None:
         """Parts lie in a folder for each last digit of their unit's name: a listing of millions would fill memory."""
-        with ThreadPoolExecutor(16 if is_local(self.root) else 1) as threads:
+        with ThreadPoolExecutor(16 if files.backend(self.root).is_disk else 1) as threads:
             list(threads.map(files.remove_folder, [self.url(f"parts/{digit:x}") for digit in range(16)]))
 
     def clear(self) -> None:
         """Remove the work towards this version, once some run has committed it."""
         files.remove_folder(self.folder)
-        if is_local(self.root):
-            with suppress(OSError):
-                os.rmdir(join(self.root, "work"))
+        files.remove_empty_folders(self.folder)
 
 
 def heartbeats(folder: str) -> list[Heartbeat]:

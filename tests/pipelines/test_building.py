@@ -1,11 +1,12 @@
 import json
 import shutil
 
+import disk
 import pytest
 
 from tokenmill.pipelines import build
 from tokenmill.reader import Dataset
-from tokenmill.schemas import DatasetError, InputError, JobError, Quota
+from tokenmill.schemas import DatasetError, InputError, Quota, StorageError
 from tokenmill.storage.dataset.gc import gc
 from tokenmill.transforms.write import commit
 
@@ -20,10 +21,9 @@ def corpus(tmp_path):
     return write(tmp_path / "in" / "a.jsonl", TEXTS).parent
 
 
-def crash(monkeypatch, recipe):
+def crash(recipe):
     """Leave a build with all its parts written, and no version."""
-    with monkeypatch.context() as patch, pytest.raises(JobError, match="division by zero"):
-        patch.setattr(commit, "file_ledger", lambda *_: 1 / 0)
+    with pytest.raises(StorageError, match="division by zero"), disk.once("name", "tokens.npy", lambda: 1 / 0):
         build(recipe)
 
 
@@ -61,7 +61,7 @@ def test_a_folder_that_holds_something_else_is_refused_and_untouched(tmp_path, c
 
 def test_a_rerun_takes_up_finished_parts_but_not_under_other_settings(tmp_path, corpus, monkeypatch, tokenized):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
-    crash(monkeypatch, recipe)
+    crash(recipe)
     with pytest.raises(DatasetError, match="build is unfinished"):
         Dataset.open(recipe.out)
     with pytest.raises(DatasetError, match='nul was "strip", and is now "keep"'):
@@ -76,7 +76,7 @@ def test_a_rerun_takes_up_finished_parts_but_not_under_other_settings(tmp_path, 
 @pytest.mark.parametrize("lost", [slice(None), slice(-40, None), slice(-2000, -1900)], ids=["all", "end", "middle"])
 def test_a_part_that_a_power_cut_left_with_zeros_is_made_again(tmp_path, corpus, monkeypatch, lost):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
-    crash(monkeypatch, recipe)
+    crash(recipe)
     (part,) = (tmp_path / "out").glob("work/*/parts/*/*")
     data = bytearray(part.read_bytes())
     data[lost] = bytes(len(data[lost]))
@@ -88,7 +88,7 @@ def test_a_part_that_a_power_cut_left_with_zeros_is_made_again(tmp_path, corpus,
 
 def test_parts_of_a_file_that_has_changed_are_not_reused(tmp_path, corpus, monkeypatch):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
-    crash(monkeypatch, recipe)
+    crash(recipe)
     write(corpus / "a.jsonl", [text.replace("doc", "DOC") for text in TEXTS])
     build(recipe)
     assert gc(recipe.out, keep=1).removed_files  # The shards that the crashed run wrote.

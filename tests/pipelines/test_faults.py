@@ -9,12 +9,12 @@ import shutil
 import subprocess
 import time
 
+import disk
 import pytest
 
 from tokenmill.cli.main import main
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError
-from tokenmill.storage import files
 from tokenmill.storage.dataset.versions import check_listed
 
 from support import TOKENMILL, assert_gone, digests, family_of, make_texts, write
@@ -81,26 +81,26 @@ def by_number(number, verb, url):
     ("key", "least"), [pytest.param(by_kind, 40, marks=SLOW), pytest.param(by_number, 200, marks=EXHAUSTIVE)]
 )
 @pytest.mark.parametrize("command", ["build", "refresh"])
-def test_an_outage_from_any_storage_operation_on(tmp_path, monkeypatch, capsys, command, key, least):
-    scenario, attempt = Scenario(tmp_path, command, documents=9), files.attempt
+def test_an_outage_from_any_storage_operation_on(tmp_path, capsys, command, key, least):
+    scenario = Scenario(tmp_path, command, documents=9)
     tried, resumed, calls, outage = set(), set(), [], []
 
-    def full_disk():
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    def failing(verb, url, action):
-        calls.append(key(len(calls), verb, url))
+    def fail(verb, path):
+        # A draft that cannot be deleted fails nothing.
+        if not path.startswith(str(tmp_path)) or (verb == "delete" and ".draft-" in path):
+            return
+        calls.append(key(len(calls), verb, path))
         if not outage and calls[-1] not in tried:
             tried.add(calls[-1])
-            outage.append((len(calls), verb, url))
-        return attempt(verb, url, full_disk if outage else action)
+            outage.append((len(calls), verb, path))
+        if outage:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     while True:
         scenario.reset()
         calls.clear()
         outage.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(files, "attempt", failing)
+        with disk.watching(fail):
             status = main(scenario.words)
         if not outage:
             break

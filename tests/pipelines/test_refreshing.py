@@ -2,12 +2,12 @@ import json
 import os
 import shutil
 
+import disk
 import pytest
 
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import ConflictError, DatasetError, InputError, Quota, UsageError
-from tokenmill.storage.dataset import history
 
 import model
 from support import assert_sound, build_from, digests, make_texts, shard_texts, sources_in, texts_of, write
@@ -140,19 +140,15 @@ def test_a_recipe_may_add_sources_and_not_change_settings(built, cli):
         refresh(str(out), settings={"split_seed": 1})
 
 
-def test_of_two_runs_that_overlap_one_commits_and_the_other_fails_cleanly(built, monkeypatch):
+def test_of_two_runs_that_overlap_one_commits_and_the_other_fails_cleanly(built):
     corpus, out = built
     write(corpus / "d.jsonl", ["slow"])
-    create = history.create_version
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(history, "create_version", create)
+    def overtake():
         write(corpus / "e.jsonl", ["quick"])
         refresh(str(out))
-        create(*arguments)
 
-    monkeypatch.setattr(history, "create_version", overtaken)
-    with pytest.raises(ConflictError, match="another run got to version 2"):
+    with pytest.raises(ConflictError, match="another run got to version 2"), disk.once("name", "000002.json", overtake):
         refresh(str(out))
     assert texts_of(Dataset.open(out))[-2:] == ["slow", "quick"]
     assert refresh(str(out)).status == "unchanged"

@@ -5,17 +5,15 @@ import shutil
 import threading
 from contextlib import suppress
 
+import disk
 import pytest
 
 from tokenmill.pipelines import build, export, gc, refresh
 from tokenmill.reader import Dataset
-from tokenmill.schemas import ConflictError, Export, StorageError, TokenmillError
-from tokenmill.storage import files
+from tokenmill.schemas import ConflictError, Export, TokenmillError
 from tokenmill.storage.dataset.versions import check_listed, listed_files, versions
 
 from support import build_texts, recipe_for, texts_of, write
-
-ATTEMPT = files.attempt
 
 
 def is_shared(url):
@@ -27,7 +25,7 @@ class World:
     """Version 2 is current, and a refresh to version 3, with the content of version 1, died just before its commit."""
 
     def __init__(self, folder, monkeypatch):
-        self._folder, self._saved, self._patch = folder / "live", folder / "saved", monkeypatch
+        self._folder, self._saved = folder / "live", folder / "saved"
         self.out, self._edits = self._folder / "out", itertools.count()
         self.recipe = recipe_for(self._folder / "in", self.out)
         write(self._folder / "in" / "stays.jsonl", ["stays"])
@@ -36,12 +34,8 @@ class World:
             action()
         write(self._folder / "in" / "a.jsonl", ["one", ""])
 
-        def die(verb, url):
-            if (verb, url) == ("write", f"{self.out}/versions/000003.json"):
-                raise StorageError("killed")
-
-        with pytest.raises(StorageError, match="killed"):
-            self.watched(self.refresh, die)
+        with pytest.raises(TokenmillError, match="division"), disk.once("name", "versions/000003.json", lambda: 1 / 0):
+            self.refresh()
         shutil.copytree(self._folder, self._saved)
         # A stall may outlast any heartbeat.
         monkeypatch.setattr("tokenmill.storage.dataset.gc.FRESH_SECONDS", 0)
@@ -65,11 +59,6 @@ class World:
     def export(self):
         export(self.out, Export(format="llmc", out=str(self._folder / "llmc")))
 
-    def watched(self, action, before):
-        with self._patch.context() as patch:
-            patch.setattr(files, "attempt", lambda verb, url, do: (before(verb, url), ATTEMPT(verb, url, do))[1])
-            return action()
-
     def stalled(self, action, stop, meanwhile):
         """Run `meanwhile` before the action's operation number `stop`. False if it has fewer operations."""
         count, owner, stalls = itertools.count(), threading.Lock(), []
@@ -83,8 +72,8 @@ class World:
                 finally:
                     owner.release()
 
-        with suppress(TokenmillError):
-            self.watched(action, before)
+        with suppress(TokenmillError), disk.watching(before):
+            action()
         return bool(stalls)
 
     def assert_whole(self):
@@ -152,7 +141,7 @@ def test_gc_and_a_refresh_that_both_stall_leave_every_version_whole(tmp_path, mo
                     paused.set()
                     resume.wait()
 
-            collector = threading.Thread(target=world.watched, args=(world.gc, pause), name="gc")
+            collector = threading.Thread(target=disk.watching(pause)(world.gc), name="gc")
             collector.start()
             while collector.is_alive() and not paused.wait(0.01):
                 pass
@@ -166,27 +155,16 @@ def test_gc_and_a_refresh_that_both_stall_leave_every_version_whole(tmp_path, mo
 
             reached = world.stalled(world.refresh, refresh_stop, finish_gc)
             finish_gc()
-            monkeypatch.setattr(files, "attempt", ATTEMPT)
             world.assert_whole()
             if not reached:
                 break
             pairs += 1
 
 
-def stall_before(monkeypatch, verb, ending, meanwhile):
-    def attempt(*operation):
-        if operation[0] == verb and operation[1].endswith(ending):
-            monkeypatch.setattr(files, "attempt", ATTEMPT)
-            meanwhile()
-        return ATTEMPT(*operation)
-
-    monkeypatch.setattr(files, "attempt", attempt)
-
-
 def test_gc_that_stalls_before_it_deletes_spares_the_files_of_a_repeated_refresh(tmp_path, monkeypatch):
     world = World(tmp_path, monkeypatch)
-    stall_before(monkeypatch, "delete", "", world.refresh)
-    world.gc()
+    with disk.once("delete", "versions/000001.json", world.refresh):
+        world.gc()
     world.assert_whole()
     assert versions(str(world.out)) == [2, 3]
 
@@ -200,13 +178,12 @@ def test_a_commit_that_stalls_does_not_bring_a_collected_version_back(tmp_path, 
         world.refresh(), world.edit(), world.refresh(), world.gc()
         shutil.copytree(drafts, world.out / "work/000003/drafts", dirs_exist_ok=True)
 
-    stall_before(monkeypatch, "write", "versions/000003.json", meanwhile)
-    with pytest.raises(ConflictError):
+    with pytest.raises(ConflictError), disk.once("name", "versions/000003.json", meanwhile):
         world.refresh()
     assert (world.out / "versions/000003.json").exists() and versions(str(world.out)) == [4]
 
 
-def test_the_loser_of_a_race_leaves_the_winners_settings(tmp_path, monkeypatch):
+def test_the_loser_of_a_race_leaves_the_winners_settings(tmp_path):
     out = build_texts(tmp_path, ["first"]).root
     write(tmp_path / "in" / "b.jsonl", ["slow"])
 
@@ -215,26 +192,22 @@ def test_the_loser_of_a_race_leaves_the_winners_settings(tmp_path, monkeypatch):
         refresh(out, settings={"max_bad_rows": 1})
         (tmp_path / "out/work/000002/drafts").mkdir(parents=True)
 
-    stall_before(monkeypatch, "write", "runs/stamps.parquet", win)
-    with pytest.raises(ConflictError):
+    with pytest.raises(ConflictError), disk.once("name", "runs/stamps.parquet", win):
         refresh(out, settings={"max_bad_rows": 0, "max_document_bytes": 99})
     write(tmp_path / "in" / "d.jsonl", ["x" * 100])
     assert refresh(out).manifest.counts.dropped == {"bad_row": 1}
 
 
-def test_a_commit_that_another_follows_at_once_is_a_success(tmp_path, monkeypatch):
+def test_a_commit_that_another_follows_at_once_is_a_success(tmp_path):
     out = build_texts(tmp_path, ["first"]).root
     write(tmp_path / "in" / "b.jsonl", ["second"])
     followed = []
 
-    def attempt(verb, url, action):
-        result = ATTEMPT(verb, url, action)
-        if (verb, url) == ("write", f"{out}/versions/000002.json"):
-            write(tmp_path / "in" / "c.jsonl", ["third"])
-            followed.append(refresh(out))
-        return result
+    def follow():
+        write(tmp_path / "in" / "c.jsonl", ["third"])
+        followed.append(refresh(out))
 
-    monkeypatch.setattr(files, "attempt", attempt)
-    outcome = refresh(out)
+    with disk.once("read", "versions/000002.json", follow):
+        outcome = refresh(out)
     assert (outcome.status, outcome.manifest.version, followed[0].manifest.version) == ("committed", 2, 3)
     assert (tmp_path / "out/manifest.json").read_bytes() == (tmp_path / "out/versions/000003.json").read_bytes()

@@ -15,7 +15,7 @@ from tokenmill.storage.dataset.versions import listed_files
 from support import build_texts, make_texts, texts_of, write
 
 
-class Disk:
+class Syncs:
     """Follows the system calls of this process, to tell which files would outlast a power cut."""
 
     def __init__(self, monkeypatch, top):
@@ -44,20 +44,20 @@ class Disk:
 
 
 def test_a_version_is_named_after_its_files_are_synced_and_is_synced_before_success(tmp_path, monkeypatch):
-    disk, link, out, checked = Disk(monkeypatch, tmp_path), os.link, tmp_path / "new" / "out", []
+    syncs, link, out, checked = Syncs(monkeypatch, tmp_path), os.link, tmp_path / "new" / "out", []
 
     def linking(draft, name):
         if "/versions/" in name:
-            checked.append(disk.at_risk(out, parse_manifest(Path(draft).read_bytes(), draft)))
+            checked.append(syncs.at_risk(out, parse_manifest(Path(draft).read_bytes(), draft)))
         link(draft, name)
 
     monkeypatch.setattr(os, "link", linking)
     first = build_texts(tmp_path / "new", [*make_texts(30), ""], validation=Quota(docs=2), shard_tokens=900)
-    assert disk.at_risk(out, first.manifest, "versions/000001.json") == []
+    assert syncs.at_risk(out, first.manifest, "versions/000001.json") == []
     # A copy is not synced at all.
     out = shutil.copytree(out, tmp_path / "copy")
     write(tmp_path / "new" / "in" / "b.jsonl", ["more"])
-    assert disk.at_risk(out, refresh(out).manifest, "versions/000002.json") == []
+    assert syncs.at_risk(out, refresh(out).manifest, "versions/000002.json") == []
     assert checked == [[], []]
 
 
@@ -65,11 +65,11 @@ def test_gc_syncs_what_stays_before_it_deletes(tmp_path, monkeypatch):
     out = build_texts(tmp_path, ["one"]).root
     write(tmp_path / "in" / "a.jsonl", ["two"])
     manifest, unlink, checked = refresh(out).manifest, os.unlink, []
-    disk = Disk(monkeypatch, tmp_path)
+    syncs = Syncs(monkeypatch, tmp_path)
 
     def unlinking(path):
         if ".draft-" not in path:
-            checked.extend([disk.at_risk(out, manifest, "versions/000002.json")])
+            checked.extend([syncs.at_risk(out, manifest, "versions/000002.json")])
         unlink(path)
 
     monkeypatch.setattr(os, "unlink", unlinking)

@@ -12,7 +12,7 @@ from inputs import TEXTS, batches_of, every_form, parquet, read, records_of, row
 from tokenmill.pipelines import refresh, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, Source, StorageError
-from tokenmill.storage import files
+from tokenmill.storage import files, remote
 
 from servers import gcs, s3, web  # noqa: F401
 from support import TOKENMILL, build_from, digests, hub, jsonl, make_texts, recipe_for, texts_of, write
@@ -22,7 +22,7 @@ BUCKETS = ["gcs", pytest.param("s3", marks=pytest.mark.slow)]
 
 @pytest.fixture
 def server(request, monkeypatch):
-    monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(remote.Remote, "retry_seconds", (0, 0, 0))
     return request.getfixturevalue(request.param)
 
 
@@ -122,7 +122,7 @@ def test_a_failed_write_publishes_nothing_and_a_grown_file_is_never_read_short(s
     files.write(url, b"short")
     files.walk(f"{server.url}/d")
     # Another client's write, of which this one's caches know nothing.
-    filesystem, path = files.locate(url)
+    filesystem, path = remote.locate(url)
     type(filesystem)(skip_instance_cache=True).pipe_file(path, b"much longer")
     assert (files.stat(url).size, files.read(url)) == (11, b"much longer")
 
@@ -174,7 +174,7 @@ def test_a_build_outlasts_a_bucket_that_fails_each_request_at_first(server, monk
         return 503
 
     server.intercept = intercept
-    monkeypatch.setattr(files, "RETRY_SECONDS", (0,) * 6)
+    monkeypatch.setattr(remote.Remote, "retry_seconds", (0,) * 6)
     assert texts_of(build_from(f"{server.url}/in", f"{server.url}/out")) == TEXTS
     assert {method for method, *_ in failed} == {"GET", "POST", "DELETE"}
 

@@ -22,7 +22,7 @@ WITH_SECRETS = [
 
 @pytest.mark.parametrize("url", WITH_SECRETS)
 def test_a_url_with_a_secret_is_refused_without_repeating_it_wherever_it_is_given(url, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(files, "locate", lambda url: pytest.fail("the URL was used"))
+    monkeypatch.setattr("fsspec.core.url_to_fs", lambda url, **_: pytest.fail("the URL was used"))
     corpus = write(tmp_path / "a.jsonl", ["a"])
     recipe = write(tmp_path / "a.toml", f'[[sources]]\nname = "a"\npaths = ["{url}"]'.encode())
     clean = write(tmp_path / "b.toml", b'[[sources]]\nname = "a"\npaths = ["a.jsonl"]')

@@ -18,7 +18,7 @@ from tokenmill.schemas.part import ROWS, Part
 from tokenmill.schemas.plan import PieceTally, Unit
 from tokenmill.schemas.tables import table_of
 from tokenmill.stages.registry import status_of
-from tokenmill.storage.urls import is_local
+from tokenmill.storage.files import backend
 from tokenmill.storage.work.parts import finished_part, write_part
 from tokenmill.storage.work.segments import Documents, with_lengths_by_id
 from tokenmill.storage.work.workspace import Workspace
@@ -35,7 +35,7 @@ def _write(batch: Batch, workspace: Workspace) -> Part:
     origin = batch.origin
     documents = Documents(part_table(batch), batch.tokens, batch.byte_lengths, batch.text_mask)
     # From a bucket, reading the tokens a second time would cost more than the lengths do.
-    if batch.id_lengths is not None and is_local(workspace.root):
+    if batch.id_lengths is not None and backend(workspace.root).is_disk:
         documents = with_lengths_by_id(documents, batch.id_lengths)
     part = write_part(workspace, origin, documents)
     workspace.beat(input_bytes=origin.input_bytes)

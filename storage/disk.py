@@ -1,0 +1,119 @@
+"""Files on a local disk or a mount. `remote.py` has the same operations for everything else."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+from tokenmill.schemas.errors import StorageError
+from tokenmill.storage.urls import Entry, parent
+
+
+class Disk:
+    """Its methods raise OSError. `files.py` turns that into a message, and is what other modules call."""
+
+    is_disk = True
+    """Whether files can be mapped into memory and hard-linked, and have to be synced and checked after a power cut."""
+    request_bytes = 1 << 20
+    """How much of a file to read at once."""
+    request_threads = 1
+    heartbeat_seconds = 0.2
+    retry_seconds: tuple[float, ...] = ()
+
+    def read(self, url: str, start: int, stop: int | None) -> bytes:
+        with open(url, "rb") as file:
+            file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
+            return file.read(-1 if stop is None else stop - start)
+
+    def read_into(self, url: str, ranges: Sequence[tuple[int, memoryview]]) -> bool:
+        with open(url, "rb") as file:
+            return all(file.seek(start) == start and file.readinto(buffer) == len(buffer) for start, buffer in ranges)
+
+    def exists(self, url: str) -> bool:
+        return os.path.exists(url)
+
+    def stat(self, url: str) -> Entry | None:
+        return None if os.path.isdir(url) else _entry(url)
+
+    def times(self, url: str) -> tuple[float, float]:
+        status = os.stat(url)
+        return status.st_mtime, status.st_ctime
+
+    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool], follow_links: bool) -> Iterable[Entry]:
+        def below(path: str, above: tuple[str, ...]) -> Iterator[Entry]:
+            real = os.path.realpath(path)
+            if real in above or len(above) == depth:
+                return
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as children:
+                for child in children:
+                    if skip(child.path) or (child.is_symlink() and not follow_links):
+                        continue
+                    if child.is_dir():
+                        yield from below(child.path, (*above, real))
+                    elif child.is_symlink() and not os.path.exists(child.path):
+                        raise StorageError(f"cannot read {child.path}: it links to a file that does not exist.")
+                    elif child.is_file():
+                        with suppress(FileNotFoundError):
+                            yield _entry(child.path)
+
+        return below(folder, ())
+
+    def remove(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            with suppress(FileNotFoundError):
+                os.unlink(url)
+
+    def remove_folder(self, folder: str) -> None:
+        def refused(_: object, __: object, raised: Any) -> None:
+            # Another run may be clearing the same folder, or still be writing to it.
+            if raised[1].errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY):
+                raise raised[1]
+
+        shutil.rmtree(folder, onerror=refused)
+
+    def remove_empty_folders(self, top: str) -> None:
+        for folder in [*(path for path, _, _ in os.walk(top, topdown=False)), parent(top)]:
+            with suppress(OSError):
+                os.rmdir(folder)
+
+    def copy(self, source: str, url: str, *, move: bool) -> None:
+        """A hard link, which fails if the name is taken, or with `move` a rename, which replaces it."""
+        os.makedirs(parent(url), exist_ok=True)
+        (os.replace if move else os.link)(source, url)
+
+    def publish(self, draft: str, url: str, *, create_only: bool) -> None:
+        self.copy(draft, url, move=not create_only)
+
+    def overwrite(self, url: str, data: bytes) -> None:
+        # In place, since replacing or deleting a file would wait behind all else that the disk has to write.
+        os.makedirs(parent(url), exist_ok=True)
+        with open(os.open(url, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(data)
+
+    def sync_tree(self, root: str, paths: Iterable[str]) -> None:
+        names = [PurePath(root, path) for path in paths]
+        folders = {folder for each in {name.parent for name in names} for folder in (each, *each.parents)}
+        # A folder above the root may be new too. One that this user cannot write to is not.
+        for path in (*names, *(folder for folder in folders if os.access(folder, os.R_OK | os.W_OK))):
+            sync(str(path))
+
+
+def sync(path: str) -> None:
+    """Wait until a file's content, or a folder's list of names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network mounts cannot sync a folder. Their servers keep its names.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not os.path.isdir(path):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _entry(path: str) -> Entry:
+    status = os.stat(path)
+    return Entry(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
