@@ -5,11 +5,14 @@ import time
 from collections import Counter
 from unittest.mock import patch
 
+import apache_beam as beam
 import fsspec
+from apache_beam.pipeline import PTransformOverride
 from fsspec.implementations.memory import MemoryFileSystem
 from harness import Bench, files_in, print_table
 
 from tokenmill.pipelines import Runner, build
+from tokenmill.pipelines.graph import build_graph
 from tokenmill.schemas import Quota, Recipe, Source
 
 COUNTS: Counter[str] = Counter()
@@ -46,6 +49,25 @@ def shuffled(element: object) -> object:
     return element
 
 
+class CountedGroupByKey(beam.PTransform):
+    def expand(self, pairs):
+        counted = pairs | beam.Map(shuffled).with_output_types(pairs.element_type)
+        return counted | "Counted" >> beam.GroupByKey()
+
+
+class CountShuffles(PTransformOverride):
+    def matches(self, applied):
+        return isinstance(applied.transform, beam.GroupByKey) and not applied.full_label.endswith("Counted")
+
+    def get_replacement_transform_for_applied_ptransform(self, applied):
+        return CountedGroupByKey()
+
+
+def counting_graph(pipeline, job) -> None:
+    build_graph(pipeline, job)
+    pipeline.replace_all([CountShuffles()])
+
+
 def count(bench: Bench, folder: str, settings: dict[str, object]) -> Counter[str]:
     sources = (Source(name="corpus", paths=(f"counted://{folder}",)),)
     recipe = Recipe(
@@ -56,7 +78,7 @@ def count(bench: Bench, folder: str, settings: dict[str, object]) -> Counter[str
     # Units as large as those of a job of many TB.
     with (
         patch("tokenmill.formats.planning.unit_weight", lambda total: 1 << 29),
-        patch("tokenmill.transforms.grouping._itself", shuffled),
+        patch("tokenmill.pipelines.graph.build_graph", counting_graph),
     ):
         outcome = build(recipe, Runner(workers=1))
     _STORE.rm("out", recursive=True)

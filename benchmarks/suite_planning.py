@@ -58,8 +58,8 @@ def plan(root: Path, files: int) -> str:
     return launch(lambda runner: build(recipe, runner))
 
 
-def deal(root: Path, files: int) -> str:
-    """Dealing out the units"""
+def hand_out(root: Path, files: int) -> str:
+    """Handing out the units"""
     sizes = [len(pickle.dumps(unit)) for unit in plans.read_units(workspace_in(root))]
     return f"{len(sizes):,} units, {sum(sizes) / 1e6:,.0f} MB"
 
@@ -131,7 +131,7 @@ def replan(root: Path, files: int) -> str:
         return launch(lambda runner: refresh(str(root), runner))
 
 
-STEPS = (imports, plan, deal, table, sums, manifest, clear, load, replan)
+STEPS = (imports, plan, hand_out, table, sums, manifest, clear, load, replan)
 
 
 def run(bench: Bench, files: int = 1_000_000) -> None:

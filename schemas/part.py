@@ -37,7 +37,7 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Segment(msgspec.Struct, frozen=True, kw_only=True):
-    """Documents in storage: a part, a cell of a shuffle, or a shard."""
+    """Documents in storage: a part, a key range of a shuffle, or a shard."""
 
     documents: Extent
     tokens: Extent

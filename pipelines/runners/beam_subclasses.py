@@ -30,7 +30,6 @@ from tokenmill.pipelines.runners.worker_pool import WorkerPool
 
 # A stage's input is cut into this many slices for each worker, so that all finish at nearly the same time.
 _SLICES_PER_WORKER = 128
-_SIDE_INPUT_CACHE_BYTES = 100 << 20
 
 
 class CachedOptions(PipelineOptions):
@@ -133,7 +132,8 @@ class _Processor(BundleProcessor):
 def _run_bundle(descriptor: bytes, call: Callable[..., Any]) -> None:
     """Run a stage's steps on elements until none are left. `call(method, *arguments)` reaches its `_Stage`."""
     channel = _Channel(call)
-    state = GlobalCachingStateHandler(StateCache(_SIDE_INPUT_CACHE_BYTES), channel)
+    # Each step keeps its side inputs for the bundle, so a cache would only spend time on measuring them.
+    state = GlobalCachingStateHandler(StateCache(0), channel)
     steps = messages.ProcessBundleDescriptor.FromString(descriptor)
     processor = _Processor(frozenset(), steps, state, InMemoryDataChannelFactory(channel))
     try:

@@ -29,7 +29,7 @@ def write_plan(workspace: Workspace, spec: JobSpec, units: list[Unit], inputs: p
     }
     for name, data in contents.items():
         files.write(workspace.own(name), data, workspace.scratch, durable=False)
-    # The local runner deals units in turn, so the largest go first.
+    # The local runner hands out units in turn, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
     # An empty page ends the list, so that a page that has been deleted is missed.
     for page, start in enumerate(range(0, len(units) + _UNITS_PER_PAGE, _UNITS_PER_PAGE)):

@@ -15,6 +15,8 @@ from tokenmill.storage import files
 from servers import gcs  # noqa: F401
 from support import build_from, digests, joined, recipe_for, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version(versions, tmp_path):
     first, second = versions
@@ -134,7 +136,6 @@ def test_versions_share_their_files_and_the_pointer_and_a_prune_keep_the_later_o
     assert {path.stat().st_ino for path in tmp_path.rglob("*.bin")} == stored
 
 
-@pytest.mark.slow
 def test_datasets_loads_a_versions_folder_and_never_all_versions_as_one(tmp_path):
     from datasets import load_dataset
 
@@ -171,14 +172,12 @@ def test_the_command_says_how_to_train_and_warns_on_stderr(cli, gpt2, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_several_workers_write_the_same_files(versions, tmp_path):
     for workers in (1, 2):
         export(versions[1].root, Export(format="hf", out=str(tmp_path / str(workers))), Runner(workers=workers))
     assert digests(tmp_path / "1/shards") == digests(tmp_path / "2/shards") != {}
 
 
-@pytest.mark.slow
 def test_a_bucket_gets_copies_where_a_disk_gets_links(versions, gcs):  # noqa: F811
     out = f"{gcs.url}/export"
     for dataset in versions:

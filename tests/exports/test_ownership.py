@@ -14,6 +14,8 @@ from tokenmill.schemas import DatasetError, Export
 from servers import gcs  # noqa: F401
 from support import build_from, digests, recipe_for, write
 
+pytestmark = pytest.mark.slow
+
 ONE, TWO = [256, *b"one"], [256, *b"one", 256, *b"two"]
 
 
@@ -93,7 +95,6 @@ def test_a_copy_that_replaces_the_original_takes_the_export_over(cli, out, tmp_p
         refresh(tmp_path / "data")
 
 
-@pytest.mark.slow
 def test_an_export_in_a_bucket_stays_with_a_disk_that_may_be_another_machines(out, tmp_path, gcs):  # noqa: F811
     llmc(Dataset.open(tmp_path / "data"), f"{gcs.url}/llmc")
     moved = Dataset.open((tmp_path / "data").rename(tmp_path / "moved"))

@@ -121,10 +121,9 @@ class Outage(StorageError):
 @pytest.mark.parametrize(
     ("stalled", "rival"),
     [
-        ("export 2", "refresh"),
         *(
             pytest.param(*pair.split(", "), marks=pytest.mark.slow)
-            for pair in ("export 1, prune 3", "prune 2, refresh", "refresh, prune 2")
+            for pair in ("export 2, refresh", "export 1, prune 3", "prune 2, refresh", "refresh, prune 2")
         ),
         *(
             pytest.param(*pair.split(", "), marks=pytest.mark.exhaustive)

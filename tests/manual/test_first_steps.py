@@ -16,6 +16,8 @@ from tokenmill.storage.dataset.versions import versions
 
 from support import HUB, ROOT, build_from, hub, make_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 TEXTS = make_texts(400, words=400)
 
 
@@ -46,7 +48,6 @@ def test_the_readme(session, commands, loop):
     assert (set(shapes), sum(map(int, sizes))) == ({"(8, 2048)"}, dataset["train"].entry.text_bytes)
 
 
-@pytest.mark.slow
 def test_the_quickstart(tmp_path, monkeypatch):
     hub("gpt2")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -121,7 +122,6 @@ def test_looking_at_data(session, data, check, commands):
     assert "<script" not in Path("report.html").read_text()
 
 
-@pytest.mark.slow
 @runs("guides/train.md", install="--no-deps")
 def test_the_reader_installs_and_reads_without_beam(session, data, install, tmp_path):
     def call(*words, **options):

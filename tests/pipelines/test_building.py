@@ -22,8 +22,13 @@ def corpus(tmp_path):
 
 
 def crash(recipe):
-    """Leave a build with all its parts written, and no version."""
-    with pytest.raises(StorageError, match="division by zero"), disk.once("name", "tokens.npy", lambda: 1 / 0):
+    """Leave a build with all its parts and shards written, and no version."""
+
+    def fail(verb, path):
+        if verb == "name" and "/ledger/files-" in path:
+            raise OSError("the disk is full")
+
+    with pytest.raises(StorageError, match="the disk is full"), disk.watching(fail):
         build(recipe)
 
 

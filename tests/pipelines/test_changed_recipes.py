@@ -8,6 +8,8 @@ from tokenmill.schemas import Quota, Source, Split, UsageError
 
 from support import build_from, hub, make_texts, sources_in, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_project_with_validation_files_can_be_moved(tmp_path):
     write(tmp_path / "here/in/a.jsonl", ["train"])

@@ -12,6 +12,8 @@ from tokenmill.schemas import DatasetError, InputError, Quota
 import model
 from support import assert_sound, build_from, build_texts, digests, make_texts, sources_in, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 TEXTS = make_texts(60)
 
 

@@ -14,6 +14,8 @@ from tokenmill.storage import files
 
 from support import TOKENMILL, assert_gone, build_from, digests, family_of, jsonl, make_texts, write
 
+pytestmark = pytest.mark.slow
+
 # A tokenizer of the user's own, which says that it has reached a worker and then waits.
 STUCK = """
 import os, time

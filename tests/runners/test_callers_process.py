@@ -12,6 +12,8 @@ from tokenization_support import metaspace_file
 
 from tokenmill.pipelines.runners import Runner, dataflow
 
+pytestmark = pytest.mark.slow
+
 GOOD, BAD, FATAL = '"text"', "5", '"kill the worker"'
 FRAGILE = "python:caller:Fragile"
 
@@ -46,13 +48,11 @@ def run_python(folder, program, *words):
     subprocess.run([sys.executable, "-c", program, *words], cwd=folder, env=environment, check=True, timeout=300)
 
 
-@pytest.mark.slow
 def test_local_workers_encode_on_one_thread(tmp_path):
     metaspace_file(tmp_path)
     assert outcomes(tmp_path, "local", "2", "python:caller:OneThread", GOOD) == ["committed"]
 
 
-@pytest.mark.slow
 def test_the_command_encodes_on_one_thread(tmp_path):
     (tmp_path / "a.txt").write_text("text")
     words = ["build", "a.txt", "--tokenizer", "python:caller:OneThread", "--out", "out", "--workers", "1"]
@@ -66,7 +66,6 @@ def test_a_dataflow_worker_encodes_on_one_thread(tmp_path):
     run_python(tmp_path, f"import {plugin}, caller; caller.OneThread(frozenset()).encode(['text'])")
 
 
-@pytest.mark.slow
 def test_after_the_same_on_prism(isolated, tmp_path):
     success, failure, killed = outcomes(tmp_path, "prism", "1", FRAGILE, GOOD, BAD, FATAL, prefix=isolated)
     assert success == "committed"

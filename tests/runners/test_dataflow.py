@@ -22,6 +22,8 @@ from tokenmill.storage import files
 from servers import gcs  # noqa: F401
 from support import ROOT, build_from, digests, hub, make_texts, recipe_for, write
 
+pytestmark = pytest.mark.slow
+
 UV = str(Path(sys.executable).with_name("uv"))
 
 
@@ -127,7 +129,6 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["clone", "wheel", "git"])
 def test_any_installation_reaches_a_bare_worker_with_its_tokenizer(origin, dataflow, source, tmp_path):
     clone, launcher, worker, out = (tmp_path / name for name in ("clone", "launcher", "worker", "out"))

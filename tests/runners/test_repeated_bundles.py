@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import apache_beam as beam
+import pytest
 
 from tokenmill.pipelines import Runner, build, refresh, verify
 from tokenmill.schemas import Quota, Source, TokenmillError
 
 from support import digests, make_texts, recipe_for, write
+
+pytestmark = pytest.mark.slow
 
 CALLS = []
 
