@@ -4,11 +4,13 @@ import json
 import os
 import sysconfig
 from collections.abc import Iterable
+from typing import Any
 
+import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.transforms.environments import ProcessEnvironment
 
-from tokenmill.pipelines.runners import Runner, worker_command
+from tokenmill.pipelines.runners import Construct, Runner, worker_command
 from tokenmill.pipelines.runners.worker_pool import WORKER_ENVIRONMENT
 from tokenmill.schemas.errors import UsageError, suggestion
 
@@ -16,6 +18,13 @@ from tokenmill.schemas.errors import UsageError, suggestion
 COMMON_OPTIONS = ("--no_pipeline_type_check", "--no_save_main_session", f"--beam_plugin={__package__}.worker_plugin")
 # Beam's limit for a call to a job server also ends the status stream of a healthy job, by default after 300 s.
 JOB_SERVER_TIMEOUT = f"--job_server_timeout={30 * 24 * 3600}"
+
+
+def run_pipeline(construct: Construct, beam_runner: object, options: PipelineOptions) -> Any:
+    """Construct a pipeline and hand it to one of Beam's runners, or to the one of that name. Returns Beam's result."""
+    pipeline = beam.Pipeline(beam_runner, options)
+    construct(pipeline)
+    return pipeline.run(test_runner_api=False)
 
 
 def unknown_options(words: Iterable[str]) -> set[str]:

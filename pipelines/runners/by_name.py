@@ -1,11 +1,10 @@
 """Any other Beam runner, and Spark or Prism behind the user's own job server, with Beam's defaults."""
 
-import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners import create_runner
 
 from tokenmill.pipelines.runners import Construct, Runner
-from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, JOB_SERVER_TIMEOUT
+from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, JOB_SERVER_TIMEOUT, run_pipeline
 from tokenmill.pipelines.runners.settings import OWN_RUNNERS
 from tokenmill.schemas.errors import JobError, UsageError, suggestion
 
@@ -21,9 +20,8 @@ def check(runner: Runner) -> None:
 
 def run(construct: Construct, runner: Runner, weight: int) -> None:
     """Submit the job and wait for it. An interrupt cancels it."""
-    pipeline = beam.Pipeline(runner.name, PipelineOptions([*COMMON_OPTIONS, JOB_SERVER_TIMEOUT, *runner.beam_options]))
-    construct(pipeline)
-    result = pipeline.run(test_runner_api=False)
+    options = PipelineOptions([*COMMON_OPTIONS, JOB_SERVER_TIMEOUT, *runner.beam_options])
+    result = run_pipeline(construct, runner.name, options)
     try:
         state = result.wait_until_finish()
     except KeyboardInterrupt:

@@ -1,10 +1,9 @@
 """DirectRunner: Beam's own Python engine, in this process."""
 
-import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from tokenmill.pipelines.runners import Construct, Runner
-from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling
+from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling, run_pipeline
 
 
 def check(runner: Runner) -> None:
@@ -14,6 +13,4 @@ def check(runner: Runner) -> None:
 
 def run(construct: Construct, runner: Runner, weight: int) -> None:
     """Run the job on FnApiRunner. Given the name DirectRunner, Beam would first try to download Prism."""
-    pipeline = beam.Pipeline("FnApiRunner", PipelineOptions([*COMMON_OPTIONS, *runner.beam_options]))
-    construct(pipeline)
-    pipeline.run(test_runner_api=False)
+    run_pipeline(construct, "FnApiRunner", PipelineOptions([*COMMON_OPTIONS, *runner.beam_options]))

@@ -1,9 +1,7 @@
 """The local runner: Beam's Python engine plans the stages, and a WorkerPool runs them."""
 
-import apache_beam as beam
-
 from tokenmill.pipelines.runners import Construct, Runner
-from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling
+from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling, run_pipeline
 from tokenmill.pipelines.runners.beam_subclasses import CachedOptions, PoolRunner
 from tokenmill.pipelines.runners.worker_pool import WorkerPool
 from tokenmill.schemas.errors import UsageError
@@ -19,6 +17,4 @@ def check(runner: Runner) -> None:
 
 def run(construct: Construct, runner: Runner, weight: int, pool: WorkerPool | None = None) -> None:
     """Run the job on the workers of `pool`, or without one in this process."""
-    pipeline = beam.Pipeline(PoolRunner(pool), CachedOptions([*COMMON_OPTIONS, *runner.beam_options]))
-    construct(pipeline)
-    pipeline.run(test_runner_api=False)
+    run_pipeline(construct, PoolRunner(pool), CachedOptions([*COMMON_OPTIONS, *runner.beam_options]))

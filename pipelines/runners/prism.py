@@ -17,9 +17,9 @@ from apache_beam.utils.subprocess_server import pick_port
 
 from tokenmill.pipelines.runners import Construct, Runner
 from tokenmill.pipelines.runners.beam_options import JOB_SERVER_TIMEOUT, check_spelling, with_worker_command
-from tokenmill.pipelines.runners.settings import setup_folder
+from tokenmill.pipelines.runners.settings import setup_file, setup_folder
 from tokenmill.pipelines.runners.worker_pool import end_group
-from tokenmill.schemas.errors import JobError, UsageError
+from tokenmill.schemas.errors import JobError
 
 _POLL_SECONDS = 0.05
 _DEATH_SECONDS = 1
@@ -32,12 +32,7 @@ _log = logging.getLogger("tokenmill.prism")
 def find_server(runner: Runner) -> Path:
     """Return the path of Prism's program, or raise a UsageError that says how to get it."""
     path = Path(runner.option("prism_location") or setup_folder("prism") / f"prism-{beam.__version__}")
-    if not path.is_file():
-        raise UsageError(
-            f"--runner prism needs the file {path}. Run scripts/prism/setup in a clone of tokenmill, and set "
-            "TOKENMILL_PRISM to its .cache/prism if you run another installation; or give --prism_location."
-        )
-    return path.absolute()
+    return setup_file("prism", path, "give --prism_location")
 
 
 def check(runner: Runner) -> None:

@@ -98,6 +98,16 @@ def setup_folder(name: str) -> Path:
     return Path(os.environ.get(f"TOKENMILL_{name.upper()}") or Path(__file__).resolve().parents[2] / ".cache" / name)
 
 
+def setup_file(name: str, path: Path, other_cure: str) -> Path:
+    """Return the absolute path of a file that a runner needs, or raise a UsageError that says how to get it."""
+    if not path.is_file():
+        raise UsageError(
+            f"--runner {name} needs {path}. Run scripts/{name}/setup in a clone of tokenmill, and set "
+            f"TOKENMILL_{name.upper()} to its .cache/{name} if you run another installation; or {other_cure}."
+        )
+    return path.absolute()
+
+
 def short_name(name: str) -> str:
     """One spelling for each runner. A dotted name is a class for Beam to import."""
     short = name.lower().removesuffix("runner")

@@ -18,7 +18,7 @@ import zipfile
 from collections import deque
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -26,8 +26,8 @@ from apache_beam.runners.portability.portable_runner import JobServiceHandle, Po
 from google.protobuf import json_format  # type: ignore[import-untyped, unused-ignore]
 
 from tokenmill.pipelines.runners import Construct, Runner
-from tokenmill.pipelines.runners.beam_options import check_spelling, with_worker_command
-from tokenmill.pipelines.runners.settings import setup_folder
+from tokenmill.pipelines.runners.beam_options import check_spelling, run_pipeline, with_worker_command
+from tokenmill.pipelines.runners.settings import setup_file, setup_folder
 from tokenmill.schemas.errors import JobError, TokenmillError, UsageError, recovered
 
 OWN_OPTIONS = ("conf", "app_name", "storage_level", "load_balance_bundles", "cache_disabled")
@@ -43,34 +43,22 @@ _CAUSE = re.compile(r"^(?:Caused by: )?[\w$.]*(?:Exception|Error): (.+)$", re.MU
 _log = logging.getLogger("tokenmill.spark")
 
 
-class Installation(NamedTuple):
-    """Spark's folder, and the jar of Beam's runner."""
-
-    home: Path
-    jar: Path
-
-    @classmethod
-    def find(cls, runner: Runner) -> Self:
-        """Raise a UsageError that says what to install if Java, Spark or the jar is missing."""
-        folder = setup_folder("spark")
-        home = Path(os.environ.get("SPARK_HOME") or folder / "pyspark")
-        jar = Path(runner.option("spark_job_server_jar") or folder / f"job-server-{beam.__version__}.jar")
-        if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
-            raise UsageError("--runner spark needs Java 17, and there is no java on PATH and no JAVA_HOME.")
-        for path, other in ((home / "bin" / "spark-submit", "set SPARK_HOME"), (jar, "give --spark_job_server_jar")):
-            if not path.is_file():
-                raise UsageError(
-                    f"--runner spark needs {path}. Run scripts/spark/setup in a clone of tokenmill, and set "
-                    f"TOKENMILL_SPARK to its .cache/spark if you run another installation; or {other}."
-                )
-        return cls(home.absolute(), jar.absolute())
+def find_installation(runner: Runner) -> tuple[Path, Path]:
+    """Return Spark's folder and the jar of Beam's runner, or raise a UsageError that says what to install."""
+    folder = setup_folder("spark")
+    home = Path(os.environ.get("SPARK_HOME") or folder / "pyspark")
+    jar = Path(runner.option("spark_job_server_jar") or folder / f"job-server-{beam.__version__}.jar")
+    if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
+        raise UsageError("--runner spark needs Java 17, and there is no java on PATH and no JAVA_HOME.")
+    setup_file("spark", home / "bin" / "spark-submit", "set SPARK_HOME")
+    return home.absolute(), setup_file("spark", jar, "give --spark_job_server_jar")
 
 
 def check(runner: Runner) -> None:
     """Refuse unknown options, wrong settings and a missing installation."""
     check_spelling(runner, OWN_OPTIONS)
     configuration(runner, 1, 0)
-    Installation.find(runner)
+    find_installation(runner)
 
 
 def _master(runner: Runner, workers: int) -> str:
@@ -144,25 +132,23 @@ def write_job(path: Path, construct: Construct, options: PipelineOptions, beam_j
                 for name, message in stored.items():
                     jar.writestr(f"BEAM-PIPELINE/job/{name}", json_format.MessageToJson(message))
 
-    pipeline = beam.Pipeline(Recorder(), options)
-    construct(pipeline)
-    pipeline.run(test_runner_api=False)
+    run_pipeline(construct, Recorder(), options)
 
 
 def run(construct: Construct, runner: Runner, weight: int) -> None:
     """Run the job with spark-submit, and wait for it."""
     workers = runner.processes(weight)
-    installed, master = Installation.find(runner), _master(runner, workers)
+    (home, jar), master = find_installation(runner), _master(runner, workers)
     settings = configuration(runner, workers, weight)
     environment = {"SPARK_LOCAL_IP": "127.0.0.1"} if _on_this_machine(master) else {}
-    environment |= dict(os.environ) | {"SPARK_HOME": str(installed.home)}
+    environment |= dict(os.environ) | {"SPARK_HOME": str(home)}
     with tempfile.TemporaryDirectory(prefix="tokenmill-spark-") as folder:
         job = Path(folder, "job.jar")
-        write_job(job, construct, beam_options(runner, master, settings["spark.executor.cores"]), installed.jar)
+        write_job(job, construct, beam_options(runner, master, settings["spark.executor.cores"]), jar)
         command = [
-            *(str(installed.home / "bin" / "spark-submit"), "--master", master, "--deploy-mode", "client"),
+            *(str(home / "bin" / "spark-submit"), "--master", master, "--deploy-mode", "client"),
             *(word for name, value in settings.items() for word in ("--conf", f"{name}={value}")),
-            *("--class", _MAIN_CLASS, "--jars", str(job), str(installed.jar)),
+            *("--class", _MAIN_CLASS, "--jars", str(job), str(jar)),
         ]
         with subprocess.Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as driver:
             try:

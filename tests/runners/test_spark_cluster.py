@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tokenmill.pipelines import Runner
-from tokenmill.pipelines.runners.spark import Installation
+from tokenmill.pipelines.runners.spark import find_installation
 from tokenmill.schemas import UsageError
 
 from support import ROOT, TOKENMILL, digests, hub, make_texts, write
@@ -22,7 +22,7 @@ SETTINGS = ("--dedup", "--shuffle-seed", "7", "--shard-tokens", "40000", "--vali
 @pytest.fixture(scope="module")
 def spark():
     try:
-        Installation.find(Runner(name="spark"))
+        find_installation(Runner(name="spark"))
     except UsageError as error:
         pytest.skip(str(error))
     with pytest.MonkeyPatch.context() as patch:
