@@ -1,8 +1,6 @@
 """Parquet for `datasets.load_dataset`: a row for each document, or rows of one length that start with a BOS."""
 
-import io
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,17 +15,6 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.tables import column
 from tokenmill.storage.files import Draft
 from tokenmill.storage.work.segments import Documents
-
-
-class _Sink(io.RawIOBase):
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return self._draft.write(data)
 
 
 def _split_name(split: str) -> str:
@@ -97,7 +84,7 @@ class HuggingFace(Layout):
         if length:
             tables = fixed_rows((chunk.tokens for chunk in chunks), length, self.tokenizer.bos_id)
         first = next(tables)
-        with pq.ParquetWriter(_Sink(drafts[0]), first.schema, compression="zstd") as writer:
+        with pq.ParquetWriter(drafts[0], first.schema, compression="zstd") as writer:
             writer.write_table(first)
             for rows in tables:
                 writer.write_table(rows)

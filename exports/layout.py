@@ -86,6 +86,11 @@ class Layout(ABC):
         self.version, self.recipe, self.tokenizer = manifest.version, manifest.settings, manifest.tokenizer
         self.stored_eos, self.masked = manifest.has_eos, manifest.has_mask
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
+        self.keeps_bos = self.eos_id != self.tokenizer.bos_id
+        """False if the BOS and the EOS are one id, which would then stand twice between documents."""
+        self._growth = 0 if self.eos_id is None else self.keeps_bos - self.stored_eos
+        """How many more tokens a document has in the export than in the dataset."""
+        self.version_folder = f"versions/{self.version:06d}"
 
     @abstractmethod
     def paths(self, split: str, shard: Shard) -> list[str]:
@@ -123,10 +128,6 @@ class Layout(ABC):
         """The shard's line in its split's list of files."""
         return urls.join(self.out, self.paths(split, shard)[0])
 
-    @property
-    def version_folder(self) -> str:
-        return f"versions/{self.version:06d}"
-
     def version_url(self, name: str) -> str:
         return urls.join(self.out, f"{self.version_folder}/{name}")
 
@@ -157,8 +158,7 @@ class Layout(ABC):
         return read_listed_table(self.root, self.tokenizer.vocabulary, VOCABULARY)
 
     def special_ids(self) -> dict[str, int]:
-        vocabulary = self.vocabulary()
-        rows = vocabulary.filter(pc.field("special")).to_pylist()
+        rows = self.vocabulary().filter(pc.field("special")).to_pylist()
         return {(row["bytes"] or b"").decode(errors="replace"): row["id"] for row in rows}
 
     def _find_eos(self) -> int:
@@ -177,16 +177,6 @@ class Layout(ABC):
                 f"Its special tokens are {listed(special)}."
             )
         return special[token]
-
-    @property
-    def keeps_bos(self) -> bool:
-        """False if the BOS and the EOS are one id, which would then stand twice between documents."""
-        return self.eos_id != self.tokenizer.bos_id
-
-    @property
-    def _growth(self) -> int:
-        """How many more tokens a document has in the export than in the dataset."""
-        return 0 if self.eos_id is None else self.keeps_bos - self.stored_eos
 
     def offsets(self, table: pa.Table) -> Array:
         """Where each document starts in the export, and lastly where the last one ends."""

@@ -33,16 +33,11 @@ class Olmo(Layout):
         tokens, documents, *masks = drafts
         self.write_tokens(shard, table, tokens, *masks)
         offsets, text = self.offsets(table).tolist(), io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
-            (
-                offsets[index],
-                offsets[index + 1],
-                _escaped(row["id"] or row["hash"].hex()),
-                _escaped(f"{row['source']}/{row['file'] or ''}"),
-                (row["row"] or 0) + 1,
-            )
-            for index, row in enumerate(table.select(["id", "hash", "source", "file", "row"]).to_pylist())
-        )
+        writer = csv.writer(text, lineterminator="\n")
+        for index, row in enumerate(table.select(["id", "hash", "source", "file", "row"]).to_pylist()):
+            name = _escaped(row["id"] or row["hash"].hex())
+            place = _escaped(f"{row['source']}/{row['file'] or ''}")
+            writer.writerow((offsets[index], offsets[index + 1], name, place, (row["row"] or 0) + 1))
         documents.write(gzip.compress(text.getvalue().encode(), 1, mtime=0))
 
     def usage(self, splits: Splits) -> list[str]:

@@ -28,15 +28,8 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 _PREFIX = "fineweb"
 # The share of validation's bytes by which the table's count may differ from the sources'.
 _MOST_LOSS = 0.001
-_FIGURES = (
-    "source_bytes",
-    "meta_bytes",
-    "decoded_bytes",
-    "bad_docs",
-    "lossy_docs",
-    "meta_overcount_frac",
-    "decoded_drift_frac",
-)
+# audit.json has every other field of an Audit under its own name.
+_DOCUMENT_COUNTS = ("source_docs", "stored_docs", "carried_docs")
 _COLUMNS = ("base_bytes", "has_leading_space", "is_boundary_token")
 
 
@@ -217,7 +210,7 @@ class ParameterGolf(Llmc):
         record = {
             "source_val_docs": audit.source_docs,
             "bundle_val_docs": audit.stored_docs,
-            **{name: getattr(audit, name) for name in _FIGURES},
+            **{name: value for name, value in msgspec.structs.asdict(audit).items() if name not in _DOCUMENT_COUNTS},
             "bad_table_entries": len(wrong),
         }
         reports = {"audit.json": msgspec.json.format(msgspec.json.encode(record)) + b"\n"}

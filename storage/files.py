@@ -139,6 +139,9 @@ class Draft:
     absent. Whoever relies on the name syncs its folder, with `sync_tree`.
     """
 
+    closed = False
+    """With this and `write`, pyarrow takes a draft for a file."""
+
     def __init__(self, scratch: str, digest: Callable[[], Any] | None = None, *, durable: bool = True) -> None:
         self._path = join(scratch if is_local(scratch) else tempfile.gettempdir(), f".draft-{uuid.uuid4().hex}")
         self._digest = digest() if digest else None
