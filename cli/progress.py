@@ -46,11 +46,8 @@ class Progress:
     def _draw(self, done: int, total: int, text: str) -> None:
         from tqdm import tqdm
 
-        layout = f"{self._verb} {{percentage:3.0f}}% |{{bar:24}}| {{desc}}"
-        bar: Any = (
-            self._bar
-            if self._bar is not None
-            else tqdm(total=total or 1, bar_format=layout, leave=False, dynamic_ncols=True)
-        )
-        self._bar, bar.n = bar, done
-        bar.set_description_str(text)
+        if self._bar is None:
+            layout = f"{self._verb} {{percentage:3.0f}}% |{{bar:24}}| {{desc}}"
+            self._bar = tqdm(total=total or 1, bar_format=layout, leave=False, dynamic_ncols=True)
+        self._bar.n = done
+        self._bar.set_description_str(text)

@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -127,7 +127,10 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
     try:
         # Given a commit, `datasets` never falls back on a stale cache; given a URL, never on a local folder.
         commit = HfApi().dataset_info(name, revision=revision).sha
-        with _without_progress_bars(datasets):
+        with ExitStack() as stack:
+            if not datasets.are_progress_bars_disabled():
+                datasets.disable_progress_bars()
+                stack.callback(datasets.enable_progress_bars)
             builder = datasets.load_dataset_builder(f"hf://datasets/{name}", source.config, revision=commit)
     except Exception as error:  # The client's errors have no common base.
         cures = {
@@ -162,14 +165,3 @@ def _check_card(config: Any, source: Source) -> None:
         cures["encoding"] = f"Give --encoding {encoding}"
     for name, cure in cures.items():
         raise InputError(f'the card of the dataset "{source.dataset}" sets the reading option {name}. {cure}.')
-
-
-@contextmanager
-def _without_progress_bars(datasets: Any) -> Iterator[None]:
-    were_off = datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not were_off:
-            datasets.enable_progress_bars()

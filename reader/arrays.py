@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
 
@@ -16,12 +15,6 @@ from tokenmill.storage.work.segments import map_extent
 # One cache serves a whole process. Files are immutable, so nothing in it goes stale.
 BLOCK_BYTES = 1 << 18
 CACHED_BLOCKS = 256
-
-
-class TokenArray(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> Array: ...
 
 
 def _fetch(extent: Extent, ranges: Sequence[Sequence[int]]) -> list[Array]:
@@ -70,6 +63,10 @@ class RemoteArray:
         arrays = _fetch(self._extent, ranges)
         for index, start, size, place in copies:
             target[place : place + size] = arrays[index][start : start + size]
+
+
+TokenArray = Array | RemoteArray
+"""One of a shard's arrays. Either kind has a length, and gives a NumPy array for a slice."""
 
 
 def open_array(root: str, shard: Shard, name: str) -> TokenArray:

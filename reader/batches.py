@@ -1,7 +1,7 @@
 """Builds batches. A Python loop copies each row's tokens, and NumPy computes the rest for the whole batch at once."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from tokenmill.schemas.keys import Array
 from tokenmill.storage import files
 from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES
 
-_REMOTE_THREADS = 16
 _Placed = tuple[int, int, int, int, int]
 """A Stretch, with its row and its first column."""
 
@@ -46,7 +45,7 @@ class Assembler:
 
     def __init__(self, dataset: Dataset, split: str, length: int, *, packed: bool, find_sources: bool) -> None:
         self._split, self._length, self._packed, self._find_sources = dataset[split], length, packed, find_sources
-        self._local = files.backend(dataset.root).is_disk
+        self._root = dataset.root
         self._source_ids = {name: index for index, name in enumerate(sorted(self._split.entry.sources))}
         tokenizer = dataset.manifest.tokenizer
         self._bos, self._dtype = tokenizer.bos_id, np.dtype(tokenizer.dtype)
@@ -106,7 +105,7 @@ class Assembler:
                 start, size, column = start + 1, size - 1, column + 1
             label = row * self._length + column - 1
             spans.setdefault(index, []).append((start, size, label + row + 1, label, column == 0))
-        if not self._local:
+        if not files.backend(self._root).is_disk:
             self._fetch(spans, {"tokens": tokens, "byte_lengths": label_bytes, "text_mask": text_mask})
             return
         for index, listed in spans.items():
@@ -126,9 +125,7 @@ class Assembler:
             array: RemoteArray = getattr(self._split.shard(shard), name)
             array.scatter(targets[name], [span for span in wanted if span[1]])
 
-        with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
-            for future in [threads.submit(fetch, shard, name) for shard in spans for name in targets]:
-                future.result()
+        files.map_requests(self._root, lambda pair: fetch(*pair), product(spans, targets))
 
     def _find_documents(self, tokens: Array, label_bytes: Array, text_mask: Array) -> Array:
         """Return the flat indices of the inputs that are a BOS. It may include those in column 0 or in padding."""

@@ -40,9 +40,6 @@ class InputStream(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
-    def tell(self) -> int:
-        return self._position
-
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size:
             return 0

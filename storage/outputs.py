@@ -14,10 +14,8 @@ _NAMES = (EXPORT_STATE, "started", "vocabulary.parquet")
 def output_folders(entries: Iterable[Entry], *, exports: bool) -> list[str]:
     """The folders among these files that hold a dataset, an unfinished build or, if asked, an export."""
     marks = filter(None, (_MARK.fullmatch(entry.url) for entry in entries if entry.url.endswith(_NAMES)))
-    return sorted(
-        {
-            folder
-            for folder, name in map(re.Match.groups, marks)
-            if (exports or name != EXPORT_STATE) and (name != "vocabulary.parquet" or versions(folder))
-        }
-    )
+    folders = set()
+    for folder, name in map(re.Match.groups, marks):
+        if (exports or name != EXPORT_STATE) and (name != "vocabulary.parquet" or versions(folder)):
+            folders.add(folder)
+    return sorted(folders)

@@ -54,9 +54,8 @@ def read_arrow(reading: Reading) -> Rows:
 def _check_offsets(batch: pa.RecordBatch) -> None:
     """Validate the offsets, which Arrow trusts. Text is checked as bytes, so that invalid UTF-8 spoils only its row."""
     for column in batch.columns:
-        (column.view(columnar.TEXT_TYPES[column.type]) if column.type in columnar.TEXT_TYPES else column).validate(
-            full=True
-        )
+        as_bytes = column.view(columnar.TEXT_TYPES[column.type]) if column.type in columnar.TEXT_TYPES else column
+        as_bytes.validate(full=True)
 
 
 ARROW = InputFormat(read=read_arrow, extensions=(".arrow", ".arrows", ".feather", ".ipc"), token_ids="optional")

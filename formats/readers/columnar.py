@@ -20,7 +20,7 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
 
 BATCH_BYTES = 1 << 20
-_BATCH_ROWS = 4096
+BATCH_ROWS = 4096
 # A page or a record batch is unpacked whole. It may always take this much, whatever the limit on one document.
 UNPACKED_BYTES = 256_000_000
 # Real text compresses by less than this ratio. A page that does may be this many times larger than the limit above.
@@ -141,15 +141,10 @@ def _row_sizes(column: pa.Array) -> Array:
     return np.asarray(sizes.fill_null(0) if sizes.null_count else sizes, np.int64)
 
 
-def rows_that_fit(row_bytes: int) -> int:
-    """How many rows of this size to turn into Python objects at once."""
-    return min(_BATCH_ROWS, BATCH_BYTES // row_bytes)
-
-
 def _measured(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, Array]]:
     """A batch in slices of not too many rows, each with its rows' sizes."""
-    for first in range(0, batch.num_rows, 16 * _BATCH_ROWS):
-        rows = batch.slice(first, 16 * _BATCH_ROWS)
+    for first in range(0, batch.num_rows, 16 * BATCH_ROWS):
+        rows = batch.slice(first, 16 * BATCH_ROWS)
         yield rows, sum(map(_row_sizes, rows.columns), np.ones(rows.num_rows, np.int64))
 
 
@@ -162,7 +157,7 @@ def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]
         while start < rows.num_rows:
             if sizes[start] > largest:
                 raise reading.too_large(None)
-            stop = min(int(ends.searchsorted(ends[start] + BATCH_BYTES)), start + _BATCH_ROWS)
+            stop = min(int(ends.searchsorted(ends[start] + BATCH_BYTES)), start + BATCH_ROWS)
             yield rows[start:stop]
             start = stop
 

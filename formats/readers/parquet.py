@@ -27,11 +27,10 @@ def read_parquet(reading: Reading) -> Rows:
         )
         paths = columnar.find_fields(reading, file.schema_arrow)
         leaves = tuple(f"{name}." for name in paths)
-        start, groups = 0, map(file.metadata.row_group, range(file.num_row_groups))
+        start, groups = 0, list(map(file.metadata.row_group, range(file.num_row_groups)))
         if not piece.start and sum(group.num_rows for group in groups) != file.metadata.num_rows:
             raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
+        for index, group in enumerate(groups):
             if not group.num_rows:
                 continue
             first = group.column(0)
@@ -75,7 +74,8 @@ def _rows_at_once(
     stored = sum(chunk.total_compressed_size for chunk in chunks)
     columnar.check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
     largest = sum(size.row for size in sizes) + 1
-    return min(columnar.rows_that_fit(average), columnar.UNPACKED_BYTES // 2 // largest) or 1, largest
+    rows = min(columnar.BATCH_ROWS, columnar.BATCH_BYTES // average, columnar.UNPACKED_BYTES // 2 // largest)
+    return rows or 1, largest
 
 
 def _group_size(file: InputFile, dominant: bool) -> int:

@@ -47,17 +47,15 @@ def read_llmc(reading: Reading) -> Rows:
     bos, file = reading.tokenizer.entry.bos_id, reading.piece.file
     # Tokens before the first BOS end the previous file's last document.
     pending: list[Array] | None = None
-    orphans = size = 0
+    size = 0
 
     def extend(ids: Array) -> None:
-        nonlocal size, orphans
-        if pending is None:
-            orphans += len(ids)
-            return
-        pending.append(ids)
+        nonlocal size
         size += len(ids)
-        if size > reading.limit + 2:
-            raise reading.too_large(None)
+        if pending is not None:
+            pending.append(ids)
+            if size > reading.limit + 2:
+                raise reading.too_large(None)
 
     for chunk in _llmc_chunks(reading.binary(), file.url):
         head, *documents = np.split(chunk, np.flatnonzero(chunk == bos))
@@ -66,11 +64,11 @@ def read_llmc(reading: Reading) -> Rows:
             if pending is not None:
                 yield Row(reading.decode(np.concatenate(pending)))
             else:
-                yield from _before_first_bos(file, orphans, bos)
+                yield from _before_first_bos(file, size, bos)
             pending, size = [], 0
             extend(document)
     if pending is None:
-        yield from _before_first_bos(file, orphans, bos)
+        yield from _before_first_bos(file, size, bos)
         return
     for chunk in _following(reading):
         ends = np.flatnonzero(chunk == bos)
@@ -109,7 +107,7 @@ def read_tokenmill(reading: Reading) -> Rows:
     stream, eos = reading.binary(), manifest.has_eos
     header = stream.read(NPY_HEADER_BYTES)
     checksum = hashlib.sha256(header)
-    dtype = parse_npy_header(header, reading.url, "tokens", shard.tokens, shard.files.tokens)
+    dtype = parse_npy_header(header, reading.url, shard, "tokens")
     damaged = InputError(f"{reading.url} is cut off or damaged. Run `tokenmill verify` on its dataset.")
     for batch in table.to_batches(4096):
         for size, identity in zip(*batch.to_pydict().values(), strict=True):

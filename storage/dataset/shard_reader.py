@@ -24,7 +24,7 @@ NPY_HEADER_BYTES = 128
 _NULLABLE = ("file", "row", "id", "lost_bytes")
 
 
-def parse_npy_header(data: bytes, url: str, name: str, count: int, file: File) -> np.dtype[np.generic]:
+def parse_npy_header(data: bytes, url: str, shard: Shard, name: str) -> np.dtype[np.generic]:
     """The type of one of a shard's arrays, which must be as the format and the manifest say."""
     stream = io.BytesIO(data)
     try:
@@ -32,6 +32,7 @@ def parse_npy_header(data: bytes, url: str, name: str, count: int, file: File) -
         shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
     except Exception:  # NumPy evaluates the header as Python, which can fail in many ways.
         raise DatasetError(f"{url} is damaged: it has no valid NumPy header.") from None
+    count, file = shard.tokens, getattr(shard.files, name)
     size = NPY_HEADER_BYTES + count * dtype.itemsize
     if (shape, stream.tell(), size) != ((count,), NPY_HEADER_BYTES, file.bytes) or dtype.str not in ARRAY_TYPES[name]:
         raise DatasetError(f"{url} is damaged: it holds {shape} of {dtype.str}, and should hold {count:,} {name}.")
@@ -41,7 +42,7 @@ def parse_npy_header(data: bytes, url: str, name: str, count: int, file: File) -
 def array_extent(root: str, shard: Shard, name: str) -> Extent:
     file: File = getattr(shard.files, name)
     url = join(root, file.path)
-    dtype = parse_npy_header(files.read(url, 0, NPY_HEADER_BYTES), url, name, shard.tokens, file)
+    dtype = parse_npy_header(files.read(url, 0, NPY_HEADER_BYTES), url, shard, name)
     return Extent(url, NPY_HEADER_BYTES, file.bytes - NPY_HEADER_BYTES, dtype.str)
 
 
@@ -76,10 +77,7 @@ def stream_shard(root: str, shard: Shard, table: pa.Table | None = None) -> Iter
     table = read_documents_table(root, shard) if table is None else table
     streams = {name: ListedStream(root, getattr(shard.files, name)) for name in ARRAY_TYPES}
     dtypes = {
-        name: parse_npy_header(
-            stream.read(NPY_HEADER_BYTES), stream.url, name, shard.tokens, getattr(shard.files, name)
-        )
-        for name, stream in streams.items()
+        name: parse_npy_header(each.read(NPY_HEADER_BYTES), each.url, shard, name) for name, each in streams.items()
     }
     offsets = ragged.offsets_of(column(table, "tokens"))
     chunk = files.backend(root).request_bytes
