@@ -173,12 +173,10 @@ class Codec:
         lost = np.zeros(len(texts), np.int64)
         if not len(rows := np.flatnonzero(~exact & (np.diff(offsets) > 0))):
             return lost
-        from tokenmill.tokenization.accounting.lost_bytes import count_lost_bytes
-
         mask = np.ones(len(ids), bool) if mask is None else mask
         if self.vocabulary.context_free:
             spans, lossy = (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows]
-            lost[rows] = count_lost_bytes(self.spelling, ids, spans, lossy, lengths, mask, self.dummy_prefix)
+            lost[rows] = self._aligner.lost(ids, spans, lossy, lengths, mask)
             return lost
         for row in rows:
             span = slice(offsets[row], offsets[row + 1])
@@ -187,15 +185,13 @@ class Codec:
 
     def _lost_by_decoder(self, ids: Array, text: bytes, lengths: Array, mask: Array) -> int:
         """Count lost bytes where ids have no fixed spelling, by treating each decoded byte as one token."""
-        from tokenmill.tokenization.accounting.lost_bytes import count_lost_bytes
-
         decoded = np.frombuffer(self.decode(ids), np.uint8).astype(np.uint16)
         if not len(decoded):
             return int(lengths[mask].sum())
         aligner, span = self._decoded_aligner, (np.array([0]), np.array([len(decoded)]))
         sizes = aligner.lengths(decoded, span, [text])
         scored = mask[np.cumsum(lengths, dtype=np.uint32).searchsorted(np.cumsum(sizes, dtype=np.uint32))]
-        return int(count_lost_bytes(aligner.spelling, decoded, span, [text], sizes, scored, False)[0])
+        return int(aligner.lost(decoded, span, [text], sizes, scored)[0])
 
     @cached_property
     def id_lengths(self) -> Array | None:

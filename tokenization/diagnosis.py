@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
@@ -27,13 +27,13 @@ class Loss:
     after: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
     texts: int
     text_bytes: int
     tokens: int
-    lossy: int = 0
-    losses: list[Loss] = field(default_factory=list)
+    lossy: int
+    losses: list[Loss]
     """By the cause of each text's first difference, the most common first."""
 
 
@@ -42,7 +42,6 @@ def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
     utf8 = list(map(str.encode, texts))
     ids, offsets = codec.encode_leniently(texts)
     _, exact = codec.measure(ids, offsets, utf8)
-    diagnosis = Diagnosis(len(texts), sum(map(len, utf8)), len(ids))
     counts: Counter[str] = Counter()
     examples: dict[str, tuple[str, str]] = {}
     for row, text in enumerate(texts):
@@ -63,9 +62,8 @@ def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
         counts[cause] += 1
         window = slice(max(at - 12, 0), at + 12)
         examples.setdefault(cause, (text[window], back[window] if len(tokens) else back))
-    diagnosis.lossy = counts.total()
-    diagnosis.losses = [Loss(cause, count, *examples[cause]) for cause, count in counts.most_common()]
-    return diagnosis
+    losses = [Loss(cause, count, *examples[cause]) for cause, count in counts.most_common()]
+    return Diagnosis(len(texts), sum(map(len, utf8)), len(ids), counts.total(), losses)
 
 
 def _cause(text: str, back: str, unknown: bool) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tokenmill.reader.lost_bytes import CHARACTER_BYTES, joined
 from tokenmill.schemas.keys import Array
+from tokenmill.tokenization.accounting import lost_bytes
 from tokenmill.tokenization.accounting.kernel import kernel
 from tokenmill.tokenization.accounting.spelling import UNKNOWN, Joined, Spans, Spelling, Tables, spell
 
@@ -51,6 +52,13 @@ class Aligner:
             self._learn(np.flatnonzero(_unseen(utf8[0], self._sizes)).tolist())
             images = np.frombuffer(bytes(self._images), np.uint8), self._starts, self._sizes
         return _align(ids, spans, utf8, self.spelling.tables, images, self._prefix)
+
+    def lost(self, ids: Array, spans: Spans, texts: list[bytes], lengths: Array, mask: Array) -> Array:
+        """Return the lost bytes of each document at `spans` in `ids`, counting only the tokens that `mask` scores.
+
+        A document's `lengths` must sum to its size and split no character.
+        """
+        return lost_bytes.count(ids, spans, joined(texts), lengths, mask, self.spelling.tables, self._prefix)
 
     def _learn(self, code_points: list[int]) -> None:
         """Record these characters' images. Each is encoded between two letters, so it is not trimmed or prefixed."""

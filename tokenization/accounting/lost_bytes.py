@@ -6,23 +6,12 @@ contain it, in the same order. Every other character was lost: unknown, skipped,
 
 import numpy as np
 
-from tokenmill.reader.lost_bytes import CHARACTER_BYTES, joined
+from tokenmill.reader.lost_bytes import CHARACTER_BYTES
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
-from tokenmill.tokenization.accounting.spelling import UNKNOWN, Joined, Spans, Spelling, Tables, spell
+from tokenmill.tokenization.accounting.spelling import UNKNOWN, Joined, Spans, Tables, spell
 
 _SPACE = 0x20
-
-
-def count_lost_bytes(
-    spelling: Spelling, ids: Array, spans: Spans, texts: list[bytes], lengths: Array, mask: Array, prefix: bool
-) -> Array:
-    """Return the lost bytes of each document at `spans` in `ids`, counting only the tokens that `mask` scores.
-
-    A document's `lengths` must sum to its size and split no character. `prefix` says that the tokenizer adds a space
-    before each text, which is not counted.
-    """
-    return _count(ids, spans, joined(texts), lengths, mask, spelling.tables, prefix)
 
 
 @kernel
@@ -51,7 +40,8 @@ def _kept(text: Array, at: int, end: int, spelt: Array, start: int, stop: int, b
 
 
 @kernel
-def _count(ids: Array, spans: Spans, texts: Joined, lengths: Array, mask: Array, tables: Tables, prefix: bool) -> Array:
+def count(ids: Array, spans: Spans, texts: Joined, lengths: Array, mask: Array, tables: Tables, prefix: bool) -> Array:
+    """Return each document's lost bytes. `prefix` says that the tokenizer adds a space, which is not counted."""
     (starts, stops), (text, text_starts) = spans, texts
     _, _, piece_offsets, id_lengths = tables
     best = np.empty((piece_offsets[1:] - piece_offsets[:-1]).max() + 1, np.int64)
