@@ -72,8 +72,8 @@ class UnitReader:
         for index, piece in enumerate(unit.pieces):
             if columns and not FORMATS[piece.file.format].has_fields:
                 raise InputError(
-                    f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a setting needs the "
-                    f'field "{columns[0]}". Leave out that setting, or give --format.'
+                    f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a filter or "
+                    f'the group field needs the field "{columns[0]}". Leave out that setting, or give --format.'
                 )
             reading = Reading(piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns)
             try:

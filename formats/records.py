@@ -104,7 +104,9 @@ class Selector:
     def _cure(self, name: str, found: list[str]) -> str:
         if len(found) == 1 and (delimiter := re.search(r"[;,|\t]", found[0])):
             return f" Try --delimiter '{delimiter[0]}'."
-        if name == self._source.id_field or self._template or name not in self.fields:
+        if name not in (*self.fields, self._source.id_field):
+            return f"{suggestion(name, found)} A filter or the group field needs it."
+        if name == self._source.id_field or self._template:
             return suggestion(name, found)
         endings = "ids|tokens" if self._decode_ids else "text|content|body|document|code"
         usual = [field for field in found if re.search(f"({endings})$", field.lower().strip())]

@@ -185,6 +185,7 @@ class StoredSettings(msgspec.Struct, frozen=True):
     unscored_span: list[str | list[str]] | None
     shuffle_seed: Count | None
     shard_tokens: Positive
+    filters: dict[str, Any] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

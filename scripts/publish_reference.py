@@ -69,12 +69,14 @@ def setting_rows(kind: type[Settings]) -> Iterator[Sequence[str]]:
     for field in msgspec.structs.fields(kind):
         if kind is Split and field.name in Quota.__struct_fields__:
             continue
+        # A filter that is not given does not run.
+        required = field.required and kind not in FILTERS.values()
         unset = field.default is msgspec.NODEFAULT or isinstance(field.default, Quota | tuple | None)
         yield (
             f"`{field.name}`",
             "".join(f"`{flag}`" for flag in flags.get(f"{kind.__name__}.{field.name}", ())),
             ", ".join(f"`{choice}`" for choice in choices(field.type)) or type_name(properties[field.name]),
-            "required" * field.required if unset else f"`{json.dumps(plain(field.default))}`",
+            "required" * required if unset else f"`{json.dumps(plain(field.default))}`",
             hints[field.name].__metadata__[-1].description,
         )
 

@@ -26,7 +26,10 @@ class Stage(Settings, frozen=True, kw_only=True):
         return cls(**{name: settings[name] for name in cls.__struct_fields__ if name in settings})
 
     def columns(self, source: Source) -> tuple[str, ...]:
-        """The fields of a source's records that it needs in `batch.columns`. Readers parse no others."""
+        """The fields of a source's records that it needs in `batch.columns`. Readers parse no others.
+
+        A file in which no row has one of them is an error.
+        """
         return ()
 
     def apply(self, batch: "Batch") -> "Batch":

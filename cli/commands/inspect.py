@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import flags, text
-from tokenmill.schemas.errors import UsageError, listed
+from tokenmill.schemas.errors import UsageError, listed, printable
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest, versions
 
@@ -38,6 +38,7 @@ def info(arguments: argparse.Namespace) -> None:
         f"format {manifest.format_version}",
         f"tokenizer {manifest.settings.tokenizer}: {entry.kind}, {entry.vocab_size:,} ids as {entry.dtype}, "
         f"{boundaries}",
+        *(f"filter {name} = {printable(str(value))}" for name, value in manifest.settings.filters.items()),
         f"fingerprint {manifest.fingerprint}",
         *(f"{name} text_fingerprint {split.text_fingerprint}" for name, split in manifest.splits.items()),
         *text.summary(manifest),

@@ -82,9 +82,8 @@ def _places(header: list[str], reading: Reading) -> dict[str, int]:
     selector.note_fields(filter(None, header))
     selector.saw(places)
     if lacking := selector.lacking():
-        raise InputError(
-            f"{reading.url} {next(iter(lacking.values()))} Its first line must name the columns, with no title above."
-        )
+        hint = "" if places else " Its first line must name the columns, with no title above."
+        raise InputError(f"{reading.url} {next(iter(lacking.values()))}{hint}")
     return places
 
 

@@ -7,9 +7,10 @@ import sys
 import pytest
 from inputs import delimited, read, records_of
 
+from tokenmill.pipelines.jobs.estimate import estimate
 from tokenmill.schemas import InputError
 
-from support import build_from, hub, texts_of, write
+from support import build_from, hub, recipe_for, texts_of, write
 
 STRAY = b'id\ttext\n1\t"Superb, I thought\n2\tA plain row\n3\tIt is 27"\n4\tThe last row\n'
 STORIES = [f"Story {number}.\nThe end." for number in range(100)]
@@ -101,6 +102,8 @@ def test_the_tokenizers_own_string_counts_unless_it_is_meant_as_a_token(tmp_path
     path, tokenizer = write(tmp_path / "a.txt", stories("</s>")), hub("roberta")
     with pytest.raises(InputError, match="hold just </s>"):
         build_from(path, tmp_path / "out", tokenizer=tokenizer)
+    with pytest.raises(InputError, match="hold just </s>"):
+        estimate(recipe_for(path, tmp_path / "out", tokenizer=tokenizer))
     dataset = build_from(path, tmp_path / "out", tokenizer=tokenizer, allow_special=("</s>",))
     assert texts_of(dataset) == [stories("</s>").decode()]
 

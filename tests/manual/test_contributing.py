@@ -55,7 +55,7 @@ def test_a_recipe_works(name, extended, tmp_path):
 def test_the_reference_lists_what_was_added(extended, tmp_path):
     script = f"import runpy; print(*runpy.run_path('{ROOT}/scripts/publish_reference.py')['contents']().values())"
     pages = run(f'python -c "{script}"', extended, tmp_path)
-    assert "| `min_score` | `--min-score` | number |" in pages.split("## `[filters]`")[1].split("##")[0]
+    assert "| `min_score` | `--min-score` | number |  |" in pages.split("## `[filters]`")[1].split("##")[0]
     assert '"xml"' in pages
 
 
