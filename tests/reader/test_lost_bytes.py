@@ -129,7 +129,7 @@ def test_verify_finds_losses_that_cannot_be_right(tmp_path, forged):
     assert "does not add up to the manifest's lost_bytes" in problems
 
 
-@pytest.mark.parametrize("tokenizer", ["t5", "bert", "xlm-r"])
+@pytest.mark.parametrize("tokenizer", ["t5", "bert", pytest.param("xlm-r", marks=pytest.mark.slow)])
 def test_verify_accepts_what_a_shuffled_build_measured(tmp_path, tokenizer):
     dataset = build_texts(tmp_path, make_texts(200), tokenizer=hub(tokenizer), eos=True, shuffle_seed=1)
     assert dataset["train"].entry.lost_bytes

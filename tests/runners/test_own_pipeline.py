@@ -22,6 +22,8 @@ from tokenmill.transforms import (
 
 from support import ROOT, build_texts, digests, hub, make_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 
 def pipeline(*options):
     return beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner", *options]))

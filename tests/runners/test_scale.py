@@ -17,6 +17,8 @@ from tokenmill.storage import files
 from servers import gcs  # noqa: F401
 from support import ROOT, build_from, digests, make_texts, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def suite(monkeypatch):

@@ -23,6 +23,8 @@ from tokenmill.storage import files
 from servers import gcs  # noqa: F401
 from support import ROOT, build_from, build_texts, jsonl, make_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = ROOT / "deploy"
 
 
@@ -115,7 +117,6 @@ def test_old_versions_stay_when_the_new_one_fails_to_verify(tmp_path):
     assert (status, [call[1] for call in calls]) == (1, ["refresh", "verify"])
 
 
-@pytest.mark.slow
 def test_the_crontabs_line_refreshes_in_crons_bare_environment(tmp_path):
     build_texts(tmp_path, make_texts(20))
     write(tmp_path / "in" / "b.jsonl", ["this week"])
