@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from tokenmill.schemas.errors import counted, printable
-from tokenmill.schemas.manifest import Manifest, QuotaResult, Totals
+from tokenmill.schemas.manifest import Manifest, QuotaResult, SplitOverlap, Totals
 from tokenmill.schemas.recipe import TRAIN
 
 
@@ -55,13 +55,23 @@ def summary(manifest: Manifest) -> list[str]:
     ]
     if counts.nul_stripped:
         lines.append(f"NUL was removed from {counted(counts.nul_stripped, 'document')}")
+    lines += overlap(manifest.overlap)
     lines += [*map(_quota, manifest.quotas), *_budgets(manifest)]
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]
 
 
+def overlap(figures: dict[str, SplitOverlap]) -> list[str]:
+    return [
+        f"{name}: {each.texts_with_near_copy:,} of {counted(each.texts, 'text')} with a near copy in train "
+        f"({counted(each.near_copies, 'document')}); train has {each.shingle_share:.1%} of their shingles"
+        + "".join(f", and {pair.share:.0%} of one text's in one document" for pair in each.pairs[:1])
+        for name, each in figures.items()
+    ]
+
+
 def _quota(result: QuotaResult) -> str:
     causes = {
-        "with more than 100 copies, by text or by id": result.too_common,
+        "with more than 100 copies or near copies": result.too_common,
         "whose copies would have taken more than 5% of the rows from train": result.too_costly,
     }
     passed = " and ".join(f"{counted(count, 'text')} {cause}" for cause, count in causes.items() if count)

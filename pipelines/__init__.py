@@ -2,6 +2,7 @@
 
 from tokenmill.pipelines.jobs.build import build
 from tokenmill.pipelines.jobs.export import Exported, export
+from tokenmill.pipelines.jobs.overlap import overlap
 from tokenmill.pipelines.jobs.own_pipeline import pin_tokenizer, write_dataset
 from tokenmill.pipelines.jobs.refresh import refresh
 from tokenmill.pipelines.jobs.verify import verify
@@ -26,6 +27,7 @@ __all__ = [
     "export",
     "gc",
     "load_recipe",
+    "overlap",
     "pin_tokenizer",
     "refresh",
     "verify",

@@ -40,6 +40,10 @@ class Changes:
     def to_read(self) -> list[tuple[int, InputFile]]:
         return [(number, self.files[number]) for number in np.flatnonzero(~self.unchanged).tolist()]
 
+    def unread(self) -> list[tuple[int, InputFile]]:
+        """The unchanged files that train has documents of, or duplicates that could take their place."""
+        return [(number, file) for number, file in enumerate(self.files) if self.unchanged[number] and not file.split]
+
     def stale(self) -> pa.Table:
         """The ledger's rows for the files that have changed or gone."""
         previous, unchanged = self.previous, self.unchanged

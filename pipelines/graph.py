@@ -1,8 +1,8 @@
 """The Beam graph of a build.
 
-plan ─► read ─► clean ─► filter ─► tokenize ─► count bytes ─► add boundaries ─► write parts
-                                                                                     │ keys and counts only
-commit ◄─ write shards ◄─ assign shards ◄─ shuffle ◄─ budgets ◄─ deduplicate ◄─ hold out
+plan ─► read ─► clean ─► filter ─► find words ─► tokenize ─► count bytes ─► add boundaries ─► write parts
+                                                                                 keys and counts only │
+commit ◄─ write shards ◄─ assign shards ◄─ shuffle ◄─ budgets ◄─ deduplicate ◄─ near copies ◄─ hold out
 
 `refresh_graph.py` joins the same steps to what a refresh takes over from its parent version.
 """
@@ -19,6 +19,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
 from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkHeldOut
+from tokenmill.transforms.select.near_copies import MarkNearCopies, MeasureOverlap, ProtectTexts
 from tokenmill.transforms.select.shuffle import Shuffle, levels_for
 from tokenmill.transforms.select.train import SelectTrain
 from tokenmill.transforms.write.commit import Commit
@@ -44,9 +45,27 @@ def MakeParts(units: PCollection[Unit], job: Job) -> PCollection[Part]:
 @transform
 def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
     """The bottom row. Only keys and counts travel here, and the tokens stay in storage."""
-    held_out = parts | ChooseHeldOut(job.recipe, fanout=job.units // 1000) | AddIds(parts, job.recipe)
-    selected = parts | MarkHeldOut(held_out) | SelectTrain(job.recipe, job.hash_buckets)
-    return selected | WriteFiles(job, held_out) | Commit(job.workspace)
+    recipe, workspace = job.recipe, job.workspace
+    chosen, parts = parts | ChooseHeldOut(recipe, workspace, fanout=job.units // 1000)
+    held_out = chosen | AddIds(parts, recipe)
+    parts, results = parts | ProtectHeldOut(job, held_out)
+    selected = parts | SelectTrain(recipe, job.hash_buckets)
+    if results:
+        results["overlap"] = selected | MeasureOverlap(results["protected"])
+    return (results | (selected | WriteFiles(job, held_out))) | Commit(workspace)
+
+
+@transform
+def ProtectHeldOut(
+    parts: PCollection[Part], job: Job, held_out: PCollection[HeldOut]
+) -> tuple[PCollection[Part], dict[str, PCollection[Any]]]:
+    """Mark the held-out documents, their copies and their near copies. Also gives what `Commit` takes of that."""
+    marked = parts | MarkHeldOut(held_out)
+    if not job.known_texts:
+        return marked, {}
+    protected = parts | ProtectTexts(held_out, job.recipe, job.workspace, job.known_texts)
+    marked, counts = marked | MarkNearCopies(protected)
+    return marked, {"protected": protected, "near_copies": counts}
 
 
 @transform

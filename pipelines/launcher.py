@@ -52,12 +52,15 @@ class Launcher:
     def _module(self) -> ModuleType:
         return importlib.import_module(f"tokenmill.pipelines.runners.{self.runner.module}")
 
-    def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object) -> T:
-        """Return `function(tokenizer, *arguments)`. Local workers inherit what it loads, if that can cross a fork."""
+    def load(self, tokenizer: TokenizerFiles, function: Callable[..., T], *arguments: object, words: bool) -> T:
+        """Return `function(tokenizer, *arguments)`. Local workers inherit what it loads, if that can cross a fork.
+
+        With `words`, they also inherit the compiled loops that find near copies.
+        """
         call = partial(function, tokenizer, *arguments)
         if not self._pool or not tokenizer.family.survives_fork:
             return call()
-        loaded = self._pool.start(call)
+        loaded = self._pool.start(call, ["tokenmill.overlap.measure"] if words else [])
         self._module()  # Import Beam meanwhile.
         return loaded.result() or call()
 

@@ -49,7 +49,7 @@ def checked(recipe: Recipe) -> Recipe:
 def input_paths(recipe: Recipe) -> list[str]:
     """The files, folders and globs of the sources and of the held-out splits."""
     held_out = [path for split in recipe.held_out() for path in split.files]
-    return [*(path for source in recipe.sources for path in source.paths), *held_out]
+    return [*(path for source in (*recipe.sources, *recipe.decontaminate) for path in source.paths), *held_out]
 
 
 def stored_recipe(root: str, manifest: Manifest, overrides: Mapping[str, Any] | None = None) -> Recipe:

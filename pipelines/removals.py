@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.job import read_texts
+from tokenmill.pipelines.reading import read_texts
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import among
 from tokenmill.schemas.manifest import Manifest
@@ -35,7 +35,9 @@ class Removal:
     """Empty if it is all of the file's documents."""
 
 
-def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carried: bool) -> list[Removal]:
+def find_removals(
+    recipe: Recipe, parent: Manifest, changes: Changes, drop_carried: bool, added: pa.Table
+) -> list[Removal]:
     """Reads the new and changed files, without tokenizing, where their texts decide what else goes."""
     root, stale = recipe.out, changes.stale()
     present = {(file.source, file.name) for file in changes.files}
@@ -46,6 +48,8 @@ def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carri
         )
         if documents
     ]
+    if len(added):
+        removals += _contaminated(added, recipe, parent, changes)
     if not (drop_carried or recipe.sources_with_ids):
         return removals
     held = read_listed_table(root, parent.ledger.held_out, HELD_OUT)
@@ -78,6 +82,19 @@ def find_removals(recipe: Recipe, parent: Manifest, changes: Changes, drop_carri
                 table.filter(held_ids.matches(table) & (plans.file_index(table, stale) < 0)), "id held out"
             )
     return removals
+
+
+def _contaminated(texts: pa.Table, recipe: Recipe, parent: Manifest, changes: Changes) -> Iterator[Removal]:
+    from tokenmill.overlap.matcher import Matcher
+
+    matcher, batches = Matcher(texts), read_texts(recipe, changes.unread(), text_stages(recipe, words=True))
+    hashes = np.sort(
+        np.concatenate([column(texts, "hash"), *(each.hashes[matcher.in_batch(each)[:, 0]] for each in batches)])
+    )
+    for shard in shards_of(recipe.out, parent.splits[TRAIN]) if TRAIN in parent.splits else ():
+        table = read_listed_table(recipe.out, shard.files.documents, DOCUMENTS, "source", "file", "row", "hash")
+        leaving = among(column(table, "hash"), hashes) & (plans.file_index(table, changes.stale()) < 0)
+        yield from _by_file(table.filter(leaving), "contaminated")
 
 
 def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tuple[str, bytes, str | None]]:

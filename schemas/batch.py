@@ -42,6 +42,12 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     hashes: Array = _UNSET
     nul_stripped: Array = _UNSET
 
+    # From FindWords and FindGroups, where they run.
+    words: tuple[Array, Array] | None = None
+    """The hashes of all rows' words, and the offsets that separate the rows."""
+    groups: Array | None = None
+    """The hash of each row's group, or 0 if it has none."""
+
     # From Tokenize. Row i's tokens are tokens[offsets[i]:offsets[i + 1]].
     tokens: Array = _UNSET
     offsets: Array = _UNSET

@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     SPLIT = 1
     SAMPLE = 2
     SHUFFLE = 3
+    GROUP = 4
 
 
 def hash_texts(texts: Iterable[bytes | memoryview]) -> Array:

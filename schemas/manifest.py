@@ -151,6 +151,38 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     dropped: list[DroppedPage]
     skipped: File | None = None
     """The files in the sources' folders that were not read, if there are any."""
+    shingles: File | None = None
+    """Those of the texts that train must not hold."""
+    held_out_groups: File | None = None
+
+
+class Place(msgspec.Struct, frozen=True, order=True):
+    """A text, and where it was read."""
+
+    hash: Hex
+    source: str
+    file: str
+    row: Count
+
+
+class Pair(msgspec.Struct, frozen=True):
+    share: float
+    """Of the text's distinct shingles, those that the train document has."""
+    text: Place
+    train: Place
+
+
+class SplitOverlap(msgspec.Struct, frozen=True, kw_only=True):
+    """How much of a held-out split, or of some other texts, is in train."""
+
+    texts: Count
+    texts_with_near_copy: Count
+    near_copies: Count
+    """Train documents that are a near copy of any of the texts."""
+    shingle_share: float
+    """Of each text's distinct shingles, those that occur anywhere in train, over all the texts together."""
+    pairs: list[Pair]
+    """The closest, in order."""
 
 
 class QuotaResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -203,6 +235,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     ledger: Ledger
     quotas: list[QuotaResult] = []
     """Only those that passed over a text."""
+    free_of_near_copies: bool = False
+    """Whether every train document was compared with every held-out text."""
+    overlap: dict[str, SplitOverlap] = {}
+    """As a build measured it. A refresh does not read all of train, and leaves it empty."""
 
     @property
     def settings(self) -> StoredSettings:
@@ -223,7 +259,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Every file that this version needs, other than its shards."""
         yield from (*self.tokenizer.files, self.tokenizer.vocabulary)
         yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
-        yield from filter(None, [self.ledger.skipped])
+        yield from filter(None, [self.ledger.skipped, self.ledger.shingles, self.ledger.held_out_groups])
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))
         for split in self.splits.values():

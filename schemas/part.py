@@ -20,6 +20,8 @@ ROWS = pa.schema(
         ("piece", pa.int64()),
         ("status", pa.uint8()),
         ("blank", pa.bool_()),
+        ("words", pa.int64()),
+        ("group", pa.uint64()),
         ("line", pa.int64()),
         ("cause", pa.string()),
         ("excerpt", pa.string()),
@@ -37,7 +39,7 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Segment(msgspec.Struct, frozen=True, kw_only=True):
-    """Documents in storage: a part, a key range of a shuffle, or a shard."""
+    """Documents in storage: a part, a piece of a shuffle, or a shard."""
 
     documents: Extent
     tokens: Extent
@@ -46,6 +48,8 @@ class Segment(msgspec.Struct, frozen=True, kw_only=True):
     """None where the mask is false on the boundaries alone."""
     by_id: bool = False
     """Whether `byte_lengths` has a byte for each 16-bit id instead of a value for each token, to save writing those."""
+    words: Extent | None = None
+    """In a part that is to be searched for near copies: the hashes of its rows' words."""
     first_row: int = 0
     first_line: int = 0
 
@@ -56,6 +60,10 @@ class Part:
     segment: Segment
     status: Array | None = None
     """What the stages so far have decided for each row, where that is more than the table says."""
+    suspects: Array | None = None
+    """The rows that are near copies of any text that a quota considered."""
+    causes: pa.Array | None = None
+    """For each row that holds most of a protected text, which text that is."""
 
     def file_numbers(self, table: pa.Table) -> Array:
         numbers: Array = np.array(self.origin.files or [0])[column(table, "piece")]

@@ -19,7 +19,9 @@ class Status(IntEnum):
     TRAIN = 0
     HELD_OUT = 1
     BAD_ROW = 2
-    HELD_OUT_COPY = 251
+    HELD_OUT_COPY = 249
+    NEAR_COPY = 250
+    CONTAMINATED = 251
     DUPLICATE = 252
     NO_TOKENS = 253
     LOSSY = 254
@@ -29,7 +31,11 @@ class Status(IntEnum):
 # The reasons of the readers, and of the steps that compare documents with each other.
 CORE_REASONS: dict[int, DropReason] = {
     Status.BAD_ROW: DropReason("bad_row", "could not be parsed, or is not valid text"),
-    Status.HELD_OUT_COPY: DropReason("held_out_copy", "repeats a held-out text", deliberate=True),
+    Status.HELD_OUT_COPY: DropReason(
+        "held_out_copy", "has the text, id or group of a held-out document", deliberate=True
+    ),
+    Status.NEAR_COPY: DropReason("near_copy", "holds most of a held-out text", deliberate=True),
+    Status.CONTAMINATED: DropReason("contaminated", "holds most of a text that is kept out of train", deliberate=True),
     Status.DUPLICATE: DropReason("duplicate", "repeats an earlier train text", deliberate=True),
     Status.NO_TOKENS: DropReason("no_tokens", "yields no token"),
     Status.LOSSY: DropReason("lossy", "has tokens that do not spell it", deliberate=True),

@@ -57,6 +57,11 @@ class Quota(Settings, frozen=True, kw_only=True):
         return [name for name in Quota.__struct_fields__ if getattr(self, name) not in (None, (), [])]
 
     @property
+    def is_named(self) -> bool:
+        """Whether the user says which documents to hold out, and not only how many."""
+        return bool(self.names_files or self.first)
+
+    @property
     def names_files(self) -> bool:
         return bool(self.files or self.split)
 
@@ -89,6 +94,7 @@ class Source(Settings, frozen=True, kw_only=True):
     text_field: Annotated[Word, about("The field that holds the text; meta.body for a nested one.", "F")] = "text"
     template: Annotated[Word | None, about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
     id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
+    group_field: Annotated[Word | None, about("Hold out whole groups by this field, such as a site.", "F")] = None
     encoding: Annotated[Word, about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
     delimiter: Annotated[Word | None, about("The character between CSV columns.", "C")] = None
     quoting: Annotated[
@@ -187,6 +193,10 @@ class Recipe(Settings, frozen=True, kw_only=True):
     ] = None
     validation: Annotated[Quota, about("The validation split, for sources that have no quota of their own.")] = Quota()
     splits: Annotated[tuple[Split, ...], about("More held-out splits, chosen after validation, in order.")] = ()
+    near_copies: Annotated[
+        Literal["drop", "keep"], about("What to do with a train document that holds most of a held-out text.")
+    ] = "drop"
+    decontaminate: Annotated[tuple[Source, ...], about("Texts to keep out of train, such as benchmarks.")] = ()
     split_seed: Annotated[Count, about("Seeds the choice of held-out texts.")] = 0
     sample_seed: Annotated[Count, about("Seeds the sampling that fills a token budget.")] = 0
     shuffle_seed: Annotated[Count | None, about("Shuffle train across all sources and shards.")] = None
@@ -205,10 +215,15 @@ class Recipe(Settings, frozen=True, kw_only=True):
         # A single pair has one stored form, so that recipes with the same meaning compare equal.
         pairs = marker_pairs(self.unscored_span)
         msgspec.structs.force_setattr(self, "unscored_span", pairs[0] if len(pairs) == 1 else pairs or None)
-        names = Counter(source.name for source in self.sources)
-        for name, count in names.items():
-            if count > 1:
+        names = [source.name for source in self.sources]
+        for listed_names in (names, [source.name for source in self.decontaminate]):
+            for name in (name for name, count in Counter(listed_names).items() if count > 1):
                 raise UsageError(f'two sources are named "{name}". Give each its own name.')
+        for source in self.decontaminate:
+            if source.validation or source.token_budget is not None or source.group_field:
+                raise UsageError(
+                    f'"{source.name}" is only kept out of train, so it takes no validation, budget or groups.'
+                )
         for split in self.splits:
             if split.source and split.source not in names:
                 raise UsageError(
@@ -217,9 +232,14 @@ class Recipe(Settings, frozen=True, kw_only=True):
         if self.bos_token and self.synthetic_bos:
             raise UsageError("give --bos-token or --synthetic-bos, not both.")
         quotas = Counter((split.name, source.name) for split in self.held_out() for source in self.sources_of(split))
-        for (name, source), count in quotas.items():
+        for (name, source_name), count in quotas.items():
             if count > 1:
-                raise UsageError(f'split "{name}" has two quotas for source "{source}". Keep one.')
+                raise UsageError(f'split "{name}" has two quotas for source "{source_name}". Keep one.')
+
+    @property
+    def compares_words(self) -> bool:
+        """Whether any text's near copies are kept out of train."""
+        return bool(self.decontaminate or (self.near_copies == "drop" and self.held_out()))
 
     def held_out(self) -> list[Split]:
         """The quotas to fill, in the order in which they choose."""
@@ -273,6 +293,7 @@ def plain(value: object) -> Any:
 _TABLES: dict[str, tuple[type[Settings], str]] = {
     "": (Recipe, "at the top, before the first table"),
     "sources": (Source, "under [[sources]]"),
+    "decontaminate": (Source, "under [[decontaminate]]"),
     "validation": (Quota, "under [validation]"),
     "splits": (Split, "under [[splits]]"),
     "exports": (Export, "under [[exports]]"),

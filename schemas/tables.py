@@ -70,6 +70,26 @@ HELD_OUT = pa.schema([("split", pa.string()), ("hash", _HASH), *_ORIGIN, ("id", 
 # Every id under which a held-out text has ever been read, a dropped copy's too.
 HELD_OUT_IDS = pa.schema([("source", pa.string()), ("id", pa.string())])
 
+# The texts that train must not hold. One that is kept out without being held out has no `split`. `named` is true if
+# the user chose it, and `words_hash` is the hash of all its words.
+SHINGLES = pa.schema(
+    [
+        ("hash", _HASH),
+        ("split", pa.string()),
+        *_ORIGIN,
+        ("named", pa.bool_()),
+        ("words", pa.int64()),
+        ("words_hash", pa.uint64()),
+        ("shingles", pa.large_list(pa.uint64())),
+    ]
+)
+
+# While a job runs, a text also has its split key, and perhaps its first characters for messages.
+TEXTS = pa.schema([*SHINGLES, ("key", pa.uint64()), ("excerpt", pa.string())])
+
+# The hash of each group that a held-out document belongs to.
+GROUPS = pa.schema([("group", pa.uint64())])
+
 STAMPS = pa.schema([("source", pa.string()), ("file", pa.string()), ("stamp", pa.string()), ("digest", pa.string())])
 
 
@@ -97,9 +117,10 @@ def table_of(schema: pa.Schema, columns: Mapping[str, object], base: pa.Table | 
     return pa.Table.from_arrays([arrow(given[field.name], field.type) for field in schema], schema=schema)
 
 
-def parquet_bytes(table: pa.Table) -> bytes:
+def parquet_bytes(table: pa.Table, *, plain: bool = False) -> bytes:
+    """`plain` is for a table of hashes, on which compression would be wasted."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table.combine_chunks(), sink, compression="zstd")
+    pq.write_table(table.combine_chunks(), sink, compression="none" if plain else "zstd", use_dictionary=not plain)
     return bytes(sink.getvalue())
 
 
@@ -126,3 +147,10 @@ def summarize(documents: pa.Table) -> Summary:
         summary.sources[sources.dictionary[index].as_py()] = totals
         summary.add(totals)
     return summary
+
+
+def distinct_texts(texts: pa.Table) -> pa.Table:
+    """A table of TEXTS without the rows that repeat an earlier one's hash, split and source."""
+    keys = zip(*texts.select(["hash", "split", "source"]).to_pydict().values(), strict=True)
+    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
+    return texts if len(firsts) == len(texts) else texts.take(sorted(firsts.values()))

@@ -15,8 +15,10 @@ from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.filters import FILTERS, active_filters
+from tokenmill.stages.groups import FindGroups
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.tokenize import Encode
+from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 _TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
@@ -30,14 +32,17 @@ DELIBERATE = [status for status, reason in REASONS.items() if reason.deliberate]
 assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 
 
-def text_stages(recipe: Recipe) -> list[Stage]:
-    """The stages that decide which rows have a text, and what it is. `verify --sources` runs them again."""
-    return [Clean.of(msgspec.structs.asdict(recipe)), *active_filters(recipe.filters)]
+def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
+    """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
+    stages = [Clean.of(msgspec.structs.asdict(recipe)), *active_filters(recipe.filters)]
+    if group_fields := {source.name: source.group_field for source in recipe.sources if source.group_field}:
+        stages.append(FindGroups(group_fields=group_fields))
+    return [*stages, FindWords.for_sources(recipe.sources)] if words else stages
 
 
-def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer) -> list[Stage]:
+def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> list[Stage]:
     settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer}
-    return [*text_stages(recipe), *(stage.of(settings) for stage in _TOKEN_STAGES)]
+    return [*text_stages(recipe, words=words), *(stage.of(settings) for stage in _TOKEN_STAGES)]
 
 
 def apply_all(stages: Iterable[Stage], batch: Batch) -> Batch:

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import zstandard
 
 from tokenmill.formats.planning import plan_units
-from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
+from tokenmill.pipelines.reading import unit_readers
+from tokenmill.storage.work.workspace import new_workspace
 
 from support import jsonl, make_texts, recipe_for, write
 

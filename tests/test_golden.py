@@ -93,3 +93,43 @@ def test_the_extended_dataset_opens_refreshes_and_is_what_its_recipe_still_gives
     sources("third.jsonl", ["twice", "later"])
     assert refresh(out).manifest.version == 3
     assert texts_of(Dataset.open(out)) == [*texts_of(golden), "later"]
+
+
+# Format 1 with the shingles of held-out texts and of a benchmark, held-out groups, and the figures of the overlap.
+SHINGLED = ROOT / "tests" / "golden" / "format-1-shingles"
+HELD = "The miller rose before dawn that April, for the wheel by the river had not turned for seven weeks."
+QUESTION = "How many sacks of flour does the mill grind?"
+
+
+def make_shingled(out, add):
+    texts = {
+        HELD: "a",
+        "Same site": "a",
+        f"> {HELD.upper()}": "b",
+        f"Quiz: {QUESTION}": "b",
+        "The miller rose before dawn that": "b",
+    }
+    add("first.jsonl", [{"text": text, "site": site} for text, site in texts.items()])
+    add("questions.jsonl", [QUESTION])
+    source = Source(name="golden", paths=("memory://golden/f*",), group_field="site")
+    questions = Source(name="questions", paths=("memory://golden/questions.jsonl",))
+    build(
+        Recipe(
+            sources=(source,), tokenizer="bytes", out=str(out), validation=Quota(first=1), decontaminate=(questions,)
+        )
+    )
+
+
+def test_stored_shingles_and_groups_still_keep_texts_out(tmp_path, sources):
+    golden = Dataset.open(SHINGLED).manifest
+    assert golden.counts.dropped == {"held_out_copy": 1, "near_copy": 1, "contaminated": 1}
+    make_shingled(tmp_path / "made", sources)
+    made = Dataset.open(tmp_path / "made").manifest
+    assert (made.fingerprint, made.overlap) == (golden.fingerprint, golden.overlap)
+
+    out = shutil.copytree(SHINGLED, tmp_path / "out")
+    texts = {f"{HELD}\n": "c", "Same site again": "a", QUESTION.lower(): "c", "later": "c"}
+    sources("fresh.jsonl", [{"text": text, "site": site} for text, site in texts.items()])
+    refresh(out)
+    assert texts_of(Dataset.open(out)) == ["The miller rose before dawn that", "later"]
+    assert_sound(out, sources=True)

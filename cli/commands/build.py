@@ -1,6 +1,7 @@
 """tokenmill build."""
 
 import argparse
+import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.pipelines import Outcome
 
 SOURCE_FLAGS = [name for name in Source.__struct_fields__ if name not in ("name", "paths", "validation")]
+READING_FLAGS = [name for name in SOURCE_FLAGS if name not in ("token_budget", "id_field", "group_field")]
 _TOKEN_FLAGS = ("nul", "bos_token", "synthetic_bos", "eos", "eos_token", "allow_special", "lossy", "unscored_span")
 
 
@@ -42,8 +44,26 @@ def register(commands: flags.Commands) -> None:
         "splits and shards", "By default, validation is 1% of the documents, at most 50,000."
     )
     flags.add_settings(splits, Quota, Quota.__struct_fields__, prefix="validation_")
-    flags.add_settings(splits, Recipe, ("split_seed", "sample_seed", "shuffle_seed", "dedup", "shard_tokens"))
+    flags.add_settings(
+        splits, Recipe, ("near_copies", "split_seed", "sample_seed", "shuffle_seed", "dedup", "shard_tokens")
+    )
+    add_decontaminate(splits)
     add_runner(parser)
+
+
+def add_decontaminate(parser: Any) -> None:
+    summary = "Keep the texts of this file, folder or glob out of train. Repeatable. A --recipe can name their fields."
+    parser.add_argument("--decontaminate", action="append", default=[], metavar="PATH", help=summary)
+
+
+def with_decontaminate(tables: list[dict[str, Any]], paths: Sequence[str]) -> list[dict[str, Any]]:
+    """A recipe's `decontaminate` tables, and one more for each of these paths that none has, named after it."""
+    for url in map(urls.absolute, paths):
+        if not any(url in table.get("paths", ()) for table in tables):
+            stem, taken = urls.base_name(files.fixed_part(url)), [table["name"] for table in tables]
+            names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+            tables = [*tables, {"name": next(name for name in names if name not in taken), "paths": [url]}]
+    return tables
 
 
 def sources_of(inputs: Sequence[str], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -76,6 +96,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
         settings["validation"] = quota
     for kind in FILTERS.values():
         settings["filters"] = settings.get("filters", {}) | flags.given(arguments, kind)
+    settings["decontaminate"] = with_decontaminate(settings.get("decontaminate", []), arguments.decontaminate)
     reading = flags.given(arguments, Source)
     if "sources" not in settings:
         settings["sources"] = sources_of(arguments.inputs, reading)

@@ -17,7 +17,9 @@ def register(commands: flags.Commands) -> None:
         "inputs", nargs="*", metavar="INPUT", help="Also try a sample of these files, folders or globs."
     )
     flags.add_settings(parser, Recipe, ("allow_special",))
-    flags.add_settings(parser.add_argument_group("reading"), Source, set(SOURCE_FLAGS) - {"token_budget"})
+    flags.add_settings(
+        parser.add_argument_group("reading"), Source, set(SOURCE_FLAGS) - {"token_budget", "group_field"}
+    )
     flags.add_json(parser)
 
 

@@ -4,11 +4,13 @@ import argparse
 import time
 
 from tokenmill.cli import flags, text
-from tokenmill.cli.commands.build import report
+from tokenmill.cli.commands.build import add_decontaminate, report, with_decontaminate
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import counted, listed
 from tokenmill.schemas.recipe import Recipe
+from tokenmill.storage import urls
+from tokenmill.storage.dataset.versions import read_manifest
 
 
 def register(commands: flags.Commands) -> None:
@@ -26,7 +28,8 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument(
         "--drop-carried", action="store_true", help="For a takedown: remove held-out documents whose source is gone."
     )
-    flags.add_settings(parser, Recipe, ("max_bad_rows", "max_document_bytes"))
+    flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes"))
+    add_decontaminate(parser)
     flags.add_json(parser)
     add_runner(parser)
 
@@ -41,11 +44,15 @@ def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import refresh
     from tokenmill.pipelines.recipes import read_settings
 
+    settings = (read_settings(arguments.recipe) if arguments.recipe else {}) | flags.given(arguments, Recipe)
+    if arguments.decontaminate:
+        tables = (read_manifest(urls.absolute(arguments.root)).recipe | settings).get("decontaminate", [])
+        settings["decontaminate"] = with_decontaminate(tables, arguments.decontaminate)
     with Progress("tokenizing") as progress:
         outcome = refresh(
             arguments.root,
             runner_of(arguments),
-            settings=(read_settings(arguments.recipe) if arguments.recipe else {}) | flags.given(arguments, Recipe),
+            settings=settings,
             max_removed=arguments.max_removed,
             drop_carried=arguments.drop_carried,
             dry_run=arguments.dry_run,

@@ -8,9 +8,9 @@ import numpy as np
 from tokenmill.cli import text
 from tokenmill.cli.excerpts import Excerpt
 from tokenmill.cli.report.markup import Markup, histogram, table, tag
-from tokenmill.cli.report.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, samples, survey
+from tokenmill.cli.report.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, pair_examples, samples, survey
 from tokenmill.reader import Dataset, SplitReader
-from tokenmill.schemas.errors import counted
+from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.manifest import Manifest, Totals
 from tokenmill.stages.registry import REASONS
 from tokenmill.storage import urls
@@ -33,6 +33,7 @@ def page(dataset: Dataset) -> str:
         "Splits and sources": [_splits(manifest)],
         "Documents": [_plots(dataset, split) for split in splits],
         "Dropped rows": [_drops(manifest)],
+        **({"Overlap with train": list(_overlap(dataset))} if manifest.overlap else {}),
         "Lossy documents": list(_lossy(dataset)),
         "Versions": list(_history(dataset)),
         "Samples": [
@@ -111,6 +112,20 @@ def _drops(manifest: Manifest) -> Markup:
         for reason, count in counts.dropped.items()
     ]
     return tag("div", summary, table(("Reason", "Rows", "Share"), rows) if rows else "")
+
+
+def _overlap(dataset: Dataset) -> Iterator[Markup]:
+    figures = dataset.manifest.overlap
+    rows = [
+        (tag("b", name), each.texts, each.texts_with_near_copy, each.near_copies, f"{each.shingle_share:.1%}")
+        for name, each in figures.items()
+    ]
+    yield table(("", "Texts", "With a near copy in train", "Near copies", "Shingles that train has"), rows)
+    for name, each in figures.items():
+        for pair, excerpts in pair_examples(dataset, name, each.pairs):
+            place = f"Row {pair.text.row:,} of {printable(pair.text.file)}"
+            yield tag("p", f"{place} ({name}) has {pair.share:.0%} of its shingles in one train document.")
+            yield tag("div", *(_excerpt(*excerpt) for excerpt in excerpts), class_="plots")
 
 
 def _lossy(dataset: Dataset) -> Iterator[Markup]:

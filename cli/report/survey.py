@@ -1,5 +1,6 @@
 """What the report learns from a split's tables. It reads a bounded number of them, however large the split."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from tokenmill.cli.excerpts import Excerpt, of_document
 from tokenmill.reader import Dataset, SplitReader
 from tokenmill.reader.lost_bytes import LossEstimator
-from tokenmill.schemas.keys import Array
+from tokenmill.schemas.keys import Array, among
+from tokenmill.schemas.manifest import Pair, Place
+from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import column
 from tokenmill.storage.dataset.shard_reader import read_documents_table
 
@@ -16,6 +19,7 @@ SURVEYED_SHARDS = 64
 LENGTH_EDGES = np.unique(np.ceil(2 ** (np.arange(3 * 32 + 1) / 3)))
 RATIO_EDGES = np.arange(81) / 4
 _SAMPLES, _SAMPLE_TOKENS, _LOSSY_EXAMPLES, _SEARCHED_TOKENS = 3, 120, 3, 100_000
+_PAIRS, _SHARED_TOKENS = 3, 24
 
 
 @dataclass
@@ -44,6 +48,48 @@ def survey(dataset: Dataset, split: SplitReader) -> Survey:
 
 def samples(dataset: Dataset, split: SplitReader) -> list[Excerpt]:
     return [of_document(dataset, split, index, _SAMPLE_TOKENS) for index in _spread(len(split), _SAMPLES)]
+
+
+def pair_examples(dataset: Dataset, name: str, pairs: list[Pair]) -> Iterator[tuple[Pair, list[tuple[str, Excerpt]]]]:
+    """The closest pairs, with each side's split and an excerpt from where the two start to agree.
+
+    A side is left out if it is not stored, or not in a surveyed shard.
+    """
+    pairs = pairs[:_PAIRS]
+    trains = _documents_at(dataset, TRAIN, [pair.train for pair in pairs])
+    texts = _documents_at(dataset, name, [pair.text for pair in pairs])
+    for pair in pairs:
+        places = ((name, texts.get(pair.text.hash)), (TRAIN, trains.get(pair.train.hash)))
+        sides = [(split, index) for split, index in places if index is not None]
+        skips = _first_shared(*(dataset[split][index].tokens[:_SEARCHED_TOKENS] for split, index in sides))
+        starts = zip(sides, skips, strict=True)
+        yield pair, [(split, of_document(dataset, dataset[split], at, _SAMPLE_TOKENS, n)) for (split, at), n in starts]
+
+
+def _documents_at(dataset: Dataset, name: str, places: list[Place]) -> dict[str, int]:
+    """For the hash of each of these texts, its document's index in a split."""
+    found: dict[str, int] = {}
+    wanted = np.array(sorted(bytes.fromhex(place.hash) for place in places), "S16")
+    for number in _spread(dataset[name].entry.shard_count, SURVEYED_SHARDS) if name in dataset.splits else ():
+        table = read_documents_table(dataset.root, dataset[name].shard(number).entry)
+        for row in np.flatnonzero(among(column(table, "hash"), wanted)).tolist():
+            found.setdefault(table["hash"][row].as_py().hex(), dataset[name].before(number, "documents") + row)
+    return found
+
+
+def _first_shared(*documents: Array) -> list[int]:
+    """In each of two documents, where the first run of tokens that both have starts."""
+    if len(documents) == 2:
+        ours, theirs = ([run.tobytes() for run in _runs(tokens)] for tokens in documents)
+        places = {run: at for at, run in reversed(list(enumerate(theirs)))}
+        for at, run in enumerate(ours):
+            if run in places:
+                return [at, places[run]]
+    return [0] * len(documents)
+
+
+def _runs(tokens: Array) -> Array:
+    return np.lib.stride_tricks.sliding_window_view(tokens, min(_SHARED_TOKENS, len(tokens)))
 
 
 def lossy_examples(dataset: Dataset, split: SplitReader) -> list[tuple[Excerpt, int | None]]:

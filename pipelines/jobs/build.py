@@ -11,9 +11,10 @@ from tokenmill.formats import planning
 from tokenmill.formats.listing import Listing, list_inputs
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes, find_changes
-from tokenmill.pipelines.job import copy_tokenizer, locations, new_workspace, operating_settings, prepare
+from tokenmill.pipelines.job import locations, operating_settings, prepare
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.launcher import Launcher, Watcher
+from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
@@ -22,13 +23,28 @@ from tokenmill.schemas.recipe import Recipe, differences, parse_recipe, plain, u
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import read_manifest, versions
-from tokenmill.storage.work.workspace import Workspace
+from tokenmill.storage.work.workspace import Workspace, new_workspace
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import library_notes, pin
 
 
 def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | None = None) -> Outcome:
-    """Build a dataset, or resume its unfinished build. Into a finished one of the same inputs, do nothing."""
+    """Build a dataset, or resume its unfinished build. Into a finished one of the same inputs, do nothing.
+
+    Args:
+        recipe: The sources, the tokenizer, the folder and all other settings.
+        runner: Where the job runs. By default on this machine.
+        watcher: Called now and then with the progress.
+
+    Returns:
+        What was read, and the manifest unless the job is still running.
+
+    Raises:
+        UsageError: The settings are wrong.
+        InputError: A source or the tokenizer cannot be used.
+        DatasetError: The folder holds something else.
+        JobError: The runner or a worker failed. The same call resumes.
+    """
     recipe, runner = recipes.checked(recipe), runner or Runner()
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
@@ -37,7 +53,7 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     listing = list_sources(recipe)
     with Launcher(runner, sum(map(planning.weight, listing.files))) as launcher:
         found = find_tokenizer(recipe.tokenizer)
-        entry, contents = launcher.load(found, pin, recipe)
+        entry, contents = launcher.load(found, pin, recipe, words=recipe.compares_words)
         workspace = new_workspace(recipe.out, 1)
         with claiming(workspace, recipe, entry, runner.wait):
             tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")

@@ -9,12 +9,13 @@ import msgspec
 from tokenmill.formats import planning
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.pipelines import recipes
-from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
+from tokenmill.pipelines.reading import unit_readers
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.stages.registry import apply_all, text_stages
+from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import open_codec, pin
@@ -23,6 +24,8 @@ _SAMPLED_UNITS = 12
 _SAMPLED_CHARACTERS = 500_000
 _TABLE_ROW_BYTES = 30
 _PART_ROW_BYTES = 150
+# A part holds 4 bytes for each word, and a word takes about 7 characters with what follows it.
+_WORD_BYTES_PER_CHARACTER = 0.6
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,7 @@ def estimate(recipe: Recipe) -> Estimate:
             documents, tokens = documents + kept * share, tokens + count * share
             characters = scale * sum(len(text or "") for batch in batches for text in batch.texts)
             put_down += characters * sum(unit.size for unit in own if unit.spread) / max(sum(u.size for u in own), 1)
+            put_down += characters * _WORD_BYTES_PER_CHARACTER * recipe.compares_words
             unbudgeted.append((kept, count))
         files = [
             ListedFile(file.url, file.format, file.compression, file.size, file.split)

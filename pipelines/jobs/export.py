@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenmill.pipelines.job import new_workspace
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import (
@@ -25,7 +24,7 @@ from tokenmill.schemas.recipe import Export, Recipe, plain
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import read_manifest, shards_of, versions
-from tokenmill.storage.work.workspace import Workspace
+from tokenmill.storage.work.workspace import Workspace, new_workspace
 
 if TYPE_CHECKING:
     from tokenmill.exports.layout import Layout, Task

@@ -9,14 +9,16 @@ import msgspec
 
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.job import copy_tokenizer, new_workspace, prepare
+from tokenmill.pipelines.job import prepare
 from tokenmill.pipelines.jobs.build import claiming
+from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, parse_recipe, plain
 from tokenmill.stages.filters import active_filters
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import describe, versions
+from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, pin
 
@@ -85,7 +87,7 @@ def write_dataset(
 
     if not isinstance(texts, beam.PCollection) or not texts.is_bounded:
         raise UsageError("write_dataset takes a bounded PCollection of str: a version is committed once, at its end.")
-    if recipe.sources or any(split.names_files or split.first for split in recipe.held_out()):
+    if recipe.sources or any(split.is_named for split in recipe.held_out()):
         raise UsageError("a PCollection has no files and no order, so the recipe must name no sources, files or first.")
     if recipe.exports:
         raise UsageError("write_dataset writes no exports. Run `tokenmill export` once the pipeline has finished.")

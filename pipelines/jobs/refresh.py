@@ -12,10 +12,11 @@ from tokenmill.formats import planning
 from tokenmill.formats.listing import Listing, list_inputs
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes, find_changes
-from tokenmill.pipelines.job import locations, new_workspace, operating_settings, prepare
+from tokenmill.pipelines.job import locations, operating_settings, prepare
 from tokenmill.pipelines.jobs.build import leaving_parts
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.launcher import Launcher, Watcher
+from tokenmill.pipelines.protected_texts import add_held_out, known_texts
 from tokenmill.pipelines.removals import find_removals
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submit import Outcome, submit
@@ -28,6 +29,7 @@ from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.loss import check_loss
 from tokenmill.storage.dataset.versions import listed_files, read_manifest, shards_of
 from tokenmill.storage.work import plans
+from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
 
@@ -45,7 +47,26 @@ def refresh(
     dry_run: bool = False,
     watcher: Watcher | None = None,
 ) -> Outcome:
-    """Commit a new version if the sources have changed. `settings` are a recipe's, and go over the stored ones."""
+    """Commit a new version if the sources have changed.
+
+    Args:
+        root: The dataset's folder, as a path or a URL.
+        runner: Where the job runs. By default on this machine.
+        settings: A recipe, or some of its settings, to go over the stored ones.
+        max_removed: The percentage of train's documents or bytes that may be lost.
+        drop_carried: Remove the held-out documents whose text is no longer in the sources.
+        dry_run: Only say what would be read and removed.
+        watcher: Called now and then with the progress.
+
+    Returns:
+        What changed, and the current version's manifest.
+
+    Raises:
+        UsageError: The settings change what a refresh cannot.
+        InputError: A source is missing or cannot be read, or too much would be lost.
+        DatasetError: The dataset is absent or damaged.
+        ConflictError: Another run committed the next version first.
+    """
     root, runner = urls.absolute(root), runner or Runner()
     if not 0 <= max_removed <= 100:
         raise UsageError(f"--max-removed is a percentage from 0 to 100, not {max_removed}.")
@@ -61,8 +82,8 @@ def refresh(
     listing = list_inputs(recipe)
     _check_present(stored, recipe, listing, max_removed)
     changes = find_changes(recipe, parent, listing.files)
-    to_read, stale = changes.to_read(), changes.stale()
-    at_risk = [shard for shard in _train(root, parent) if plans.may_hold(stale, shard)]
+    to_read, stale, known = changes.to_read(), changes.stale(), known_texts(recipe, parent)
+    at_risk = [shard for shard in _train(root, parent) if len(known.added) or plans.may_hold(stale, shard)]
     outcome = Outcome(
         status="planned",
         root=root,
@@ -74,7 +95,7 @@ def refresh(
         **changes.names(),  # type: ignore[arg-type]
     )
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
-    if same_recipe and not (to_read or len(stale) or (drop_carried and parent.counts.carried)):
+    if same_recipe and not (to_read or len(stale) or len(known.added) or (drop_carried and parent.counts.carried)):
         if not dry_run:
             if changes.digested:
                 history.remember_stamps(root, changes.inputs())
@@ -85,15 +106,17 @@ def refresh(
     if not recipe.dedup:
         _check_certain_loss(changes, max_removed, parent)
     if dry_run:
-        return replace(outcome, removals=find_removals(recipe, parent, changes, drop_carried))
+        return replace(outcome, removals=find_removals(recipe, parent, changes, drop_carried, known.added))
 
     tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
     with Launcher(runner, weight) as launcher, leaving_parts(workspace, runner.wait):
-        launcher.load(tokenizer.read(), warm_up, recipe.allow_special)
+        launcher.load(tokenizer.read(), warm_up, recipe.allow_special, words=recipe.compares_words)
         history.tidy(root, parent.version)
         # The parent may be a copy, or of a release that synced nothing.
         files.sync_tree(root, {file.path for file in listed_files(root, parent)} - set(changes.missing))
+        if known.needs_held_out:
+            add_held_out(known, recipe, parent, listing.files)
         job = prepare(
             recipe,
             workspace,
@@ -104,13 +127,14 @@ def refresh(
             parent=parent,
             max_removed=max_removed,
             drop_carried=drop_carried,
+            known=known,
         )
         manifest, job_id = submit(job, launcher, watcher)
-    outcome.notes.extend(update_exports(recipe, runner))
+    outcome.notes.extend([*known.notes, *update_exports(recipe, runner)])
     if not manifest:
         return replace(outcome, status="submitted", job_id=job_id)
     kept = {shard.stem for shard in _train(root, manifest)}
-    rewritten = [shard for shard in at_risk if shard.stem not in kept]
+    rewritten = [shard for shard in _train(root, parent) if shard.stem not in kept]
     return replace(
         outcome,
         status="committed",
@@ -171,6 +195,7 @@ def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokeniz
         raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
     _check_names(stored, recipe)
     old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
+    old |= {name: new[name] for name in ("near_copies", "decontaminate")}
     known = {source["name"]: source for source in old.pop("sources")}
     found: list[str] = []
     for source in new.pop("sources"):

@@ -17,8 +17,8 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import list_inputs
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.job import new_workspace, unit_readers
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
@@ -31,7 +31,7 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import check_listed, read_manifest, shards_of
 from tokenmill.storage.work import plans
-from tokenmill.storage.work.workspace import Workspace
+from tokenmill.storage.work.workspace import Workspace, new_workspace
 
 
 class _Sources(NamedTuple):
@@ -130,8 +130,9 @@ def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Run
     units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
     spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
     plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
-    readers = unit_readers(recipe, text_stages(recipe), workspace, max_bad_rows=sys.maxsize)
-    return _Sources(readers, text_stages(recipe), sum(unit.size for unit in units))
+    stages = text_stages(recipe, words=bool(manifest.ledger.shingles))
+    readers = unit_readers(recipe, stages, workspace, max_bad_rows=sys.maxsize)
+    return _Sources(readers, stages, sum(unit.size for unit in units))
 
 
 def _damage(root: str, manifest: Manifest) -> Iterator[str]:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe, wait
@@ -62,15 +62,16 @@ class WorkerPool:
         for end in theirs:
             end.close()
 
-    def start(self, preload: Callable[[], object] | None = None) -> Future[Any]:
+    def start(self, preload: Callable[[], object] | None = None, modules: Sequence[str] = ()) -> Future[Any]:
         """Have the fork server call `preload`, and then fork the workers, which inherit what it loaded.
 
-        Returns the future result of `preload`, which is None if it raised.
+        Returns the future result of `preload`, which is None if it raised. While the launcher goes on with that, the
+        fork server calls `warm_up` in each of the `modules`.
         """
 
         def exchange() -> object:
             with self._reporting_death():
-                self._server.send(preload)
+                self._server.send((preload, modules))
                 return self._server.recv()
 
         self.started = True
@@ -140,12 +141,14 @@ def _ending(code: int) -> str:
 def serve() -> None:
     """Be the fork server. The arguments are the descriptors of its own connection and of each worker's."""
     launcher, *connections = (Connection(int(word)) for word in sys.argv[1:])
-    preload, result = launcher.recv(), None
+    (preload, modules), result = launcher.recv(), None
     with suppress(Exception):  # The launcher then makes the same call, and reports the failure.
         result = preload and preload()
     launcher.send(result)
     for module in ("graph", "runners.beam_subclasses"):
         importlib.import_module(f"tokenmill.pipelines.{module}")
+    for module in modules:
+        importlib.import_module(module).warm_up()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If the launcher ignores it, os.wait would miss a death.

@@ -29,17 +29,21 @@ def write_plan(workspace: Workspace, spec: JobSpec, units: list[Unit], inputs: p
     }
     for name, data in contents.items():
         files.write(workspace.own(name), data, workspace.scratch, durable=False)
-    # The local runner hands out units in turn, so the largest go first.
+    write_units(workspace, units)
+
+
+def write_units(workspace: Workspace, units: list[Unit], name: str = "units") -> None:
+    # The local runner hands units out in order, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
     # An empty page ends the list, so that a page that has been deleted is missed.
     for page, start in enumerate(range(0, len(units) + _UNITS_PER_PAGE, _UNITS_PER_PAGE)):
         data = msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE])
-        files.write(workspace.own(f"units/{page:06d}"), data, workspace.scratch, durable=False)
+        files.write(workspace.own(f"{name}/{page:06d}"), data, workspace.scratch, durable=False)
 
 
-def read_units(workspace: Workspace) -> Iterator[Unit]:
+def read_units(workspace: Workspace, name: str = "units") -> Iterator[Unit]:
     for page in count():
-        if not (units := msgspec.msgpack.decode(files.read(workspace.own(f"units/{page:06d}")), type=list[Unit])):
+        if not (units := msgspec.msgpack.decode(files.read(workspace.own(f"{name}/{page:06d}")), type=list[Unit])):
             return
         yield from units
 

@@ -1,6 +1,7 @@
 """Documents in memory, and as segments of files."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,3 +93,23 @@ def map_extent(extent: Extent) -> Array:
     if data.size < extent.offset + extent.size:
         raise DatasetError(f"{extent.url} is damaged: it is shorter than it should be.")
     return np.frombuffer(data[extent.offset : extent.offset + extent.size], extent.kind)
+
+
+def read_extent(extent: Extent) -> Any:
+    """An extent's bytes, which on a disk are mapped and so shared between processes."""
+    if files.backend(extent.url).is_disk:
+        return map_extent(extent)
+    return files.read(extent.url, extent.offset, extent.offset + extent.size)
+
+
+def save_table(table: pa.Table, url: str, scratch: str) -> Extent:
+    """Write a table that is too large to pass through the runner."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    files.write(url, data := sink.getvalue(), scratch, durable=False)
+    return Extent(url, 0, data.size, "u1")
+
+
+def load_table(extent: Extent) -> pa.Table:
+    return pa.ipc.open_stream(pa.py_buffer(read_extent(extent))).read_all()

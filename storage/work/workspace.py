@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -102,6 +103,10 @@ class Workspace(NamedTuple):
         """Remove the work towards this version, once some run has committed it."""
         files.remove_folder(self.folder)
         files.remove_empty_folders(self.folder)
+
+
+def new_workspace(root: str, version: int) -> Workspace:
+    return Workspace(root, version, f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}")
 
 
 def heartbeats(folder: str) -> list[Heartbeat]:

@@ -14,6 +14,8 @@ from tokenmill.storage import files
 from servers import gcs, mock_hub  # noqa: F401
 from support import assert_sound, build_texts, jsonl, make_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 TEXTS = make_texts(20)
 
 
@@ -38,7 +40,6 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(session, command):
     assert not Path("data").exists()
 
 
-@pytest.mark.slow
 @runs("guides/build.md", command="--dataset")
 def test_a_hub_dataset(session, mock_hub, command):  # noqa: F811
     publish(mock_hub, "HuggingFaceFW/fineweb-edu", "sample-10BT", train=TEXTS)
@@ -46,7 +47,6 @@ def test_a_hub_dataset(session, mock_hub, command):  # noqa: F811
     assert all_texts("sample") == sorted(TEXTS[:10])
 
 
-@pytest.mark.slow
 @runs("guides/mix.md", recipe="[[sources]]", commands="tokenmill build")
 def test_a_recipe_of_three_sources(session, gcs, mock_hub, recipe, commands):  # noqa: F811
     rows = [{"meta": {"body": f"page {number}"}, "url": str(number)} for number in range(6_010)]
@@ -96,7 +96,6 @@ def test_the_settings_of_a_rank_file(session, settings, tmp_path):
     assert document.tokens.tolist() == [1000, 98, 32, 256]
 
 
-@pytest.mark.slow
 @runs("guides/tokenizer.md", module="class ShiftedBytes", command="python:shifted")
 def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     monkeypatch.delitem(sys.modules, "shifted", raising=False)
@@ -106,7 +105,6 @@ def test_a_tokenizer_of_ones_own(session, module, command, monkeypatch):
     assert Dataset.open("dataset")["train"][0].tokens.tolist() == [0, 98, 196, 170]
 
 
-@pytest.mark.slow
 @runs("guides/own-pipeline.md", program="write_dataset")
 def test_a_pipeline_of_ones_own(session, program):
     reviews = [f"review {number} is long enough to keep" for number in range(5)]
@@ -119,3 +117,12 @@ def test_a_pipeline_of_ones_own(session, program):
 @runs("guides/own-pipeline.md", program="pin_tokenizer")
 def test_tokens_without_a_dataset(session, program):
     assert session.python(program) == "first [50256 15496   995] [0 5 6]\n"
+
+
+@runs("guides/validation.md", command="--decontaminate benchmark", measuring="tokenmill overlap")
+def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, command, measuring):
+    question = "Which river flows through the most capital cities in the world?"
+    write(Path("corpus/a.jsonl"), [*TEXTS[:9], f"Quiz night! {question} The Danube."])
+    write(Path("benchmark.jsonl"), [question])
+    assert "1 contaminated" in session.shell(command)
+    assert session.shell(measuring).count("0 of 1 text with a near copy") == 2

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from tokenmill.schemas.keys import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,6 +18,13 @@ ROW_BYTES = 16
 def kernel(function: F) -> F:
     """Compile a function with Numba. It checks no bounds, so its callers check every id against the vocabulary."""
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def read_only(array: Array) -> Array:
+    """Numba would compile a kernel once for arrays that can be written, and again for those that cannot."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def _copy_row(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:

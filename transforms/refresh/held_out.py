@@ -13,7 +13,7 @@ from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, column
+from tokenmill.schemas.tables import GROUPS, HELD_OUT, HELD_OUT_IDS, column
 from tokenmill.storage.dataset.history import parent_of
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.loss import check_not_emptied
@@ -71,4 +71,6 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carri
     table = pa.Table.from_pylist(documents, CANDIDATES)
     check_not_emptied(parent, table.filter(pc.field("state") != "withdrawn"))
     ids = HeldOutIds(read_listed_table(workspace.root, parent.ledger.held_out_ids, HELD_OUT_IDS))
-    return HeldOut(table, frozen=True, ids=ids, quotas=parent.quotas)
+    file = parent.ledger.held_out_groups
+    groups = read_listed_table(workspace.root, file, GROUPS) if file else GROUPS.empty_table()
+    return HeldOut(table, frozen=True, ids=ids, quotas=parent.quotas, groups=column(groups, "group"))

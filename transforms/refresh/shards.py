@@ -1,5 +1,5 @@
-"""Go through the parent's shards. A train document leaves if its file has changed or gone, or if its id has come to be
-held out. A shard that loses nothing is not touched."""
+"""Go through the parent's shards. A train document leaves if its file has changed or gone, if its id has come to be
+held out, or if it holds a text that is newly kept out. A shard that loses nothing is not touched."""
 
 from collections.abc import Iterator
 from itertools import starmap
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import apache_beam as beam
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas.errors import DatasetError
@@ -45,25 +46,36 @@ class Scanned(NamedTuple):
     old_bytes: PCollection[Array]
     """Rows of a stale file's index and its train bytes."""
     dropped: PCollection[Drops]
-    """The documents that leave for their id."""
+    """The documents that leave for their id or their text."""
     evicted: PCollection[Array]
     """The file numbers of those documents."""
 
 
 @transform
 def ScanShards(
-    shards: PCollection[StoredShard], workspace: Workspace, held_out: PCollection[HeldOut], buckets: int | None
+    shards: PCollection[StoredShard],
+    workspace: Workspace,
+    held_out: PCollection[HeldOut],
+    buckets: int | None,
+    contaminated: Any,
 ) -> Scanned:
-    scan = beam.FlatMap(_scan, workspace, beam.pvalue.AsSingleton(held_out), buckets)
+    """`contaminated` is a side input with the hash of each text that has to leave, and the cause."""
+    scan = beam.FlatMap(_scan, workspace, beam.pvalue.AsSingleton(held_out), buckets, contaminated)
     outputs = shards | scan.with_outputs(*Scanned._fields)
     scanned = Scanned(*(outputs[name] for name in Scanned._fields))
     return scanned._replace(spent=scanned.spent | beam.CombinePerKey(sum), old_bytes=scanned.old_bytes | Merge(summed))
 
 
-def _scan(stored_shard: StoredShard, workspace: Workspace, held_out: HeldOut, buckets: int | None) -> Iterator[Any]:
+def _scan(
+    stored_shard: StoredShard,
+    workspace: Workspace,
+    held_out: HeldOut,
+    buckets: int | None,
+    contaminated: dict[bytes, str],
+) -> Iterator[Any]:
     split, first, shard = stored_shard
     if split == TRAIN:
-        outputs = _scan_train(shard, workspace, held_out, buckets)
+        outputs = _scan_train(shard, workspace, held_out, buckets, contaminated)
     else:
         before = parent_held_out(workspace)[0]
         stored = (column(before, "split") == split) & (column(before, "state") != "withdrawn")
@@ -73,10 +85,15 @@ def _scan(stored_shard: StoredShard, workspace: Workspace, held_out: HeldOut, bu
 
 
 def _scan_train(
-    shard: Shard, workspace: Workspace, held_out: HeldOut, buckets: int | None
+    shard: Shard, workspace: Workspace, held_out: HeldOut, buckets: int | None, contaminated: dict[bytes, str]
 ) -> Iterator[tuple[str, Any]]:
     stale_files, inputs = plans.read_stale(workspace), plans.read_inputs(workspace)
-    if not (buckets or plans.may_hold(stale_files, shard) or held_out.ids.by_source.keys() & shard.sources.keys()):
+    if not (
+        buckets
+        or contaminated
+        or plans.may_hold(stale_files, shard)
+        or held_out.ids.by_source.keys() & shard.sources.keys()
+    ):
         yield from (("spent", (source, totals.tokens)) for source, totals in shard.sources.items())
         return
     try:
@@ -89,16 +106,22 @@ def _scan_train(
         return
     stale_index = plans.file_index(table, stale_files)
     stale = stale_index >= 0
-    evicted = held_out.ids.matches(table) & ~stale
+    causes = (
+        pa.array(map(contaminated.get, table["hash"].to_pylist()), pa.string())
+        if contaminated
+        else pa.nulls(len(table))
+    )
+    has_id = held_out.ids.matches(table)
+    evicted = (has_id | causes.is_valid().to_numpy(zero_copy_only=False)) & ~stale
     staying = table.filter(~(stale | evicted))
     for source in shard.sources:
         yield "spent", (source, int(column(staying.filter(pc.field("source") == source), "tokens").sum()))
     yield from (("copies", each) for each in (bucketed(column(staying, "hash"), buckets) if buckets else ()))
     yield "old_bytes", summed([np.column_stack([stale_index, column(table, "text_bytes")])[stale]])
     if evicted.any():
-        status = np.where(evicted, Status.HELD_OUT_COPY, Status.TRAIN).astype(np.uint8)
+        status = (evicted * np.where(has_id, Status.HELD_OUT_COPY, Status.CONTAMINATED)).astype(np.uint8)
         # Parts have positions from zero.
-        yield "dropped", Drops(shard.number - 2**40, shard_segment(workspace.root, shard), status)
+        yield "dropped", Drops(shard.number - 2**40, shard_segment(workspace.root, shard), status, causes)
         yield "evicted", plans.file_index(table.filter(evicted), inputs)
     yield from _rewrite(TRAIN, shard, stale | evicted, workspace)
 

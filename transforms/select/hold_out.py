@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -19,13 +18,20 @@ from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe, Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, column, table_of
 from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
-from tokenmill.transforms.select.quotas import Choice, ChooseKeys, described, free_rows
+from tokenmill.transforms.select.quotas import Choice, ChooseKeys
+from tokenmill.transforms.select.windows import Taken, described, free_rows, group_keys
 
 # `position` and `index` name a part and a row in it, and are -1 for a document that this run did not read.
 CANDIDATES = pa.schema(
-    [*HELD_OUT, ("position", pa.int64()), ("index", pa.int64()), ("key", pa.uint64()), ("text_bytes", pa.int64())]
+    [
+        *HELD_OUT,
+        *((name, pa.int64()) for name in ("position", "index", "text_bytes")),
+        *((name, pa.uint64()) for name in ("key", "group")),
+        ("named", pa.bool_()),
+    ]
 )
 
 
@@ -38,6 +44,8 @@ class HeldOut:
     """Whether an earlier version already stores these documents."""
     ids: HeldOutIds = field(default_factory=HeldOutIds)
     quotas: list[QuotaResult] = field(default_factory=list)
+    groups: Array = field(default_factory=lambda: np.empty(0, np.uint64))
+    """The hashes of the documents' groups."""
 
     @cached_property
     def hashes(self) -> Array:
@@ -62,48 +70,61 @@ def candidates(part: Part, rows: Array, split: str, keys: Array | None = None) -
         "position": np.full(len(rows), part.origin.position),
         "index": rows,
         "key": np.zeros(len(rows), np.uint64) if keys is None else keys,
+        "named": np.full(len(rows), keys is None),
     }
-    return table_of(CANDIDATES, columns, table.select(["hash", "source", "file", "row", "id", "text_bytes"]).take(rows))
+    return table_of(
+        CANDIDATES, columns, table.select(["hash", "source", "file", "row", "id", "text_bytes", "group"]).take(rows)
+    )
 
 
 @transform
-def ChooseHeldOut(parts: PCollection[Part], recipe: Recipe, fanout: int) -> PCollection[HeldOut]:
-    """Fill the recipe's quotas. Each chooses among what the quotas before it left."""
+def ChooseHeldOut(
+    parts: PCollection[Part], recipe: Recipe, workspace: Workspace, fanout: int
+) -> tuple[PCollection[HeldOut], PCollection[Part]]:
+    """Fill the recipe's quotas, each from what those before it left. Also gives the parts with their `suspects`."""
     chosen = parts.pipeline | beam.Create([HeldOut()])
     for number, split in enumerate(recipe.held_out()):
         name, sources = f"{split.name} {number}", [source.name for source in recipe.sources_of(split)]
-        taken, choices = HeldOut().hashes, []
+        taken, choices = _taken(HeldOut(), split), []
         if number:
             taken = beam.pvalue.AsSingleton(chosen | f"Taken before {name}" >> beam.Map(_taken, split))
-        if not (split.names_files or split.first):
-            choices = beam.pvalue.AsList(parts | f"Keys {name}" >> ChooseKeys(recipe, split, taken, fanout))
+        if not split.is_named:
+            choice, parts = parts | f"Keys {name}" >> ChooseKeys(recipe, split, taken, workspace, fanout)
+            choices = beam.pvalue.AsList(choice)
         found = (
             parts
             | f"Find {name}" >> beam.FlatMap(_find, split, sources, recipe.split_seed, taken, choices)
             | f"Merge {name}" >> Merge(partial(_in_order, split=split), fanout)
         )
         chosen = chosen | f"Add {name}" >> beam.Map(_add, split, beam.pvalue.AsList(found), choices)
-    return chosen
+    return chosen, parts
 
 
-def _taken(earlier: HeldOut, split: Split) -> Any:
-    """The sorted hashes of the texts that a quota cannot take. Files named for one split may repeat each other."""
+def _taken(earlier: HeldOut, split: Split) -> Taken:
+    """What a quota cannot take. Files named for one split may repeat each other."""
     table = earlier.table.filter(pc.field("split") != split.name) if split.names_files else earlier.table
-    return np.sort(column(table, "hash"))
+    return Taken(np.sort(column(table, "hash")), _groups_of(table))
+
+
+def _groups_of(documents: pa.Table) -> Array:
+    return np.setdiff1d(column(documents, "group"), np.zeros(1, np.uint64))
 
 
 def _find(
-    part: Part, split: Split, sources: list[str], seed: int, taken: Any, choices: list[Choice]
+    part: Part, split: Split, sources: list[str], seed: int, taken: Taken, choices: list[Choice]
 ) -> Iterator[pa.Table]:
     if part.origin.source not in sources or part.origin.split != (split.name if split.names_files else None):
         return
-    if split.names_files or split.first:
+    if split.is_named:
         table, status = rows_of(part)
-        rows = np.flatnonzero((status == Status.TRAIN) & ~among(column(table, "hash"), taken))[: split.first]
+        rows = np.flatnonzero((status == Status.TRAIN) & ~taken.has(table))[: split.first]
         yield candidates(part, rows, split.name)
     for choice in choices:
-        _, rows, keys = free_rows(part, seed, taken)
-        chosen = np.flatnonzero(np.isin(keys, choice.keys))
+        table, rows, keys = free_rows(part, seed, taken)
+        wanted = np.isin(keys, choice.keys)
+        if choice.groups is not None:
+            wanted &= np.isin(group_keys(table, rows, keys, seed), choice.groups)
+        chosen = np.flatnonzero(wanted)
         distinct, first = np.unique(keys[chosen], return_index=True)
         yield candidates(part, rows[chosen[first]], split.name, distinct)
 
@@ -112,7 +133,7 @@ def _in_order(tables: list[pa.Table], split: Split) -> pa.Table:
     """The candidates in the order of their split. A quota that chooses by key keeps the first copy of each text."""
     table = pa.concat_tables(tables).combine_chunks()
     table = table.take(np.lexsort((column(table, "index"), column(table, "position"))))
-    if split.names_files or split.first:
+    if split.is_named:
         return table[: split.first]
     return table.take(np.unique(column(table, "key"), return_index=True)[1])
 
@@ -125,9 +146,16 @@ def _add(earlier: HeldOut, split: Split, found: list[pa.Table], choices: list[Ch
     if len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):
         wanted = counted(split.bytes, "byte") if split.bytes else counted(split.docs or split.first or 0, "document")
         available = f"{counted(len(table), 'document')} of {counted(size, 'byte')}"
-        raise InputError(f"{described(split)} asks for {wanted}, and only {available} can be held out. Ask for less.")
+        passed_over = any(choice.result for choice in choices)
+        cure = (
+            " The others have too many near copies. Ask for less, or give --near-copies keep."
+            if passed_over
+            else " Ask for less."
+        )
+        raise InputError(f"{described(split)} asks for {wanted}, and only {available} can be held out.{cure}")
     quotas = [*earlier.quotas, *(choice.result for choice in choices if choice.result)]
-    return HeldOut(pa.concat_tables([earlier.table, table]).combine_chunks(), quotas=quotas)
+    table = pa.concat_tables([earlier.table, table]).combine_chunks()
+    return HeldOut(table, quotas=quotas, groups=_groups_of(table))
 
 
 @transform
@@ -153,13 +181,14 @@ def _with_ids(held_out: HeldOut, found: Iterable[pa.Table]) -> HeldOut:
 
 @transform
 def MarkHeldOut(parts: PCollection[Part], held_out: PCollection[HeldOut]) -> PCollection[Part]:
-    """Mark the held-out documents, their copies and their edits."""
+    """Mark the held-out documents, their copies, their edits and the rest of their groups."""
     return parts | beam.Map(_mark, beam.pvalue.AsSingleton(held_out))
 
 
 def _mark(part: Part, held_out: HeldOut) -> Part:
     table, status = rows_of(part)
     copies = among(column(table, "hash"), held_out.hashes) | held_out.ids.matches(table)
+    copies |= np.isin(column(table, "group"), held_out.groups)
     if part.origin.split:  # No row of a file named for a held-out split ever trains.
         copies[:] = True
     status[copies & (status == Status.TRAIN)] = Status.HELD_OUT_COPY

@@ -7,7 +7,7 @@ decoder, and none of these uses the vocabulary table.
 from collections.abc import Iterator
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
 import numpy as np
@@ -20,9 +20,10 @@ from tokenmill.schemas.errors import DatasetError, counted
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import column, parse_parquet
+from tokenmill.schemas.tables import GROUPS, SHINGLES, column, parse_parquet
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.registry import STATUSES, status_of
+from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard
 from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.work import plans
@@ -32,7 +33,11 @@ from tokenmill.transforms.stored import StoredShard
 from tokenmill.transforms.verify.check import Target, held_out_rows, manifest_of
 from tokenmill.transforms.write.dropped import Page
 
-_SOURCE = np.dtype([("hash", HASH), ("bytes", "<i8"), ("status", "u1")])
+if TYPE_CHECKING:
+    from tokenmill.overlap.matcher import Matcher
+
+# `near` is true for a near copy of a held-out text, and `barred` for a row that the version promises is not in train.
+_SOURCE = np.dtype([("hash", HASH), ("bytes", "<i8"), ("status", "u1"), ("near", "?"), ("barred", "?")])
 # `split` indexes the manifest's splits, and is -1 for a row that the ledger says was dropped.
 _CLAIM = np.dtype(
     [
@@ -67,11 +72,35 @@ def AuditSources(
 def _source(batch: Batch, target: Target) -> Iterator[tuple[int, Any]]:
     rows = np.zeros(len(batch.utf8), _SOURCE)
     rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
+    manifest = manifest_of(target)
+    if batch.words:
+        is_held_out, matcher = _protected(target)
+        found, texts = matcher.in_batch(batch).T
+        rows["near"][found[is_held_out[texts]]] = True
+        rows["barred"][found[~is_held_out[texts] | manifest.free_of_near_copies]] = True
+    if batch.groups is not None:
+        rows["barred"] |= np.isin(batch.groups, _held_out_groups(target))
     for (_, piece, _), of_file in zip(
         batch.files, np.split(rows, [first for first, _, _ in batch.files[1:]]), strict=True
     ):
         yield batch.origin.files[piece], (batch.origin.position, of_file.tobytes())
     target.workspace.beat(input_bytes=batch.origin.input_bytes)
+
+
+@lru_cache(1)
+def _protected(target: Target) -> tuple[Array, "Matcher"]:
+    from tokenmill.overlap.matcher import Matcher
+
+    file = manifest_of(target).ledger.shingles
+    assert file
+    texts = read_listed_table(target.root, file, SHINGLES)
+    return texts["split"].is_valid().to_numpy(), Matcher(texts)
+
+
+@lru_cache(1)
+def _held_out_groups(target: Target) -> Array:
+    file = manifest_of(target).ledger.held_out_groups
+    return column(read_listed_table(target.root, file, GROUPS) if file else GROUPS.empty_table(), "group")
 
 
 @lru_cache(1)
@@ -154,7 +183,14 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target) -> Verdic
         absent = Audit(source_docs=len(unclaimed), source_bytes=int(unclaimed["bytes"].sum()), bad_docs=len(unclaimed))
         verdict.audit.setdefault(file.split or TRAIN, Audit()).add(absent)
 
+    in_train = claims["split"] == (splits.index(TRAIN) if TRAIN in splits else -2)
     faults = {
+        "in train, with most of a text or in a group that must stay out": claims["row"][
+            in_train & same_row & rows["barred"]
+        ],
+        "dropped as near_copy, without most of a held-out text": claims["row"][
+            (claims["status"] == Status.NEAR_COPY) & same_row & ~rows["near"]
+        ],
         "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
         "in the dataset, and absent or different in the source": claims["row"][~same_row],
         "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],

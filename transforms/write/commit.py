@@ -25,11 +25,12 @@ from tokenmill.schemas.manifest import (
     Shard,
     ShardPage,
     SplitEntry,
+    SplitOverlap,
     fingerprint,
 )
 from tokenmill.schemas.plan import JobSpec
 from tokenmill.schemas.recipe import TRAIN, marker_pairs
-from tokenmill.schemas.tables import HELD_OUT, SKIPPED, column, parquet_bytes, table_of
+from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, parquet_bytes, table_of
 from tokenmill.stages.registry import in_order
 from tokenmill.storage import files
 from tokenmill.storage.dataset import history
@@ -40,7 +41,9 @@ from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.refresh.loss_guard import guard_against_loss
 from tokenmill.transforms.select.hold_out import HeldOut
+from tokenmill.transforms.select.near_copies import Protected, publish_shingles
 from tokenmill.transforms.write.file_ledger import file_ledger
+from tokenmill.transforms.write.near_copy_guard import check_near_copies
 from tokenmill.transforms.write.partition import PartTally
 
 
@@ -50,6 +53,10 @@ class Results:
     tallies: Iterable[PartTally]
     shards: Iterable[tuple[str, Shard]]
     pages: Iterable[tuple[int, DroppedPage]]
+    protected: Iterable[Protected] = ()
+    near_copies: Iterable[Counter[bytes]] = ()
+    contaminated: Iterable[Counter[bytes]] = ()
+    overlap: Iterable[dict[str, SplitOverlap]] = ()
     inherited_pages: Iterable[tuple[int, DroppedPage]] = ()
     retired: Iterable[tuple[str, int]] = ()
     evicted: Iterable[Array] = ()
@@ -86,6 +93,11 @@ def commit(workspace: Workspace, results: Results) -> None:
     inputs = file_ledger(workspace, spec, tallies, history.next_shard_number(workspace.root, parent), results.evicted)
     read = int(column(inputs, "rows").sum()) if len(plans.read_inputs(workspace)) else sum(t.rows for t in tallies)
     counts = _counts(read, held_out, splits, pages)
+    shingles = parent.ledger.shingles if parent else None
+    for protected in results.protected:
+        matches = sum((*results.near_copies, *results.contaminated), Counter[bytes]())
+        check_near_copies(matches, read, protected, shards, workspace, spec)
+        shingles = publish_shingles(protected.to_store, workspace) if protected.to_store else shingles
     _check_usable(workspace, spec, counts, splits, pages)
     if parent:
         guard_against_loss(
@@ -98,6 +110,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         SPAN_PAIRS: len(marker_pairs(spec.recipe["unscored_span"])) > 1,
     }
     skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
+    groups = table_of(GROUPS, {"group": held_out.groups})
     manifest = Manifest(
         required_features=[feature for feature, used in features.items() if used],
         version=workspace.version,
@@ -110,6 +123,8 @@ def commit(workspace: Workspace, results: Results) -> None:
         counts=counts,
         splits=paged,
         quotas=held_out.quotas,
+        free_of_near_copies=spec.recipe["near_copies"] == "drop" and (not parent or parent.free_of_near_copies),
+        overlap=next(iter(results.overlap), {}),
         ledger=Ledger(
             files=workspace.publish("ledger/files-{}.parquet", parquet_bytes(inputs.drop_columns("stamp"))),
             held_out=workspace.publish(
@@ -118,6 +133,10 @@ def commit(workspace: Workspace, results: Results) -> None:
             held_out_ids=workspace.publish("ledger/held_out_ids-{}.parquet", parquet_bytes(held_out.ids.table)),
             dropped=pages,
             skipped=workspace.publish("ledger/skipped-{}.parquet", parquet_bytes(skipped)) if len(skipped) else None,
+            shingles=shingles,
+            held_out_groups=workspace.publish("ledger/held_out_groups-{}.parquet", parquet_bytes(groups))
+            if len(groups)
+            else None,
         ),
     )
     for file in [] if parent else (*spec.tokenizer.files, spec.tokenizer.vocabulary):

@@ -37,6 +37,7 @@ class Drops:
     position: int
     segment: Segment
     status: Array
+    causes: pa.Array | None = None
 
     def table(self) -> pa.Table:
         rows = np.flatnonzero(self.status >= Status.BAD_ROW)
@@ -44,6 +45,9 @@ class Drops:
         columns = {name: pa.nulls(len(rows)) for name in DROPPED.names if name not in table.column_names}
         columns["reason"] = _NAMES.take(status)
         columns["hash"] = table["hash"].take(pa.array(np.arange(len(rows)), mask=status < Status.HELD_OUT_COPY))
+        if self.causes is not None:
+            of_bad_rows = columns["cause"] if "cause" in columns else table["cause"]
+            columns["cause"] = pc.coalesce(self.causes.take(rows).cast(pa.string()), of_bad_rows.cast(pa.string()))
         return table_of(DROPPED, columns, table)
 
 

@@ -76,7 +76,7 @@ def _partition(part: Part, held_out: HeldOut, shuffle_seed: int | None) -> Itera
             yield beam.pvalue.TaggedOutput("held_out", (name, refs))
 
     if (status >= Status.BAD_ROW).any():
-        yield beam.pvalue.TaggedOutput("dropped", Drops(position, part.segment, status))
+        yield beam.pvalue.TaggedOutput("dropped", Drops(position, part.segment, status, part.causes))
 
     # Of many rows that have become one error page, all but one are lost, although they are dropped as duplicates.
     excluded = np.isin(status, list(DELIBERATE)) & (status != Status.DUPLICATE)

@@ -37,7 +37,7 @@ def _write(batch: Batch, workspace: Workspace) -> Part:
     # From a bucket, reading the tokens a second time would cost more than the lengths do.
     if batch.id_lengths is not None and backend(workspace.root).is_disk:
         documents = with_lengths_by_id(documents, batch.id_lengths)
-    part = write_part(workspace, origin, documents)
+    part = write_part(workspace, origin, documents, batch.words and batch.words[0])
     workspace.beat(input_bytes=origin.input_bytes)
     return part
 
@@ -63,6 +63,8 @@ def part_table(batch: Batch) -> pa.Table:
         "straddling_tokens": batch.straddling_tokens,
         "nul_stripped": batch.nul_stripped,
         "lost_bytes": batch.lost_bytes,
+        "words": np.diff(batch.words[1]) if batch.words else np.zeros(count, np.int64),
+        "group": np.zeros(count, np.uint64) if batch.groups is None else batch.groups,
         "piece": np.array(pieces)[file_of_row],
         "status": status_of(batch),
         "blank": np.fromiter(map(str.isspace, batch.texts), bool, count),

@@ -1,0 +1,82 @@
+"""overlap: how much of the held-out splits, or of other texts, a version's train holds. It changes nothing."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import msgspec
+
+from tokenmill.pipelines import recipes
+from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.protected_texts import listed_texts
+from tokenmill.pipelines.runners import Runner
+from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.manifest import SplitOverlap
+from tokenmill.schemas.recipe import TRAIN, Source
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.versions import read_manifest
+from tokenmill.storage.work.segments import save_table
+from tokenmill.storage.work.workspace import new_workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+
+def overlap(
+    root: str | os.PathLike[str],
+    runner: Runner | None = None,
+    *,
+    against: Sequence[Source] = (),
+    version: int | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    watcher: Watcher | None = None,
+) -> dict[str, SplitOverlap]:
+    """Measure how much of each held-out split is in train. Texts are compared as their tokens spell them.
+
+    Args:
+        root: The dataset's folder, as a path or a URL. Any release may have built it.
+        runner: Where the job runs. By default on this machine.
+        against: Measure the texts of these sources, in place of the held-out splits.
+        version: By default the current one.
+        scratch: Where workers on other machines report. By default the dataset's `work/`.
+        watcher: Called now and then with the progress.
+
+    Returns:
+        The figures, by the name of each split or source.
+
+    Raises:
+        DatasetError: The dataset is absent or damaged, or has nothing to compare.
+        InputError: The texts cannot be read.
+    """
+    from tokenmill.overlap.stored import held_out_texts
+
+    root, runner = urls.absolute(root), runner or Runner()
+    if not runner.wait:
+        raise UsageError("overlap has to wait for its result, so it does not take --no-wait.")
+    manifest = read_manifest(root, version)
+    if TRAIN not in manifest.splits or not (against or len(manifest.splits) > 1):
+        raise DatasetError(f"{root} needs train and a held-out split to compare. For other texts, give --against.")
+    recipe = recipes.checked(
+        msgspec.structs.replace(recipes.stored_recipe(root, manifest), decontaminate=tuple(against))
+    )
+    size = manifest.splits[TRAIN].text_bytes
+    with ExitStack() as stack:
+        launcher = stack.enter_context(Launcher(runner, size))
+        folder = scratch or (root if runner.is_remote else stack.enter_context(tempfile.TemporaryDirectory()))
+        workspace = new_workspace(urls.absolute(folder), 0)
+        runner.check_reachable([root, workspace.root])
+        stack.callback(workspace.end_run)
+        tokenizer = PinnedTokenizer.of(root, manifest)
+        # A lossy tokenizer has changed train's words, so the given texts have to be changed in the same way.
+        lossy = tokenizer.load() if manifest.splits[TRAIN].lossy else None
+        texts = listed_texts(recipe, lossy) if against else held_out_texts(root, manifest, recipe, tokenizer.load())
+        saved = save_table(texts, workspace.own("texts"), workspace.scratch)
+
+        def construct(pipeline: Any) -> None:
+            from tokenmill.transforms.verify.overlap import MeasureShards
+
+            pipeline | MeasureShards(manifest.version, recipe, tokenizer, saved, workspace)
+
+        with watching(workspace, size, watcher):
+            launcher.run(construct)
+        return msgspec.json.decode(files.read(workspace.own("overlap.json")), type=dict[str, SplitOverlap])

@@ -1,0 +1,67 @@
+"""Readers for a recipe's sources, and reading them in the launcher."""
+
+import tempfile
+from collections.abc import Iterator
+
+from tokenmill.formats import split_files
+from tokenmill.formats.batching import UnitReader
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.manifest import TokenizerEntry
+from tokenmill.schemas.plan import InputFile, Piece, Unit
+from tokenmill.schemas.recipe import Recipe, Source
+from tokenmill.stages.registry import apply_all
+from tokenmill.stages.stage import Stage
+from tokenmill.storage import files
+from tokenmill.storage.dataset.versions import read_manifest
+from tokenmill.storage.work.workspace import Workspace, new_workspace
+from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.pinning import PinnedTokenizer, pin
+
+
+def copy_tokenizer(
+    workspace: Workspace, entry: TokenizerEntry, contents: dict[str, bytes], allow_special: tuple[str, ...], name: str
+) -> PinnedTokenizer:
+    """Put a tokenizer's files where workers find them, so that none of them calls the Hub."""
+    for path, data in contents.items():
+        files.write(workspace.own(f"{name}/{path}"), data, workspace.scratch, durable=False)
+    return PinnedTokenizer(workspace.own(name), entry, allow_special)
+
+
+def _source_tokenizer(source: Source, workspace: Workspace, name: str) -> PinnedTokenizer | None:
+    """The tokenizer of a source that holds token ids."""
+    if source.paths and (root := split_files.tokenmill_root(source)):
+        return PinnedTokenizer.of(root, read_manifest(root))
+    if not source.source_tokenizer:
+        return None
+    entry, contents = pin(find_tokenizer(source.source_tokenizer), Recipe(tokenizer="-", out="-"))
+    return copy_tokenizer(workspace, entry, contents, (), name)
+
+
+def unit_readers(
+    recipe: Recipe, stages: list[Stage], workspace: Workspace, max_bad_rows: int, eos: bytes | None = None
+) -> dict[str, UnitReader]:
+    """A reader for each source, of the fields that the stages need. `eos` is the spelling of the tokenizer's EOS."""
+    # Corpora are published with GPT-2's string between documents, whatever tokenizer they are used with.
+    marks = sorted({"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special})
+    return {
+        source.name: UnitReader(
+            source.reading_only(),
+            recipe.max_document_bytes,
+            max_bad_rows,
+            _source_tokenizer(source, workspace, f"source-{number}"),
+            tuple(marks),
+            tuple(name for stage in stages for name in stage.columns(source)),
+        )
+        for number, source in enumerate(recipe.sources)
+    }
+
+
+def read_texts(recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage]) -> Iterator[Batch]:
+    """Read files in this process, outside any Beam job, and apply stages that need no tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows)
+        # Whole files, so that rows count from the start of theirs.
+        for number, file in numbered:
+            unit = Unit(number=number, name="", pieces=[Piece(number, file, 0, file.size)])
+            for batch in readers[file.source].batches(unit):
+                yield apply_all(stages, batch)

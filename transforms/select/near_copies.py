@@ -1,0 +1,197 @@
+"""Keep near copies out of train: documents that hold most of a held-out text, or of a text of `decontaminate`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.manifest import File, SplitOverlap
+from tokenmill.schemas.part import Extent, Part
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.tables import SHINGLES, TEXTS, arrow, column, distinct_texts, parquet_bytes, table_of
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.work.parts import rows_of, words_of_part
+from tokenmill.storage.work.segments import load_table, save_table
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.select.hold_out import HeldOut
+from tokenmill.transforms.select.shingle_tables import gather_texts, matcher_of, save_texts
+
+if TYPE_CHECKING:
+    from tokenmill.overlap.measure import Meter
+
+_HASH = TEXTS.field("hash").type
+
+
+@dataclass(frozen=True)
+class Protected:
+    active: Extent
+    """The table of TEXTS that this run keeps out of train."""
+    to_store: Extent | None
+    """All such texts, for the ledger. None if the parent's file has them."""
+    has_named: bool
+    """Whether the user named any. No quota has then searched for their near copies."""
+
+
+@transform
+def ProtectTexts(
+    parts: PCollection[Part], held_out: PCollection[HeldOut], recipe: Recipe, workspace: Workspace, known: Extent
+) -> PCollection[Protected]:
+    """Gather the shingles of the newly held-out texts, those that the parent stores, and the `known` ones."""
+    saved: Any = []
+    if workspace.version == 1 and recipe.near_copies == "drop":
+        saved = beam.pvalue.AsIter(parts | beam.FlatMap(_save_held_out, beam.pvalue.AsSingleton(held_out), workspace))
+    return parts.pipeline | beam.Impulse() | beam.Map(_protect, saved, known, recipe, workspace)
+
+
+def _save_held_out(part: Part, held_out: HeldOut, workspace: Workspace) -> Iterator[tuple[int, Extent]]:
+    ranks, rows = held_out.in_part(part)
+    if len(rows):
+        columns = {"key": ranks, **{name: held_out.table[name].take(ranks) for name in ("split", "named")}}
+        yield save_texts(part, rows, columns, workspace, "held-out")
+
+
+def _protect(_: object, saved: Iterable[Any], known: Extent, recipe: Recipe, workspace: Workspace) -> Protected:
+    file = history.parent_of(workspace).ledger.shingles if workspace.version > 1 else None
+    stored = read_listed_table(workspace.root, file, SHINGLES) if file else SHINGLES.empty_table()
+    # A text that a benchmark once had stays out, for as long as the recipe names that benchmark.
+    named = pc.field("source").isin(pa.array([source.name for source in recipe.decontaminate], pa.string()))
+    staying = stored.filter(pc.field("split").is_valid() | named)
+    inherited = table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(staying))), staying)
+    texts = distinct_texts(pa.concat_tables([gather_texts(saved).sort_by("key"), load_table(known), inherited]))
+    is_held_out = pc.field("split").is_valid()
+    texts = pa.concat_tables([texts.filter(is_held_out), texts.filter(~is_held_out)])
+    active = whole = save_table(texts, workspace.own("texts/all"), workspace.scratch)
+    if recipe.near_copies == "keep":
+        active = save_table(texts.filter(~is_held_out), workspace.own("texts/active"), workspace.scratch)
+    is_stored = file and stored.equals(table_of(SHINGLES, {}, texts))
+    return Protected(active, None if is_stored else whole, bool(column(texts, "named").any()))
+
+
+def publish_shingles(texts: Extent, workspace: Workspace) -> File:
+    data = parquet_bytes(table_of(SHINGLES, {}, load_table(texts)), plain=True)
+    return workspace.publish("ledger/shingles-{}.parquet", data)
+
+
+@transform
+def MarkNearCopies(
+    parts: PCollection[Part], protected: PCollection[Protected]
+) -> tuple[PCollection[Part], PCollection[Counter[bytes]]]:
+    """Mark the near copies, and count them for the hash of each text."""
+    outputs = parts | beam.FlatMap(_mark, beam.pvalue.AsSingleton(protected)).with_outputs("counts", main="parts")
+    return outputs.parts, outputs.counts | Merge(_summed)
+
+
+def _summed(counters: list[Counter[bytes]]) -> Counter[bytes]:
+    return sum(counters, Counter())
+
+
+def _matches(saved: Extent, words: tuple[Array, Array], hashes: Array, rows: Array) -> tuple[Array, Counter[bytes]]:
+    """Rows of: one of these rows, and the first text that it matches. Also how many rows each text matches."""
+    from tokenmill.overlap.matcher import ENOUGH_MATCHES
+    from tokenmill.overlap.words import Words
+
+    texts, matcher = matcher_of(saved)
+    # A text without words is found by its hash alone.
+    wordless = np.flatnonzero(column(texts, "words") == 0)
+    same = (
+        pc.index_in(arrow(hashes[rows], _HASH), texts["hash"].take(wordless).combine_chunks()).fill_null(-1).to_numpy()
+    )
+    exact = np.column_stack([rows[same >= 0], wordless[same[same >= 0]]])
+    pairs = np.unique(np.concatenate([matcher.find(Words(*words), rows, ENOUGH_MATCHES), exact]), axis=0)
+    matched, counts = np.unique(pairs[:, 1], return_counts=True)
+    by_hash = dict(zip(texts["hash"].take(matched).to_pylist(), counts.tolist(), strict=True))
+    return pairs[np.unique(pairs[:, 0], return_index=True)[1]], Counter(by_hash)
+
+
+def _causes(saved: Extent, matched: Array) -> pa.DictionaryArray:
+    """For the ledger, the names of these texts."""
+    distinct, indices = np.unique(matched, return_inverse=True)
+    texts = matcher_of(saved)[0].select(["hash", "split", "source", "file", "row"]).take(distinct).to_pylist()
+    return pa.DictionaryArray.from_arrays(indices.astype(np.int32), pa.array(map(named, texts), pa.string()))
+
+
+def named(text: dict[str, Any]) -> str:
+    """A row of TEXTS in words, with its hash first."""
+    place = f", row {text['row']} of {text['file']}" if text["file"] else ""
+    return f'{text["hash"].hex()} ({text["split"] or "kept out"}{place} in source "{text["source"]}")'
+
+
+def _mark(part: Part, protected: Protected) -> Iterator[Any]:
+    table, status = rows_of(part)
+    trains = np.flatnonzero(status == Status.TRAIN)
+    if part.suspects is not None and not protected.has_named:
+        trains = np.intersect1d(trains, part.suspects)
+    pairs, counts = _matches(protected.active, words_of_part(part), column(table, "hash"), trains)
+    if len(pairs):
+        rows, matched = pairs.T
+        is_held_out = matcher_of(protected.active)[0]["split"].take(matched).is_valid().to_numpy()
+        status[rows] = np.where(is_held_out, Status.NEAR_COPY, Status.CONTAMINATED)
+        part = replace(part, status=status, causes=spread(_causes(protected.active, matched), rows, len(table)))
+        yield beam.pvalue.TaggedOutput("counts", counts)
+    yield part
+
+
+def spread(values: pa.Array, rows: Array, count: int) -> pa.Array:
+    """An array of `count` with these values at these rows, and nulls elsewhere."""
+    places = np.full(count, -1)
+    places[rows] = np.arange(len(rows))
+    return values.take(pa.array(places, mask=places < 0))
+
+
+@transform
+def FindContaminated(
+    batches: PCollection[Batch], added: Extent
+) -> tuple[PCollection[tuple[bytes, str]], PCollection[Counter[bytes]]]:
+    """In files that a refresh does not tokenize: the hash of each text that holds an `added` one, and which one."""
+    outputs = batches | beam.FlatMap(_contaminated, added).with_outputs("counts", main="found")
+    return outputs.found, outputs.counts | Merge(_summed)
+
+
+def _contaminated(batch: Batch, added: Extent) -> Iterator[Any]:
+    assert batch.words
+    pairs, counts = _matches(added, batch.words, batch.hashes, np.flatnonzero(batch.text_bytes))
+    hashes = arrow(batch.hashes[pairs[:, 0]], _HASH).to_pylist()
+    yield from dict(zip(hashes, _causes(added, pairs[:, 1]).to_pylist(), strict=True)).items()
+    yield beam.pvalue.TaggedOutput("counts", counts)
+
+
+@transform
+def MeasureOverlap(parts: PCollection[Part], protected: PCollection[Protected]) -> PCollection[dict[str, SplitOverlap]]:
+    """How much of the protected texts is left in train."""
+    side = beam.pvalue.AsSingleton(protected)
+    return parts | beam.Map(_measure, side) | Merge(merged_findings) | beam.Map(_figures, side)
+
+
+@lru_cache(1)
+def meter_of(extent: Extent) -> "Meter":
+    from tokenmill.overlap.measure import Meter
+
+    return Meter(load_table(extent))
+
+
+def merged_findings(many: list[Any]) -> Any:
+    return many[0].merged(many)
+
+
+def _measure(part: Part, protected: Protected) -> Any:
+    from tokenmill.overlap.words import Words
+
+    (table, status), no_matches = rows_of(part), np.empty((0, 2), np.int64)
+    trains = np.flatnonzero(status == Status.TRAIN)
+    return meter_of(protected.active).measure(Words(*words_of_part(part)), trains, table, no_matches)
+
+
+def _figures(findings: Any, protected: Protected) -> dict[str, SplitOverlap]:
+    return meter_of(protected.active).figures(findings)

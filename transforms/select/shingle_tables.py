@@ -1,0 +1,46 @@
+"""Tables of texts with their shingles. They pass from worker to worker through storage, as they can be large."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.part import Extent, Part
+from tokenmill.schemas.tables import TEXTS
+from tokenmill.storage.work.parts import rows_of, words_of_part
+from tokenmill.storage.work.segments import load_table, save_table
+from tokenmill.storage.work.workspace import Workspace
+
+# The launcher builds a graph without waiting for Numba, so these are imported where a worker needs them.
+if TYPE_CHECKING:
+    from tokenmill.overlap.matcher import Matcher
+
+
+def save_texts(
+    part: Part, rows: Array, columns: Mapping[str, Any], workspace: Workspace, name: str
+) -> tuple[int, Extent]:
+    """Write the shingles of some rows of a part. Returns the part's position, and where they are."""
+    from tokenmill.overlap.shingles import describe_texts
+    from tokenmill.overlap.words import Words
+
+    texts = describe_texts(
+        Words(*words_of_part(part)), rows, columns, rows_of(part)[0].take(rows).drop_columns("excerpt")
+    )
+    position = part.origin.position
+    return position, save_table(texts, workspace.own(f"texts/{name}/{position}"), workspace.scratch)
+
+
+def gather_texts(saved: Iterable[tuple[int, Extent]]) -> pa.Table:
+    """What `save_texts` wrote, in input order."""
+    extents = dict(sorted(saved, key=lambda each: each[0])).values()
+    return pa.concat_tables([TEXTS.empty_table(), *map(load_table, extents)])
+
+
+@lru_cache(1)
+def matcher_of(extent: Extent) -> "tuple[pa.Table, Matcher]":
+    """A saved table of TEXTS with its index, which each worker makes once."""
+    from tokenmill.overlap.matcher import Matcher
+
+    return (texts := load_table(extent)), Matcher(texts)

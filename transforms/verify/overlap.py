@@ -1,0 +1,47 @@
+"""Measure how much of some texts the train shards of a stored version hold."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+import msgspec
+import numpy as np
+
+from tokenmill.overlap.stored import shard_words
+from tokenmill.schemas.part import Extent
+from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.tables import column
+from tokenmill.storage import files
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.select.near_copies import merged_findings, meter_of
+from tokenmill.transforms.select.shingle_tables import matcher_of
+from tokenmill.transforms.stored import ListShards, StoredShard
+
+
+@transform
+def MeasureShards(
+    pipeline: Any, version: int, recipe: Recipe, tokenizer: PinnedTokenizer, texts: Extent, workspace: Workspace
+) -> PCollection[None]:
+    """Write the figures to the workspace, where the launcher finds them."""
+    findings = pipeline | ListShards(recipe.out, version) | beam.FlatMap(_measure, recipe, tokenizer, texts, workspace)
+    return findings | Merge(merged_findings) | beam.Map(_report, texts, workspace)
+
+
+def _measure(
+    stored: StoredShard, recipe: Recipe, tokenizer: PinnedTokenizer, texts: Extent, workspace: Workspace
+) -> Iterator[Any]:
+    for table, words in (
+        shard_words(recipe.out, stored.shard, recipe, tokenizer.load()) if stored.split == TRAIN else ()
+    ):
+        rows = np.arange(len(table))
+        yield meter_of(texts).measure(words, rows, table, matcher_of(texts)[1].find(words, rows))
+        workspace.beat(input_bytes=int(column(table, "text_bytes").sum()))
+
+
+def _report(findings: Any, texts: Extent, workspace: Workspace) -> None:
+    files.write(
+        workspace.own("overlap.json"), msgspec.json.encode(meter_of(texts).figures(findings)), workspace.scratch
+    )
