@@ -20,6 +20,10 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from harness import Bench, print_table
 
 from tokenmill.formats.batching import BATCH_CHARACTERS
+from tokenmill.overlap.matcher import Matcher
+from tokenmill.overlap.measure import Meter
+from tokenmill.overlap.shingles import describe_texts
+from tokenmill.overlap.words import Words
 from tokenmill.pipelines import Runner, build, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Recipe, Source
@@ -73,6 +77,31 @@ def sums(root: Path, files: int) -> str:
     """Prefix sums over the parts"""
     total = PrefixSums.of((position, 5_000_000) for position in range(files * PARTS_PER_FILE))
     return f"{len(total.positions):,} parts, side input {len(pickle.dumps(total)) / 1e6:,.0f} MB"
+
+
+def random_texts(count: int) -> pa.Table:
+    """A table of the shingles of documents of the usual size, made a part at a time."""
+    length, rng = synthetic.DOCUMENT_BYTES // 6, np.random.default_rng(0)
+    parts = (
+        Words(rng.integers(2**32, size=1000 * length, dtype=np.uint32), np.arange(1001) * length)
+        for _ in range(count // 1000)
+    )
+    columns = {"named": np.zeros(1000, bool), "split": ["validation"] * 1000}
+    return pa.concat_tables(describe_texts(words, np.arange(1000), columns) for words in parts)
+
+
+def candidates(root: Path, files: int) -> str:
+    """Comparing the candidates for validation with each other"""
+    texts = random_texts(2 * min(HELD_OUT, files) + 1000)
+    assert not Matcher(texts).common(100).any()
+    return f"{len(texts):,} texts, {texts.nbytes / 1e6:,.0f} MB"
+
+
+def search(root: Path, files: int) -> str:
+    """A worker's indexes of the held-out texts"""
+    texts = random_texts(min(HELD_OUT, 1000 + files)).combine_chunks()
+    Matcher(texts), Meter(texts)
+    return f"{len(texts):,} texts, {texts.nbytes / 1e6:,.0f} MB"
 
 
 def manifest(root: Path, files: int) -> str:
@@ -131,7 +160,7 @@ def replan(root: Path, files: int) -> str:
         return launch(lambda runner: refresh(str(root), runner))
 
 
-STEPS = (imports, plan, hand_out, table, sums, manifest, clear, load, replan)
+STEPS = (imports, plan, hand_out, table, sums, candidates, search, manifest, clear, load, replan)
 
 
 def run(bench: Bench, files: int = 1_000_000) -> None:

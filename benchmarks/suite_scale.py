@@ -1,4 +1,4 @@
-"""Ten copies of the corpus beside one, deduplicated and shuffled: time, memory, disk and the serial share."""
+"""Ten rearrangements of the corpus beside one, deduplicated and shuffled: time, memory, disk and the serial share."""
 
 import shutil
 import threading
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import psutil
 from harness import Bench, Result, files_in, print_table, spread
 
@@ -68,13 +69,23 @@ def median(trials: Sequence[Trial]) -> Trial:
     return sorted(trials, key=lambda each: each.wall)[len(trials) // 2]
 
 
+def texts_in(path: Path) -> list[str]:
+    return [record["text"] for record in msgspec.json.Decoder().decode_lines(path.read_bytes())]
+
+
+def rearranged(text: str, stride: int) -> str:
+    """The same words, each followed by the one that stood `stride` places on: no near copy of the text."""
+    words = text.split(" ")
+    return " ".join(" ".join(words[first::stride]) for first in range(stride))
+
+
 def run(bench: Bench) -> None:
     copies = [bench.scratch / f"copy-{copy}" for copy in range(COPIES)]
     for copy, folder in enumerate(copies):
         folder.mkdir()
         for number, path in enumerate(files_in(bench.main_corpus)):
-            distinct = path.read_bytes().replace(b'"text": "', b'"text": "%d ' % copy)
-            (folder / f"{number:04d}.jsonl").write_bytes(distinct)
+            lines = (msgspec.json.encode({"text": rearranged(text, copy + 2)}) for text in texts_in(path))
+            (folder / f"{number:04d}.jsonl").write_bytes(b"\n".join(lines))
     tenths, wholes = zip(*((trial(bench, copies[:1]), trial(bench, copies)) for _ in range(bench.repeats)), strict=True)
     rows, shares, first = [], [], median(tenths).wall
     for trials in (tenths, wholes, [trial(bench, copies[:1], "--workers", MANY)]):
