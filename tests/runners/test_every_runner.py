@@ -60,14 +60,17 @@ def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path)
     except UsageError as error:
         pytest.skip(str(error))
     for number in range(3):
-        # The padding makes each file a unit, and the repeats give --dedup work across them.
-        texts = [*make_texts(1500, number), *make_texts(50, 99), ""]
+        # The padding makes each file a unit, and the repeats and near copies give work across them.
+        texts = [*make_texts(1500, number), *make_texts(50, 99), "", *map(str.upper, make_texts(700, number - 1))]
         write(tmp_path / "in" / f"{number}.jsonl", [{"text": text, "padding": "x" * 1000} for text in texts])
     build = [TOKENMILL, "build", "in", "--tokenizer", hub("gpt2"), "--dedup", "--shuffle-seed=7", "--workers=2"]
+    build += ["--decontaminate", write(tmp_path / "benchmark.jsonl", make_texts(5))]
     fingerprints = set()
     for name in ("local", "DirectRunner", "prism", "spark"):
         command = [*(isolated if name == "prism" else ()), *build, "--shard-tokens=40000", "--out", name]
         subprocess.run([*command, "--runner", name], cwd=tmp_path, check=True, timeout=600)
-        fingerprints.add(json.loads((tmp_path / name / "manifest.json").read_text())["fingerprint"])
+        manifest = json.loads((tmp_path / name / "manifest.json").read_text())
+        assert {"near_copy", "contaminated", "duplicate"} <= manifest["counts"]["dropped"].keys()
+        fingerprints.add(manifest["fingerprint"])
         assert digests(tmp_path / name) == digests(tmp_path / "local"), name
     assert len(fingerprints) == 1

@@ -54,13 +54,7 @@ def test_past_10_000_shards_a_loader_reads_one_page_of_the_list(suite, gcs, monk
     assert [url for url in reads if "/shards-" in url] == [f"{root}/{entry.shard_pages[1].file.path}"]
 
 
-@pytest.mark.parametrize(
-    ("dedup", "budget", "id_field"),
-    [
-        pytest.param(*shape, marks=[] if all(shape) else pytest.mark.slow)
-        for shape in product((True, False), (9000, None), ("id", None))
-    ],
-)
+@pytest.mark.parametrize(("dedup", "budget", "id_field"), list(product((True, False), (9000, None), ("id", None))))
 def test_the_graph_of_a_huge_job_gives_the_files_of_a_small_ones(monkeypatch, tmp_path, dedup, budget, id_field):
     """More hash ranges, shuffle levels and a fan-out for the held-out choice, none of which a small job has.
 
