@@ -35,6 +35,12 @@ def test_copies_part_and_every_shard_has_the_mix_of_sources(tmp_path):
     assert all(0.2 < share < 0.3 for share in shares)
 
 
+def test_a_budget_that_runs_out_among_the_copies_of_one_text_keeps_the_first_of_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 50)
+    dataset = build_texts(tmp_path, ["copy"] * 200, source={"token_budget": 5 * 73 + 4})
+    assert [document.row for document in dataset["train"]] == list(range(73))
+
+
 def test_a_budget_is_filled_by_seeded_sampling_after_duplicates_are_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 50)
     large, small, free = make_texts(200, 1), make_texts(5, 2), make_texts(20, 3)

@@ -11,7 +11,7 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from tokenmill.schemas.keys import Array, Purpose, bucket_of, seeded_keys
+from tokenmill.schemas.keys import Array, Purpose, bucket_of, seeded_keys, summed
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.tables import column
@@ -20,7 +20,7 @@ from tokenmill.transforms.composite import PCollection, transform
 
 _RANGES = 1 << 14
 Cutoff = tuple[int, int, int]
-"""The key, part position and row of the first document that does not fit."""
+"""The key and part position of the first document that does not fit, and the tokens left for that key in that part."""
 
 
 @transform
@@ -68,26 +68,27 @@ def _contenders(
 ) -> Iterator[tuple[tuple[str, int], Any]]:
     if part.origin.source in last_ranges:
         last, left = last_ranges[part.origin.source]
-        rows, keys, tokens = _sample(part, seed)
-        for index in np.flatnonzero(bucket_of(keys, _RANGES) == last):
-            yield (
-                (part.origin.source, left),
-                (int(keys[index]), part.origin.position, int(rows[index]), int(tokens[index])),
-            )
+        _, keys, tokens = _sample(part, seed)
+        # A text's copies travel as one sum, since there may be millions of them.
+        sums = summed([np.column_stack([keys, tokens.astype(np.uint64)])[bucket_of(keys, _RANGES) == last]])
+        for key, total in sums.tolist():
+            yield (part.origin.source, left), (key, part.origin.position, total)
 
 
-def _cutoff(group: tuple[tuple[str, int], Iterable[tuple[int, int, int, int]]]) -> tuple[str, Cutoff]:
+def _cutoff(group: tuple[tuple[str, int], Iterable[tuple[int, int, int]]]) -> tuple[str, Cutoff]:
     (source, left), contenders = group[0], sorted(group[1])
-    fitting = np.searchsorted(np.cumsum([tokens for *_, tokens in contenders]), left, side="right")
-    return source, contenders[fitting][:3]
+    before = np.cumsum([0, *(tokens for *_, tokens in contenders)])
+    fitting = int(np.searchsorted(before[1:], left, side="right"))
+    return source, (*contenders[fitting][:2], left - int(before[fitting]))
 
 
 def _mark(part: Part, seed: int, cutoffs: dict[str, Cutoff]) -> Part:
     if part.origin.source not in cutoffs:
         return part
-    key, position, row = cutoffs[part.origin.source]
-    rows, keys, _ = _sample(part, seed)
-    later = rows >= row if part.origin.position == position else part.origin.position > position
+    key, position, left = cutoffs[part.origin.source]
+    rows, keys, tokens = _sample(part, seed)
+    same = keys == np.uint64(key)
+    later = np.cumsum(tokens * same) > left if part.origin.position == position else part.origin.position > position
     _, status = rows_of(part)
-    status[rows[(keys > np.uint64(key)) | ((keys == np.uint64(key)) & later)]] = Status.OVER_BUDGET
+    status[rows[(keys > np.uint64(key)) | (same & later)]] = Status.OVER_BUDGET
     return replace(part, status=status)
