@@ -1,6 +1,7 @@
 """The same build on the local runner, DirectRunner and Prism.
 
-If TOKENMILL_BASELINE is the path of another installation's `tokenmill`, its local runner races too, and comes first.
+If TOKENMILL_BASELINE is the path of another installation's `tokenmill`, only the two local runners race. This one then
+keeps near copies, as release 0.1 does.
 Prism listens on every interface, so it runs in a network namespace. That needs Linux, with `unshare` and `ip`.
 """
 
@@ -13,12 +14,14 @@ ISOLATED = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo u
 
 
 def run(bench: Bench) -> None:
-    subprocess.run([HERE.parent / "scripts" / "prism" / "setup"], check=True)
-    contestants = {}
     if other := os.environ.get("TOKENMILL_BASELINE"):
-        baseline = contestants["local, of the baseline"] = bench.build(bench.main_corpus)
+        baseline, local = bench.build(bench.main_corpus), bench.build(bench.main_corpus, "--near-copies=keep")
         baseline.command = [other, *baseline.command[1:]]
-    for name in ("local", "DirectRunner", "prism"):
-        contestants[name] = bench.build(bench.main_corpus, f"--runner={name}")
+        bench.compare("The local runner beside the baseline's", {"baseline": baseline, "local": local})
+        return
+    contestants = {
+        name: bench.build(bench.main_corpus, f"--runner={name}") for name in ("local", "DirectRunner", "prism")
+    }
     contestants["prism"].command = [*ISOLATED, *contestants["prism"].command]
+    subprocess.run([HERE.parent / "scripts" / "prism" / "setup"], check=True)
     bench.compare("The runners that need neither Java nor a cloud.", contestants)

@@ -1,6 +1,5 @@
-"""What syncing costs: a default build, the same with fsync made to do nothing, and that followed by `sync`."""
+"""What syncing costs: a default build, and the same with fsync made to do nothing."""
 
-import shlex
 import subprocess
 
 from harness import Bench, Contestant
@@ -12,12 +11,5 @@ def run(bench: Bench) -> None:
     library = bench.scratch / "no_sync.so"
     subprocess.run(["cc", "-shared", "-x", "c", "-o", library, "-"], input=_NO_SYNC, text=True, check=True)
     synced = bench.build(bench.main_corpus)
-    unsynced = ["env", f"LD_PRELOAD={library}", *map(str, synced.command)]
-    bench.compare(
-        "The cost of syncing",
-        {
-            "Without syncing": Contestant(unsynced, synced.inputs),
-            "tokenmill": synced,
-            "Without syncing, then `sync`": Contestant(["sh", "-c", f"{shlex.join(unsynced)} && sync"], synced.inputs),
-        },
-    )
+    unsynced = Contestant(["env", f"LD_PRELOAD={library}", *synced.command], synced.inputs)
+    bench.compare("The cost of syncing", {"Without syncing": unsynced, "tokenmill": synced})

@@ -134,8 +134,8 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
         assert len(list(Path(root).glob("*/*.npy"))) == arrays
         with suppress(TokenmillError):
             dataset = Dataset.open(root)
-            for split in dataset.splits:
-                texts_of(dataset, split)
+            for split in dataset.splits.values():
+                list(map(dataset.spell, split))
     touched -= set(map(str, Path(root).parents))  # gc syncs the folders above a dataset.
     assert all(f"{url}/".startswith(f"{root}/") and ".." not in url for url in touched)
     assert secret.exists()

@@ -62,10 +62,10 @@ def test_a_bucket_gives_the_dataset_that_the_disk_gives_and_refreshes_and_verifi
     for name, data in every_form(TEXTS).items():
         write(tmp_path / "in" / name, data)
     write(tmp_path / "in" / "a space+%20#é.jsonl", make_texts(9, seed=1))
+    write(tmp_path / "in" / "_SUCCESS", b"")
     gpt2, source, out = hub("gpt2"), f"{server.url}/in", f"{server.url}/in/out"
     upload(tmp_path / "in", source)
     upload(gpt2, f"{server.url}/gpt2")
-    files.write(f"{source}/_SUCCESS", b"")
     command = [TOKENMILL, "build", source, "--tokenizer", f"{server.url}/gpt2", "--out", out, "--workers", "2"]
     command += ["--validation-docs", "5", "--shard-tokens", "50000", "--shuffle-seed", "1"]
     ran = subprocess.run(command, capture_output=True, env=os.environ | {"TOKENMILL_DEBUG": "1"})
