@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import repeat
 
 import msgspec
+import pyarrow as pa
 
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.reading import Reading
@@ -13,7 +14,7 @@ from tokenmill.formats.records import Row, Rows
 from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.plan import Origin, PieceTally, Unit
+from tokenmill.schemas.plan import Origin, Piece, PieceTally, Unit
 from tokenmill.schemas.recipe import Source
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
@@ -37,6 +38,17 @@ def check_fields(tallies: list[PieceTally]) -> None:
                 raise InputError(f"{parsed[0].url} {message}")
 
 
+def place_of(batch: Batch, index: int, source: Source) -> str:
+    """The file and row, from 0, of a batch's row. It reads the file up to the row's piece, so it is for errors."""
+    if not batch.pieces:
+        return f"the text that starts {batch.texts[index][:60]!r}"
+    piece, row = [batch.pieces[at] for first, at, _ in batch.files if first <= index][-1], batch.rows[index]
+    if piece.start:
+        before = Reading(Piece(piece.number, piece.file, 0, piece.start), source, 1 << 40, None)
+        row += sum(len(found) if isinstance(found, list) else 1 for found in _rows(before))
+    return f"{piece.file.url}, row {row}"
+
+
 @dataclass(frozen=True)
 class UnitReader:
     """Reads the units of one source.
@@ -49,6 +61,7 @@ class UnitReader:
         end_marks: End-of-text strings. A text file that many of them divide is refused.
         columns: Further fields to put in `Batch.columns`; "meta.score" names a nested one. Their values are what
             MessagePack gives back. A date or a decimal in a column of its own becomes a string.
+        optional: More such fields, which a file need not have.
     """
 
     source: Source
@@ -57,6 +70,7 @@ class UnitReader:
     tokenizer: PinnedTokenizer | None = None
     end_marks: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
 
     def batches(self, unit: Unit) -> Iterator[Batch]:
         """Read a unit.
@@ -67,15 +81,18 @@ class UnitReader:
         Raises:
             InputError: A file is damaged, has changed, lacks a wanted field, or has too many bad rows.
         """
-        columns = tuple(dict.fromkeys(self.columns))
+        columns = tuple(dict.fromkeys((*self.columns, *self.optional)))
+        optional = tuple(name for name in self.optional if name not in self.columns)
         batcher = _Batcher(unit, self.source.limit_docs, self.max_bad_rows, columns)
         for index, piece in enumerate(unit.pieces):
-            if columns and not FORMATS[piece.file.format].has_fields:
+            if self.columns and not FORMATS[piece.file.format].has_fields:
                 raise InputError(
                     f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a filter or "
                     f'the group field needs the field "{columns[0]}". Leave out that setting, or give --format.'
                 )
-            reading = Reading(piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns)
+            reading = Reading(
+                piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns, optional
+            )
             try:
                 yield from batcher.read(reading, index)
             except InputError:
@@ -110,6 +127,7 @@ class _Batcher:
     def finished(self, position: int, *, last: bool = False) -> Batch:
         """Hand over the batch and start the next. `position` is how many of the unit's bytes have been read."""
         batch, position = self._batch, max(position, self._bytes_reported)
+        batch.pieces = {index: self._unit.pieces[index] for _, index, _ in batch.files}
         batch.origin = msgspec.structs.replace(
             batch.origin, input_bytes=position - self._bytes_reported, tallies=self._tallies if last else None
         )
@@ -127,6 +145,7 @@ class _Batcher:
             for row in map(Row, found) if isinstance(found, list) else (found,):
                 if self._wanted is None or rows in self._wanted:
                     if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
+                        self._note_types(reading, index)
                         yield self.finished(self._bytes_done + min(reading.position(), piece.stop) - piece.start)
                         self._batch.files.append((0, index, piece.file.name))
                     self._add(row, rows, reading)
@@ -135,13 +154,21 @@ class _Batcher:
                     break
             if not self.rows_left:
                 break
+        self._note_types(reading, index)
         self._bytes_done += piece.stop - piece.start
         if self._wanted is None:
             digest = reading.raw.digest() if self.rows_left else None
             lacking = reading.selector.lacking() if FORMATS[piece.file.format].has_fields else {}
             parsed = rows > self._bad_rows - bad_before
-            self._tallies.append(PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking))
+            absent = reading.selector.lacking(optional=True)
+            self._tallies.append(
+                PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking, absent)
+            )
             check_fields(self._tallies[-1:] if piece.is_whole else [])
+
+    def _note_types(self, reading: Reading, index: int) -> None:
+        if types := {name: kind for name, kind in reading.selector.types.items() if name in self._columns}:
+            self._batch.schemas[index] = pa.schema(types).serialize().to_pybytes()
 
     def _add_all(self, texts: list[str | None], first_row: int) -> bool:
         """Add the texts in one go and return True, unless a limit is reached among them or only some are wanted."""
@@ -151,6 +178,8 @@ class _Batcher:
             return False
         batch.texts += texts
         batch.ids += repeat(None, count)
+        for column in batch.columns.values():  # A format without fields has none of the optional ones.
+            column += repeat(None, count)
         batch.rows += range(first_row, first_row + count)
         self._size, self.rows_left = size, self.rows_left - count
         return True

@@ -24,6 +24,8 @@ class InputFormat:
     """In lower case, with the dot. With none, the format is used only where --format names it."""
     has_fields: bool = True
     """Whether its records have named fields, from which `Reading.selector` picks the text, the id and the columns."""
+    has_types: bool = True
+    """Whether it tells numbers from text. In CSV every value is a string."""
     has_lines: bool = False
     """Whether each line is a row, and `read` takes them from `line_groups`. A large file is then cut at any line."""
     is_free_text: bool = False

@@ -41,11 +41,15 @@ class Reading:
     """The end-of-text strings that may be separating the documents of a text file."""
     columns: tuple[str, ...] = ()
     """The further fields that stages ask for."""
+    optional: tuple[str, ...] = ()
+    """Those of them that the file need not have."""
 
     def __post_init__(self) -> None:
         self.url = self.piece.file.url
         self.raw = InputStream(self.piece)
-        self.selector = Selector(self.source, self.columns, self._decode_list if self.tokenizer else None)
+        self.selector = Selector(
+            self.source, self.columns, self._decode_list if self.tokenizer else None, self.optional
+        )
         self.lines = 0
         """How many lines of the piece the reader has passed."""
         self.position: Callable[[], int] = self.raw.tell

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import msgspec
 
-from tokenmill.schemas.batch import BadRow
+from tokenmill.schemas.batch import WHOLE_RECORD, BadRow
 from tokenmill.schemas.errors import listed, suggestion
 from tokenmill.schemas.ids import id_text
 from tokenmill.schemas.recipe import Source, parse_template
@@ -64,18 +64,33 @@ class Selector:
         source: The settings that name the text's fields and the id's.
         columns: The further fields to pick.
         decode_ids: Turns token ids into text, for a source that holds ids.
+        optional: Those of the columns that a file need not have.
     """
 
     def __init__(
-        self, source: Source, columns: tuple[str, ...], decode_ids: Callable[[list[int]], str | BadRow] | None
+        self,
+        source: Source,
+        columns: tuple[str, ...],
+        decode_ids: Callable[[list[int]], str | BadRow] | None,
+        optional: tuple[str, ...] = (),
     ) -> None:
         self._source, self._columns, self._decode_ids = source, columns, decode_ids
         self._template = parse_template(source.template) if source.template else None
         self.fields = [name for _, name in self._template if name] if self._template else [source.text_field]
         """The fields that make up the text."""
         self._unseen = dict.fromkeys(filter(None, [*self.fields, source.id_field, *columns]))
+        self._unseen.pop(WHOLE_RECORD, None)
+        self._optional = set(optional) - {*self.fields, source.id_field}
         self.wanted = list(self._unseen)
         """All the fields to read. A name with a dot is a top-level field of that name, or else a nested one."""
+        self.wants_all = WHOLE_RECORD in columns
+        """Whether to read every other field too."""
+        if self.wants_all and source.text_field == "text" and not self._template:
+            self.saw(self.fields)  # The stage that takes whole records may make the text itself.
+        self.types: dict[str, Any] = {}
+        """The Arrow type of each wanted field, from a reader whose file declares them."""
+        self.flattened: set[str] = set()
+        """The nested fields that the reader adds to the top level of each record."""
         self._found: list[str] | None = None
         has_more = self._template or decode_ids or source.id_field or columns
         self.is_plain = source.text_field.isidentifier() and not has_more
@@ -95,15 +110,18 @@ class Selector:
         """Remember the fields that the file has, from a record or a header, to list them if a wanted one is absent."""
         self._found = list(_paths(record) if isinstance(record, Mapping) else record)
 
-    def lacking(self) -> dict[str, str]:
-        """For each field that no record had, what to tell the user after the file's name."""
+    def lacking(self, *, optional: bool = False) -> dict[str, str]:
+        """For each required field, or each optional one, that no record had: what to say after the file's name."""
+        names = [name for name in self._unseen if (name in self._optional) == optional]
         found = self._found or []
         shown = listed(found) or "none"
-        return {name: f'has no field "{name}" (found: {shown}).{self._cure(name, found)}' for name in self._unseen}
+        return {name: f'has no field "{name}" (found: {shown}).{self._cure(name, found)}' for name in names}
 
     def _cure(self, name: str, found: list[str]) -> str:
         if len(found) == 1 and (delimiter := re.search(r"[;,|\t]", found[0])):
             return f" Try --delimiter '{delimiter[0]}'."
+        if name in self._optional:
+            return suggestion(name, found)
         if name not in (*self.fields, self._source.id_field):
             return f"{suggestion(name, found)} A filter or the group field needs it."
         if name == self._source.id_field or self._template:
@@ -123,7 +141,8 @@ class Selector:
             try:
                 row.columns = _pack([self._value(record, name) for name in self._columns])
             except (UnicodeEncodeError, OverflowError, RecursionError) as error:
-                row.text = BadRow(line, f"a value of {listed(self._columns)} {_UNPACKABLE[type(error)]}")
+                owner = "the record" if self.wants_all else listed(self._columns)
+                row.text = BadRow(line, f"a value of {owner} {_UNPACKABLE[type(error)]}")
         return row
 
     def checked_row(self, record: Mapping[str, object], line: int | None) -> Row:
@@ -136,6 +155,8 @@ class Selector:
         return row
 
     def _value(self, record: Mapping[str, object], name: str) -> Any:
+        if name == WHOLE_RECORD:
+            return {key: value for key, value in record.items() if key not in self.flattened}
         value = record.get(name, _ABSENT)
         if value is _ABSENT:
             value = record

@@ -109,7 +109,7 @@ def prepare(
     eos = _eos_spelling(tokenizer) if any(FORMATS[file.format].is_free_text for _, file in to_read) else None
     readers, digests = unit_readers(recipe, stages, workspace, recipe.max_bad_rows, eos), {}
     for name, reader in readers.items():
-        own = reader.source, reader.columns, reader.tokenizer and reader.tokenizer.entry
+        own = reader.source, reader.columns, reader.optional, reader.tokenizer and reader.tokenizer.entry
         digests[name] = hashlib.sha256(msgspec.json.encode((common, own))).hexdigest()
     units = planning.plan_units(to_read, recipe.sources, digests)
     spec = JobSpec(

@@ -51,6 +51,7 @@ def unit_readers(
             _source_tokenizer(source, workspace, f"source-{number}"),
             tuple(marks),
             tuple(name for stage in stages for name in stage.columns(source)),
+            tuple(name for stage in stages for name in stage.optional_columns(source)),
         )
         for number, source in enumerate(recipe.sources)
     }

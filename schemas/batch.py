@@ -6,9 +6,11 @@ import msgspec
 import numpy as np
 
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.plan import Origin
+from tokenmill.schemas.plan import Origin, Piece
 
 _UNSET: Array = np.empty(0)
+WHOLE_RECORD = "*"
+"""The name of the column that holds all of each record's fields, as a dict."""
 
 
 class BadRow(NamedTuple):
@@ -32,6 +34,10 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Each row's index in its piece."""
     files: list[tuple[int, int, str]] = []
     """For each piece: the index of its first row in this batch, its index in the unit, and its file's name."""
+    pieces: dict[int, Piece] = {}
+    """Those pieces, by their index in the unit."""
+    schemas: dict[int, bytes] = {}
+    """For each piece whose file declares types: the Arrow schema of its `columns`, serialized."""
     bad: dict[int, BadRow] = {}
 
     # From Clean, and from any stage that drops rows.

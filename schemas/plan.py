@@ -76,6 +76,8 @@ class PieceTally(msgspec.Struct, frozen=True, gc=False):
     """Whether it has any row that is not bad."""
     lacking: dict[str, str]
     """For each wanted field that no row has, the message that says so."""
+    absent: dict[str, str] = {}
+    """The same for the optional fields, which another file of the source may have."""
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):

@@ -32,6 +32,10 @@ class Stage(Settings, frozen=True, kw_only=True):
         """
         return ()
 
+    def optional_columns(self, source: Source) -> tuple[str, ...]:
+        """More such fields, which a file need not have. A source in which no row has one of them is an error."""
+        return ()
+
     def apply(self, batch: "Batch") -> "Batch":
         """A new batch, with this stage's results. The same batch and settings must always give the same."""
         raise NotImplementedError

@@ -61,7 +61,7 @@ def find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
     selector.note_fields(
         inner.name for field in schema for inner in (field.flatten() if pa.types.is_struct(field.type) else [field])
     )
-    for name in selector.wanted:
+    for name in dict.fromkeys([*(schema.names if selector.wants_all else ()), *selector.wanted]):
         path, kind = [name] if name in schema.names else name.split("."), pa.struct(schema)
         for key in path:
             indices = kind.get_all_field_indices(key) if pa.types.is_struct(kind) else []
@@ -71,12 +71,13 @@ def find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
                 break
             kind = kind.field(indices[0]).type
         else:
-            paths[name] = path
+            paths[name], selector.types[name] = path, kind
             is_scalar = _is_written_by_arrow(kind) and not reading.source.template
             if name in selector.fields and (is_scalar or (_is_nested(kind) and not reading.source.as_is)):
                 raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field.')
     # A field counts as present even if it is null in every row.
     selector.saw(paths)
+    selector.flattened = {name for name, path in paths.items() if len(path) > 1}
     return paths
 
 

@@ -68,7 +68,7 @@ def _columns_named(name: str, header: list[str]) -> list[int]:
 
 def _places(header: list[str], reading: Reading) -> dict[str, int]:
     selector, places = reading.selector, {}
-    for name in selector.wanted:
+    for name in [*selector.wanted, *filter(None, header if selector.wants_all else ())]:
         found = _columns_named(name, header)
         if len(found) > 1:
             raise InputError(f'{reading.url} has {len(found)} columns named "{name}". Rename all but one.')
@@ -204,5 +204,5 @@ class _Table:
             ) from None
 
 
-CSV = InputFormat(read=read_delimited, extensions=(".csv",))
-TSV = InputFormat(read=read_delimited, extensions=(".tsv",))
+CSV = InputFormat(read=read_delimited, extensions=(".csv",), has_types=False)
+TSV = InputFormat(read=read_delimited, extensions=(".tsv",), has_types=False)

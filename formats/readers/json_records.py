@@ -20,6 +20,7 @@ from tokenmill.schemas.errors import InputError
 _BLANK = re.compile(r"[ \t\r\n]*")
 _INDENTED = re.compile(r"\{[ \t]*[\r\n]")
 _CHUNK = 1 << 20
+_whole_record = msgspec.json.Decoder(dict[str, Any]).decode
 _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -51,7 +52,7 @@ def read_json_lines(reading: Reading) -> Rows:
             reading.lines += len(lines)
             yield texts
             continue
-        decode = _record_decoder(*selector.wanted)
+        decode = _whole_record if selector.wants_all else _record_decoder(*selector.wanted)
         for line in lines:
             reading.lines += 1
             try:
