@@ -55,7 +55,9 @@ class HuggingFaceTokenizer:
         self._hidden = {alias: token for token, alias in aliases.items()}
         _make_repeatable(config)
         understood = {key: value for key, value in config.items() if key != "role_to_token"}
-        self._tokenizer = library.Tokenizer.from_str(msgspec.json.encode(understood).decode())
+        self.definition = msgspec.json.encode(understood)
+        """The tokenizer.json that the library runs, with every setting applied."""
+        self._tokenizer = library.Tokenizer.from_str(self.definition.decode())
         if self._legacy:
             self._tokenizer.encode_special_tokens = True
         else:
@@ -78,6 +80,10 @@ class HuggingFaceTokenizer:
             return (encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
         return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
+
+    def id_of(self, token: str) -> int:
+        """The library's id for a token. For an added token it may differ from the one in the file."""
+        return int(self._tokenizer.token_to_id(token))
 
     def decode(self, ids: Array) -> bytes:
         text: str = self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)

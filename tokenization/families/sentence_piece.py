@@ -28,8 +28,14 @@ class SentencePieceTokenizer:
             bos_id=model.bos_id() if model.bos_id() >= 0 else None,
             eos_id=model.eos_id() if model.eos_id() >= 0 else None,
         )
+        self.definition = _allowing(files["tokenizer.model"], allowed)
+        """The model that the library runs. `encode` must add nothing to it, or a fast engine would miss that."""
         if allowed:
-            self._model = processor(model_proto=_allowing(files["tokenizer.model"], allowed))
+            self._model = processor(model_proto=self.definition)
+
+    def normalize(self, text: bytes) -> bytes:
+        """The text as the model sees it, with ▁ for each space."""
+        return bytes(self._model.normalize(text))
 
     def encode(self, texts: list[str]) -> Iterator[Array]:
         return (self._model.encode_as_numpy(text) for text in texts)

@@ -36,7 +36,7 @@ class TiktokenTokenizer:
                 raise InputError(f'{SETTINGS} names "{token}" as the BOS or EOS. Add it to special_tokens.')
         if len(set(ranks.values())) != len(ranks):
             raise InputError("the rank file gives two tokens the same rank.")
-        self._allowed = allowed & special.keys()
+        self.pattern, self.special_tokens, self.allowed = settings.pattern, special, allowed & special.keys()
         self._encoding = import_extra("tiktoken").Encoding(
             "tokenmill", pat_str=settings.pattern, mergeable_ranks=ranks, special_tokens=special
         )
@@ -52,7 +52,7 @@ class TiktokenTokenizer:
 
     def encode(self, texts: list[str]) -> Iterator[Array]:
         encode = self._encoding.encode_to_numpy
-        return (encode(text, allowed_special=self._allowed, disallowed_special=()) for text in texts)
+        return (encode(text, allowed_special=self.allowed, disallowed_special=()) for text in texts)
 
     def decode(self, ids: Array) -> bytes:
         return bytes(self._encoding.decode_bytes(ids.tolist()))
