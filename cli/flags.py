@@ -16,6 +16,7 @@ Commands = Any
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 _ESCAPED = ("template", "separator", "delimiter", "unscored_span")
+_LISTS = ("files", "data_files", "extensions")
 
 
 def add_command(commands: Commands, name: str, command: object, summary: str) -> argparse.ArgumentParser:
@@ -73,7 +74,7 @@ def add_settings(group: Any, settings: type[Settings], names: Collection[str], p
             elif field.name in _ESCAPED:
                 options["type"] = unescaped
             if isinstance(kind, msgspec.inspect.VarTupleType):
-                options |= {"action": "extend", "nargs": "+"} if field.name == "files" else {"action": "append"}
+                options |= {"action": "extend", "nargs": "+"} if field.name in _LISTS else {"action": "append"}
             if isinstance(options["metavar"], tuple):
                 options["nargs"] = len(options["metavar"])
         group.add_argument(f"--{prefix}{field.name}".replace("_", "-"), **options)

@@ -9,13 +9,15 @@ import msgspec
 import pyarrow as pa
 
 from tokenmill.formats.input_format import FORMATS
+from tokenmill.formats.peers import lacks_only_nulls
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Row, Rows
-from tokenmill.formats.signatures import NotText
+from tokenmill.formats.signatures import LFS_POINTER, NotText
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.plan import Origin, Piece, PieceTally, Unit
+from tokenmill.schemas.plan import InputFile, Origin, Piece, PieceTally, Unit
 from tokenmill.schemas.recipe import Source
+from tokenmill.storage import files
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
@@ -31,8 +33,9 @@ def bad_row_error(place: str, cause: str, allowed: int) -> InputError:
 
 
 def check_fields(tallies: list[PieceTally]) -> None:
-    """Fail if a file, of which these are all the pieces, has rows and none with a wanted field."""
-    if parsed := [tally for tally in tallies if tally.parsed]:
+    """Fail if a file, of which these are all the pieces, has rows and none with a wanted field, null or not."""
+    parsed = [tally for tally in tallies if tally.parsed]
+    if not all(tally.only_nulls for tally in parsed):
         for field, message in parsed[0].lacking.items():
             if all(field in tally.lacking for tally in parsed):
                 raise InputError(f"{parsed[0].url} {message}")
@@ -62,6 +65,7 @@ class UnitReader:
         columns: Further fields to put in `Batch.columns`; "meta.score" names a nested one. Their values are what
             MessagePack gives back. A date or a decimal in a column of its own becomes a string.
         optional: More such fields, which a file need not have.
+        peers: Some of the source's files, from `peers_of`. They tell what its records are like.
     """
 
     source: Source
@@ -71,6 +75,7 @@ class UnitReader:
     end_marks: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
+    peers: tuple[InputFile, ...] = ()
 
     def batches(self, unit: Unit) -> Iterator[Batch]:
         """Read a unit.
@@ -91,13 +96,21 @@ class UnitReader:
                     f'the group field needs the field "{columns[0]}". Leave out that setting, or give --format.'
                 )
             reading = Reading(
-                piece, self.source, self.max_document_bytes, self.tokenizer, self.end_marks, columns, optional
+                piece,
+                self.source,
+                self.max_document_bytes,
+                self.tokenizer,
+                self.end_marks,
+                columns,
+                optional,
+                self.peers,
             )
             try:
                 yield from batcher.read(reading, index)
             except InputError:
                 # A file that is being rewritten looks broken. If it has changed, report that instead.
                 reading.raw.check_unchanged()
+                _check_not_pointer(piece.file)
                 raise
             reading.raw.check_unchanged()
             if not batcher.rows_left:
@@ -118,9 +131,9 @@ class _Batcher:
 
     def _empty(self, sequence: int) -> Batch:
         unit, file = self._unit, self._unit.pieces[0].file
-        files = [piece.number for piece in unit.pieces]
+        numbers = [piece.number for piece in unit.pieces]
         origin = Origin(
-            unit=unit.number, name=unit.name, sequence=sequence, source=file.source, split=file.split, files=files
+            unit=unit.number, name=unit.name, sequence=sequence, source=file.source, split=file.split, files=numbers
         )
         return Batch(origin=origin, columns={name: [] for name in self._columns})
 
@@ -161,8 +174,9 @@ class _Batcher:
             lacking = reading.selector.lacking() if FORMATS[piece.file.format].has_fields else {}
             parsed = rows > self._bad_rows - bad_before
             absent = reading.selector.lacking(optional=True)
+            only_nulls = bool(parsed and lacking) and lacks_only_nulls(reading, lacking)
             self._tallies.append(
-                PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking, absent)
+                PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking, absent, only_nulls)
             )
             check_fields(self._tallies[-1:] if piece.is_whole else [])
 
@@ -205,6 +219,12 @@ class _Batcher:
             for column, value in zip(batch.columns.values(), values, strict=False):
                 column.append(value)
         self.rows_left -= 1
+
+
+def _check_not_pointer(file: InputFile) -> None:
+    """A clone that was made without Git LFS has a few lines of text in place of each file, whatever its format."""
+    if file.size < 1024 and LFS_POINTER.match(files.read(file.url)):
+        raise InputError(f"{file.url} is a Git LFS pointer, and not the file itself. Run `git lfs pull`.") from None
 
 
 def _rows(reading: Reading) -> Rows:

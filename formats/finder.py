@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from tokenmill.formats import split_files
+from tokenmill.formats import folder_contents, split_files
 from tokenmill.formats.globs import Glob
-from tokenmill.formats.input_format import FORMATS, check_settings, format_and_compression, formats_by_extension
+from tokenmill.formats.input_format import FORMATS, check_settings, extension_and_compression, format_and_compression
 from tokenmill.formats.lake_tables import dead_files
 from tokenmill.formats.links import Links
+from tokenmill.formats.source_files import CODE
 from tokenmill.formats.split_names import held_out_names
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.plan import InputFile
@@ -25,7 +26,7 @@ _HIDDEN = re.compile(
     r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
 
-Reason = Literal["hidden", "unknown_extension", "tokenmill_output", "link", "not_in_table"]
+Reason = Literal["hidden", "unknown_extension", "description", "tokenmill_output", "link", "not_in_table"]
 
 
 class Skipped(NamedTuple):
@@ -70,7 +71,10 @@ class Finder:
         """The files of the source's own split `name`, to be held out as `held_out` or else trained on."""
         if self._dataset:
             self.unread_splits = [other for other in self.unread_splits if other != name]
-            return [self.describe(entry, held_out, self._dataset.format) for entry in self._dataset.files(name)]
+            entries = self._dataset.files(name)
+            if self._source.data_files:
+                self._folders.append((self._root, entries))
+            return [self.describe(entry, held_out, self._dataset.format) for entry in entries]
         if held_out or name != "train":
             raise UsageError(
                 f'source "{self._source.name}" has no split "{name}": it is not a Hub, save_to_disk or tokenmill '
@@ -92,7 +96,9 @@ class Finder:
         is_document = {file.url: FORMATS[file.format].is_free_text and not self._source.separator for file in train}
         for folder, entries in () if self._source.as_is else self._folders:
             names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
-            if held := held_out_names(names):
+            held = held_out_names(names)
+            # A test.py beside a train.py is no split.
+            if held := [name for name in held if extension_and_compression(name)[0] not in CODE]:
                 raise InputError(
                     f"{folder} holds a train split and also {listed(held, 3)}, which would be trained on. Name the "
                     "train files alone with a glob, hold the others out with --validation-files, or give --as-is to "
@@ -111,6 +117,8 @@ class Finder:
             else:
                 entries = self._glob(glob := Glob(path))
                 self._folders.append((glob.folder, entries))
+                if not self._source.format:
+                    folder_contents.check_glob(path, entries)
             self.unmatched += [] if entries else [path]
             found |= {entry.url: entry for entry in entries}
             # A search to any depth has seen all that lies below its folder.
@@ -150,24 +158,10 @@ class Finder:
 
     def _folder(self, folder: str) -> list[Entry]:
         entries = self._walk(folder)
-        if self._source.format:
-            return entries
-        kinds = {entry.url: FORMATS[name] for entry in entries if (name := format_and_compression(entry.url)[0])}
-        # Without a tokenizer to decode it, a .bin beside other files is more likely a model than a corpus.
-        if not self._source.source_tokenizer:
-            kinds = {url: kind for url, kind in kinds.items() if kind.token_ids != "always"} or kinds
-        known = [entry for entry in entries if entry.url in kinds]
-        for url in (entry.url for entry in entries if entry.url not in kinds):
-            self.skip(url, "unknown_extension")
-        if entries and not known:
-            raise _unknown_format(entries[0].url)
-        texts = [url for url, kind in kinds.items() if kind.is_free_text]
-        if 0 < len(texts) < len(known):
-            raise InputError(
-                f"{folder} holds records and also plain text, such as {texts[0]}, which may not be corpus. "
-                f"Say which to read with globs, such as '{folder}/**/*.jsonl'."
-            )
-        return known
+        skipped = folder_contents.passed_over(folder, entries, self._source)
+        for url, reason in skipped.items():
+            self.skip(url, reason)
+        return [entry for entry in entries if entry.url not in skipped]
 
     def _glob(self, glob: Glob) -> list[Entry]:
         if not glob.rest or glob.through_first_name in self._literal_paths:
@@ -182,7 +176,7 @@ class Finder:
         source = self._source
         kind, compression = format_and_compression(entry.url)
         if not (kind := source.format or dataset_format or kind):
-            raise _unknown_format(entry.url)
+            raise InputError(f"the extension of {entry.url} does not tell its format. Give --format.")
         check_settings(kind, entry.url, source)
         if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
             raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
@@ -205,8 +199,3 @@ class Finder:
         if self._root and url.rpartition("://")[0] == self._root.rpartition("://")[0]:
             return posixpath.relpath(f"/{url}", f"/{self._root}")
         return url
-
-
-def _unknown_format(url: str) -> InputError:
-    known = listed(formats_by_extension(), 30)
-    return InputError(f"the extension of {url} does not tell its format. Give --format, or use {known}.")

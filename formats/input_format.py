@@ -30,6 +30,8 @@ class InputFormat:
     """Whether each line is a row, and `read` takes them from `line_groups`. A large file is then cut at any line."""
     is_free_text: bool = False
     """Whether a whole file is one document, unless --separator cuts it."""
+    omits_nulls: bool = False
+    """Whether writers leave out a field that is null, so that one part of a corpus may lack it altogether."""
     token_ids: Literal["never", "optional", "always"] = "never"
     """Whether its documents are token ids, which --source-tokenizer decodes."""
     compression_ratio: int = 1
@@ -52,11 +54,18 @@ def formats_by_extension() -> dict[str, str]:
     return {extension: name for name, declared in FORMATS.items() for extension in declared.extensions}
 
 
+def extension_and_compression(url: str) -> tuple[str, str | None]:
+    """A file's extension in lower case, or "", and the compression that a further one names: (".jsonl", "gzip")."""
+    stem, dot, suffix = url.rpartition("/")[2].lower().rpartition(".")
+    if compression := SUFFIXES.get(dot + suffix):
+        stem, dot, suffix = stem.rpartition(".")
+    return dot and dot + suffix, compression
+
+
 def format_and_compression(url: str) -> tuple[str | None, str | None]:
     """What a file's extensions tell, such as ("jsonl", "gzip"). Each is None where they do not."""
-    stem, _, suffix = url.lower().rpartition(".")
-    compression = SUFFIXES.get(f".{suffix}")
-    return formats_by_extension().get(f".{stem.rpartition('.')[2] if compression else suffix}"), compression
+    extension, compression = extension_and_compression(url)
+    return formats_by_extension().get(extension), compression
 
 
 def check_settings(name: str, url: str, source: Source) -> None:
@@ -69,5 +78,7 @@ def check_settings(name: str, url: str, source: Source) -> None:
         raise InputError(f"{url} is read as {name}, which holds no token ids. Leave out --source-tokenizer.")
     if declared.token_ids == "always" and not source.source_tokenizer:
         raise InputError(f"{url} is read as {name} token ids. Name their tokenizer with --source-tokenizer.")
+    if source.records_field and name != "json":
+        raise InputError(f"{url} is read as {name}, and --records-field applies to --format json only.")
     if source.separator and not declared.is_free_text:
         raise InputError(f"{url} is read as {name}, and --separator applies to --format text only.")

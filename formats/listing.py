@@ -14,7 +14,8 @@ from tokenmill.schemas.recipe import Recipe, Source, Split
 from tokenmill.storage import files
 
 _NOTES: dict[Reason, str] = {
-    "unknown_extension": "skipped files with no known extension",
+    "unknown_extension": "skipped files whose extension is unknown or not wanted",
+    "description": "skipped files that describe the data",
     "tokenmill_output": "skipped folders that tokenmill wrote",
     "link": "skipped links to files that are read under another name",
     "not_in_table": "skipped files that are not in their Delta table's latest version",

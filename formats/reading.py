@@ -15,7 +15,7 @@ from tokenmill.formats.signatures import check_not_utf16, mark_size
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.plan import BLOCK_BYTES, Piece
+from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece
 from tokenmill.schemas.recipe import Source
 from tokenmill.storage.input_stream import InputStream
 
@@ -43,6 +43,10 @@ class Reading:
     """The further fields that stages ask for."""
     optional: tuple[str, ...] = ()
     """Those of them that the file need not have."""
+    peers: tuple[InputFile, ...] = ()
+    """Some of the source's files, which tell what its records are like."""
+    unwraps: bool = True
+    """Whether to look for the records inside a JSON file that is one object."""
 
     def __post_init__(self) -> None:
         self.url = self.piece.file.url

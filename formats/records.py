@@ -28,6 +28,9 @@ class Row(msgspec.Struct, gc=False):
 Rows = Iterator[Row | list[str | None]]
 """What a reader yields. A list is many texts at once: valid, within the size limit, and without ids or columns."""
 
+TEXT_NAMES = "text|content|body|document|code"
+"""How the names of fields that hold a document's text usually end."""
+
 _pack = msgspec.msgpack.Encoder(enc_hook=str).encode
 _ABSENT: Any = object()
 _KINDS = {int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
@@ -126,7 +129,7 @@ class Selector:
             return f"{suggestion(name, found)} A filter or the group field needs it."
         if name == self._source.id_field or self._template:
             return suggestion(name, found)
-        endings = "ids|tokens" if self._decode_ids else "text|content|body|document|code"
+        endings = "ids|tokens" if self._decode_ids else TEXT_NAMES
         usual = [field for field in found if re.search(f"({endings})$", field.lower().strip())]
         guess = [*difflib.get_close_matches(name, found, 1, 0.8), *usual]
         return f" Try --text-field {shlex.quote(guess[0][:160]) if guess else 'with one of those'}."
@@ -186,12 +189,19 @@ class Selector:
             elif self._template and type(value) in (int, float) and value == value:
                 values[name] = str(value)
             elif not isinstance(value, str):
-                cure = ". For token ids, give --source-tokenizer" if isinstance(value, list) else ""
+                cure = _list_cure(value) if isinstance(value, list) else ""
                 kind = "NaN" if value != value else _KINDS.get(type(value), f"a {type(value).__name__}")
                 return BadRow(line, f'"{name}" is {kind}, not text{cure}', excerpt(str(value)))
         if self._template:
             return "".join(literal + (values[name] if name else "") for literal, name in self._template)
         return str(values[self._source.text_field])
+
+
+def _list_cure(items: list[object]) -> str:
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return ". For token ids, give --source-tokenizer"
+    return ". Join its strings into one first" if str in kinds else ". Check --text-field"
 
 
 def _paths(record: Mapping[str, object]) -> Iterable[str]:

@@ -3,6 +3,7 @@
 import codecs
 import re
 
+LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid ")
 _BINARY = {
     rb"\x1f\x8b\x08": "gzip data. End its name in .gz",
     rb"\x28\xb5\x2f\xfd": "zstd data. End its name in .zst",
@@ -13,7 +14,7 @@ _BINARY = {
     rb".{257}ustar(?:\x0000|  \x00)": "a tar archive. Unpack it first",
     rb"PAR1\x15": "Parquet. Give --format parquet",
     rb"ARROW1\x00\x00": "Arrow. Give --format arrow",
-    rb"version https://git-lfs\S+\s+oid ": "a Git LFS pointer. Run `git lfs pull`",
+    LFS_POINTER.pattern: "a Git LFS pointer. Run `git lfs pull`",
 }
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _BINARY), re.DOTALL)
 # UTF-32's little-endian mark begins with UTF-16's.

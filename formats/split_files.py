@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tokenmill.formats.input_format import format_and_compression
 from tokenmill.schemas.errors import InputError, listed, suggestion
 from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.recipe import Format, Source
@@ -131,7 +132,16 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
             if not datasets.are_progress_bars_disabled():
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)
-            builder = datasets.load_dataset_builder(f"hf://datasets/{name}", source.config, revision=commit)
+            matched = _chosen_files(source, f"hf://datasets/{name}@{commit}")
+            builder = datasets.load_dataset_builder(
+                f"hf://datasets/{name}",
+                source.config,
+                data_dir=(source.data_dir or "").rstrip("/") or None,
+                data_files=list(source.data_files) if source.data_files else None,
+                revision=commit,
+            )
+    except InputError:
+        raise
     except Exception as error:  # The client's errors have no common base.
         cures = {
             "RepositoryNotFoundError": "it does not exist or is private. Check the name, or run `hf auth login`",
@@ -148,7 +158,31 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
     if builder.name == "text" and not (kind := source.format or _TEXT_FORMATS.get(builder.config.sample_by)):
         raise InputError(f"the dataset \"{name}\" is read by paragraph. Give --format text --separator '\\n\\n'.")
     splits = {str(split): list(found).copy for split, found in builder.config.data_files.items()}
+    splits = {"train": list(matched).copy} if matched else splits
     return SplitFiles(f"hf://datasets/{name}@{commit}", kind, dict(splits), commit)
+
+
+def _chosen_files(source: Source, root: str) -> dict[str, None]:
+    """The files that `data_files` matches, each once. `datasets` itself passes over a glob that matches nothing."""
+    from datasets.data_files import resolve_pattern
+
+    folder, matched = urls.join(root, source.data_dir or "").rstrip("/"), dict[str, None]()
+    if source.data_dir and not files.backend(folder).exists(folder):
+        raise InputError(f'the dataset "{source.dataset}" has no data file in {source.data_dir}. Check --data-dir.')
+    for pattern in source.data_files or ():
+        try:
+            matched |= dict.fromkeys(resolve_pattern(pattern, folder))
+        except FileNotFoundError:
+            raise InputError(
+                f'the dataset "{source.dataset}" has no data file at {pattern}. Check --data-files.'
+            ) from None
+    is_text = {url: format_and_compression(url)[0] == "text" for url in matched}
+    if len(set(is_text.values())) > 1 and not source.format:
+        raise InputError(
+            f"data_files matches plain text, such as {max(matched, key=is_text.__getitem__)}, and other files. End "
+            "each glob in the extension that you mean."
+        )
+    return matched
 
 
 def _check_card(config: Any, source: Source) -> None:

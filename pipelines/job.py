@@ -107,7 +107,7 @@ def prepare(
     run = None if all(file.stamp for _, file in to_read) else workspace.run
     common = digest(stages), batching.BATCH_CHARACTERS, batching.BATCH_ROWS, metadata.version("tokenmill"), run
     eos = _eos_spelling(tokenizer) if any(FORMATS[file.format].is_free_text for _, file in to_read) else None
-    readers, digests = unit_readers(recipe, stages, workspace, recipe.max_bad_rows, eos), {}
+    readers, digests = unit_readers(recipe, stages, workspace, changes.files, recipe.max_bad_rows, eos), {}
     for name, reader in readers.items():
         own = reader.source, reader.columns, reader.optional, reader.tokenizer and reader.tokenizer.entry
         digests[name] = hashlib.sha256(msgspec.json.encode((common, own))).hexdigest()

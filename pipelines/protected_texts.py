@@ -75,7 +75,7 @@ def _read(
     from tokenmill.overlap.stored import spelt
     from tokenmill.overlap.words import Words, words_of
 
-    for batch in read_texts(recipe, list(enumerate(files)), text_stages(recipe, words=True)):
+    for batch in read_texts(recipe, list(enumerate(files)), text_stages(recipe, words=True), files):
         assert batch.words
         rows = np.flatnonzero((batch.text_bytes > 0) & (only is None or among(batch.hashes, only)))
         words = Words(*batch.words)

@@ -1,10 +1,11 @@
 """Readers for a recipe's sources, and reading them in the launcher."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenmill.formats import split_files
 from tokenmill.formats.batching import UnitReader
+from tokenmill.formats.peers import peers_of
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.plan import InputFile, Piece, Unit
@@ -38,9 +39,18 @@ def _source_tokenizer(source: Source, workspace: Workspace, name: str) -> Pinned
 
 
 def unit_readers(
-    recipe: Recipe, stages: list[Stage], workspace: Workspace, max_bad_rows: int, eos: bytes | None = None
+    recipe: Recipe,
+    stages: list[Stage],
+    workspace: Workspace,
+    inputs: Iterable[InputFile],
+    max_bad_rows: int,
+    eos: bytes | None = None,
 ) -> dict[str, UnitReader]:
-    """A reader for each source, of the fields that the stages need. `eos` is the spelling of the tokenizer's EOS."""
+    """A reader for each source, of the fields that the stages need.
+
+    `inputs` are all the sources' files, also those that will not be read. `eos` is the spelling of the tokenizer's EOS.
+    """
+    peers = peers_of(inputs)
     # Corpora are published with GPT-2's string between documents, whatever tokenizer they are used with.
     marks = sorted({"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special})
     return {
@@ -52,15 +62,18 @@ def unit_readers(
             tuple(marks),
             tuple(name for stage in stages for name in stage.columns(source)),
             tuple(name for stage in stages for name in stage.optional_columns(source)),
+            peers.get(source.name, ()),
         )
         for number, source in enumerate(recipe.sources)
     }
 
 
-def read_texts(recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage]) -> Iterator[Batch]:
-    """Read files in this process, outside any Beam job, and apply stages that need no tokenizer."""
+def read_texts(
+    recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage], inputs: Iterable[InputFile]
+) -> Iterator[Batch]:
+    """Read some of the `inputs` in this process, outside any Beam job, and apply stages that need no tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows)
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows)
         # Whole files, so that rows count from the start of theirs.
         for number, file in numbered:
             unit = Unit(number=number, name="", pieces=[Piece(number, file, 0, file.size)])

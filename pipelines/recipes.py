@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ from tokenmill.formats.globs import Glob, literal_parts
 from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import Recipe, parse_recipe, plain, upgraded
+from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe, parse_recipe, plain, upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.stages.filters import active_filters
 from tokenmill.storage import files, urls
@@ -69,15 +69,25 @@ def read_as_before(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str
         if not (old := unchecked.get(source["name"])):
             return source
         # Without checks, an unset quoting and "double" are the same.
-        is_same = "none" not in (old.get("quoting"), source["quoting"])
+        is_same = {old.get("quoting"), source["quoting"]} <= {None, "double"}
         return source | {"as_is": True} | ({"quoting": old.get("quoting")} if is_same else {})
 
+    settings = settings | {key: _with_extensions(settings[key], stored.get(key, ())) for key in SOURCE_TABLES}
     literal = sorted({*settings.get("literal_paths", ()), *stored.get("literal_paths", ())})
     return (
         settings
         | {"sources": list(map(as_before, settings["sources"]))}
         | ({"literal_paths": literal} if literal else {})
     )
+
+
+def _with_extensions(sources: list[dict[str, Any]], stored: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """These sources, of which those that name no extensions have the stored ones."""
+    before = {source["name"]: source.get("extensions") for source in stored}
+    return [
+        source | {"extensions": source["extensions"] or before.get(source["name"])} if source["paths"] else source
+        for source in sources
+    ]
 
 
 def _vanished_names(recipe: Recipe, manifest: Manifest) -> list[str]:

@@ -87,7 +87,10 @@ def find_removals(
 def _contaminated(texts: pa.Table, recipe: Recipe, parent: Manifest, changes: Changes) -> Iterator[Removal]:
     from tokenmill.overlap.matcher import Matcher
 
-    matcher, batches = Matcher(texts), read_texts(recipe, changes.unread(), text_stages(recipe, words=True))
+    matcher, batches = (
+        Matcher(texts),
+        read_texts(recipe, changes.unread(), text_stages(recipe, words=True), changes.files),
+    )
     hashes = np.sort(
         np.concatenate([column(texts, "hash"), *(each.hashes[matcher.in_batch(each)[:, 0]] for each in batches)])
     )
@@ -103,7 +106,7 @@ def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tup
     A row that a filter drops gives its id, and no hash.
     """
     hashes = np.sort(column(held, "hash"))
-    for batch in read_texts(recipe, changes.to_read(), text_stages(recipe)):
+    for batch in read_texts(recipe, changes.to_read(), text_stages(recipe), changes.files):
         for row in np.flatnonzero(among(batch.hashes, hashes)):
             yield (
                 batch.origin.source,

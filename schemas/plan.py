@@ -78,6 +78,8 @@ class PieceTally(msgspec.Struct, frozen=True, gc=False):
     """For each wanted field that no row has, the message that says so."""
     absent: dict[str, str] = {}
     """The same for the optional fields, which another file of the source may have."""
+    only_nulls: bool = False
+    """Whether the source's other files show that the text was left out for being null."""
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):

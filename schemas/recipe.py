@@ -89,8 +89,16 @@ class Source(Settings, frozen=True, kw_only=True):
     dataset: Annotated[Word | None, about("A dataset on the Hugging Face Hub, in place of paths.", "NAME")] = None
     config: Annotated[Word | None, about("The Hub dataset's configuration.", "NAME")] = None
     revision: Annotated[Word | None, about("The Hub dataset's branch, tag or commit.", "REV")] = None
+    data_dir: Annotated[Word | None, about("Read only this folder of the Hub dataset.", "DIR")] = None
+    data_files: Annotated[
+        tuple[Word, ...] | None, about("Read only these files or globs of the Hub dataset, as train.", "GLOB")
+    ] = None
     split: Annotated[Word, about("The split to read of a Hub, save_to_disk or tokenmill dataset.", "NAME")] = TRAIN
     format: Annotated[Format | None, about("The files' format, where the extension does not tell.")] = None
+    extensions: Annotated[
+        tuple[Word, ...] | None, about("In a folder, read only the files with these extensions.", "EXT")
+    ] = None
+    records_field: Annotated[Word | None, about("The field of a JSON object that lists the records.", "F")] = None
     text_field: Annotated[Word, about("The field that holds the text; meta.body for a nested one.", "F")] = "text"
     template: Annotated[Word | None, about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
     id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
@@ -98,7 +106,10 @@ class Source(Settings, frozen=True, kw_only=True):
     encoding: Annotated[Word, about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
     delimiter: Annotated[Word | None, about("The character between CSV columns.", "C")] = None
     quoting: Annotated[
-        Literal["double", "none"] | None, about("Whether quotes in CSV and TSV enclose cells. Unset, they do.")
+        Literal["double", "backslash", "none"] | None,
+        about(
+            "How a quote is written in a quoted CSV or TSV cell, or none if no cell is quoted. Unset, it is doubled."
+        ),
     ] = None
     separator: Annotated[Word | None, about("The string between the documents of a text file.", "S")] = None
     source_tokenizer: Annotated[Word | None, about("Decode token ids in the source with this tokenizer.", "T")] = None
@@ -116,6 +127,7 @@ class Source(Settings, frozen=True, kw_only=True):
             raise UsageError(f'source "{self.name}" needs either paths or a dataset.')
         if self.paths and (self.config or self.revision):
             raise UsageError(f'source "{self.name}": config and revision apply to a Hub dataset only.')
+        self._check_choice_of_files()
         if self.template and self.text_field != "text":
             raise UsageError(f'source "{self.name}" takes a text field or a template, not both.')
         if self.template:
@@ -127,6 +139,22 @@ class Source(Settings, frozen=True, kw_only=True):
         except (LookupError, ValueError):
             raise UsageError(f'"{self.encoding}" is not an encoding. Try utf-8, utf-16 or cp1252.') from None
 
+    def _check_choice_of_files(self) -> None:
+        if isinstance(self.data_files, str) or isinstance(self.extensions, str):
+            raise UsageError(f'source "{self.name}": data_files and extensions each take a list.')
+        for path in filter(None, (self.data_dir, *(self.data_files or ()))):
+            if self.paths:
+                raise UsageError(f'source "{self.name}": data_dir and data_files apply to a Hub dataset only.')
+            if re.search(r"^[/~\\]|://|::", path) or ".." in path.split("/"):
+                raise UsageError("data_dir and data_files are paths inside the Hub dataset, such as data/en.")
+        if self.extensions and self.dataset:
+            raise UsageError(f'source "{self.name}": extensions apply to folders. For a Hub dataset, give data_files.')
+        # One stored form, so that recipes with the same meaning compare equal.
+        endings = {f".{each.lower().lstrip('*.')}" for each in self.extensions or ()}
+        for ending in (ending for ending in endings if not re.fullmatch(r"\.[^./,\s]+", ending)):
+            raise UsageError(f'"{ending}" is not one extension. Give each without its compression, as in .jsonl .csv.')
+        msgspec.structs.force_setattr(self, "extensions", tuple(sorted(endings)) or None)
+
     @property
     def is_collection(self) -> bool:
         """Whether the texts came from a user's own pipeline."""
@@ -134,7 +162,9 @@ class Source(Settings, frozen=True, kw_only=True):
 
     def reading_only(self, **changes: Any) -> "Source":
         """Without what has no bearing on how a file is read. A long list of paths would also swell a job's graph."""
-        unset = dict.fromkeys(("dataset", "config", "revision", "token_budget", "validation"))
+        unset = dict.fromkeys(
+            ("dataset", "config", "revision", "data_dir", "data_files", "extensions", "token_budget", "validation")
+        )
         return msgspec.structs.replace(self, paths=("-",), **unset, **changes)
 
     @property
@@ -270,18 +300,29 @@ class Recipe(Settings, frozen=True, kw_only=True):
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
 OPERATING = ("max_bad_rows", "max_document_bytes", "exports", "literal_paths")
+SOURCE_TABLES = ("sources", "decontaminate")
+_FIRST_EXTENSIONS = (
+    ".arrow .arrows .bin .csv .feather .ipc .jl .json .jsonl .jsonlines .ndjson .parquet .pq .text .tsv .txt"
+)
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored recipe in today's form. A source from before `as_is` was read with no checks, and always will be."""
+    """A stored recipe in today's form, in which each source is read as it always was.
+
+    One from before `as_is` had no checks, and one from before `extensions` knew no WET, Markdown or source files.
+    """
 
     def source_now(source: Any) -> Any:
-        if not isinstance(source, dict) or "as_is" in source:
+        if not isinstance(source, dict):
+            return source
+        if "extensions" not in source and source.get("paths") and not source.get("format"):
+            source = source | {"extensions": _FIRST_EXTENSIONS.split()}
+        if "as_is" in source:
             return source
         return source | {"as_is": True} | ({"quoting": None} if source.get("quoting") == "double" else {})
 
-    sources = stored.get("sources")
-    return stored | {"sources": list(map(source_now, sources))} if isinstance(sources, list) else stored
+    tables = (key for key in SOURCE_TABLES if isinstance(stored.get(key), list))
+    return stored | {key: list(map(source_now, stored[key])) for key in tables}
 
 
 def plain(value: object) -> Any:

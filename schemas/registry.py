@@ -50,6 +50,7 @@ INPUT_FORMATS: Registry[Any] = Registry(
         "tsv": "delimited:TSV",
         "text": "plain_text:TEXT",
         "lines": "plain_text:LINES",
+        "wet": "wet:WET",
         "llmc": "token_files:LLMC",
         "tokenmill": "token_files:TOKENMILL",
     },

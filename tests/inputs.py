@@ -93,7 +93,7 @@ def batches_of(recipe):
     files = list_sources(recipe).files
     units = plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
     with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, [], new_workspace(folder, 0), recipe.max_bad_rows)
+        readers = unit_readers(recipe, [], new_workspace(folder, 0), files, recipe.max_bad_rows)
         return [batch for unit in units for batch in readers[unit.pieces[0].file.source].batches(unit)]
 
 

@@ -55,6 +55,7 @@ def read_delimited(reading: Reading) -> Rows:
             yield selector.checked_row({name: cells[place] for name, place in places.items()}, line)
         elif len(cells) > 1 or cells[0].strip():
             cause = f"it has {len(cells)} cells and the header has {len(header)}. Check the quotes and --delimiter"
+            cause += table.backslash_hint()
             if not source.as_is and any("\r" in cell for cell in cells):
                 cause += ". If a lone carriage return ends a row in this file, give --as-is"
             yield Row(BadRow(line, cause, excerpt(delimiter.join(cells))))
@@ -135,6 +136,24 @@ class _QuoteCheck:
         )
 
 
+def _doubled_quotes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
+    r"""Rewrite the quoted cells of Spark's CSV, which hold \" and \\, in the usual form.
+
+    The parser's own `escapechar` would also take the backslashes out of unquoted cells, where they are plain text.
+    """
+    # The closing quote is absent where the cell goes on in the next line.
+    quoted = re.compile(rf'(?<![^{re.escape(delimiter)}])"((?:[^"\\]++|\\.?|"")*+)("?)', re.DOTALL)
+    is_inside = False
+
+    def rewritten(cell: re.Match[str]) -> str:
+        nonlocal is_inside
+        is_inside = not cell[2]
+        return '"' + "\\".join(part.replace('\\"', '""') for part in cell[1].split("\\\\")) + cell[2]
+
+    for line in lines:
+        yield quoted.sub(rewritten, f'"{line}')[1:] if is_inside else quoted.sub(rewritten, line)
+
+
 class _Table:
     """Finds a file's delimiter and parses its records, within the size limit."""
 
@@ -150,8 +169,10 @@ class _Table:
                 break
             self._size, self._first_line, first = 0, self._first_line + 1, ""
         self.delimiter = reading.source.delimiter or declared or self._delimiter_of(first)
-        self.last_line, self._hid_cr = "", False
+        self.last_line, self._hid_cr, self._has_backslash_quote = "", False, False
         self._source: Iterator[str] = chain([first], lines)
+        if reading.source.quoting == "backslash":
+            self._source = _doubled_quotes(self._source, self.delimiter)
         if not reading.source.as_is:
             self._source = self._watched(self._source, cr_is_text=first.endswith("\n"))
 
@@ -165,7 +186,13 @@ class _Table:
                 text = (line := "".join(pieces)).rstrip("\r\n")
                 line, self._hid_cr = text.replace("\r", _HIDDEN_CR) + line[len(text) :], True
             self.last_line = line
+            self._has_backslash_quote |= '\\"' in line
             yield line
+
+    def backslash_hint(self) -> str:
+        """For the message about a record that does not parse, if the file so far suggests the cause."""
+        is_likely = self._has_backslash_quote and self._reading.source.quoting != "backslash"
+        return '. If a quote inside a cell is written \\", as Spark does, give --quoting backslash' * is_likely
 
     def _delimiter_of(self, header: str) -> str:
         """The format's own, unless only another gives the header the wanted columns, as in much of Europe."""
@@ -200,7 +227,8 @@ class _Table:
             # After a stray quote nobody can tell where the next row starts, so this is never just a bad row.
             raise InputError(
                 f"{self._reading.place(self._first_line)}: the quotes do not match ({error}). The file may be cut off, "
-                "or have another --delimiter. If quotes in it are plain text, give --quoting none."
+                f"or have another --delimiter{self.backslash_hint()}. If quotes in it are plain text, give "
+                "--quoting none."
             ) from None
 
 

@@ -1,9 +1,8 @@
-"""JSON Lines, and a JSON array of records."""
+"""JSON Lines, and JSON files that list records."""
 
 import codecs
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypedDict
@@ -11,22 +10,15 @@ from typing import Any, TypedDict
 import msgspec
 
 from tokenmill.formats.input_format import InputFormat
+from tokenmill.formats.readers.json_stream import JsonStream, least_size
+from tokenmill.formats.readers.json_wrappers import find_records_field, wrapped_records
 from tokenmill.formats.readers.lines import line_groups
-from tokenmill.formats.reading import RECORD_SLACK, Reading
+from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, excerpt, invalid_text
 from tokenmill.schemas.batch import BadRow
-from tokenmill.schemas.errors import InputError
 
-_BLANK = re.compile(r"[ \t\r\n]*")
-_INDENTED = re.compile(r"\{[ \t]*[\r\n]")
-_CHUNK = 1 << 20
 _whole_record = msgspec.json.Decoder(dict[str, Any]).decode
 _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
-def _least_size(data: bytes) -> int:
-    """The fewest bytes of text that this JSON can stand for, once its escapes are decoded."""
-    return max(len(data) - data.count(b"\\") + data.count(b"\\\\") - 4 * data.count(b"\\u"), len(data) // 6)
 
 
 @lru_cache
@@ -46,7 +38,7 @@ def _text_decoder(field: str) -> Callable[[bytes], Any]:
 def read_json_lines(reading: Reading) -> Rows:
     """A row for each line that is not blank."""
     selector = reading.selector
-    for lines in line_groups(reading, _least_size):
+    for lines in line_groups(reading, least_size):
         if selector.is_plain and (texts := _plain_texts(lines, reading)):
             selector.saw(selector.fields)
             reading.lines += len(lines)
@@ -102,102 +94,38 @@ def _checked_row(record: object, reading: Reading, line: int) -> Row:
 
 
 def read_json(reading: Reading) -> Rows:
-    """Read an array of records, indented records as jq writes them, or JSON Lines: all are named .json."""
-    values = _Values(reading)
-    if values.peek() == "[":
-        yield from _array(values)
-    elif values.is_indented():
-        while values.peek():
-            yield values.row()
+    """Read what is named .json: an array of records, alone or in an object, indented records, or JSON Lines."""
+    stream = JsonStream(reading)
+    opening, is_indented = stream.peek(), stream.is_indented()
+    if opening == "[":
+        values = stream.items()
+    elif (field := reading.source.records_field) or (
+        opening == "{" and reading.unwraps and (field := find_records_field(reading, stream))
+    ):
+        values = wrapped_records(reading, field)
+    elif is_indented:
+        values = _series(JsonStream(reading))
     else:
         reading.raw.seek(0)
         reading.lines = 0
         yield from read_json_lines(reading)
+        return
+    for value, line in values:
+        yield _checked_row(value, reading, line)
+    if opening == "[" and stream.peek():
+        raise stream.broken("there is more after the array")
 
 
-def _array(values: "_Values") -> Rows:
-    values.expect("[")
-    mark = values.expect("]") if values.peek() == "]" else ","
-    while mark == ",":
-        yield values.row()
-        mark = values.expect(",]")
-    if values.peek():
-        raise values.broken("there is more after the array")
-
-
-class _Values:
-    """Parses a long JSON text one value at a time, with Python's parser.
-
-    ijson does not serve: it refuses NaN, gives no line for an error, fails the whole file for one invalid byte, and
-    its C parser turns a lone surrogate into "?".
-    """
-
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._stream = reading, reading.text()
-        self._buffer, self._at = "", 0
-        self._parse = json.JSONDecoder().raw_decode
-
-    def is_indented(self) -> bool:
-        if len(self._buffer) - self._at < 16:
-            self._extend(16)
-        return bool(_INDENTED.match(self._buffer, self._at))
-
-    def _extend(self, size: int = 0) -> bool:
-        data = self._stream.read(max(_CHUNK, size))
-        self._buffer, self._at = self._buffer[self._at :] + data, 0
-        return bool(data)
-
-    def _advance(self, to: int) -> None:
-        self._reading.lines += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def broken(self, cause: str, at: int = 0) -> InputError:
-        line = self._reading.lines + 1 + self._buffer.count("\n", self._at, at)
-        return InputError(f"{self._reading.place(line)}: the JSON is broken or cut off ({cause}).")
-
-    def peek(self) -> str:
-        while True:
-            if blank := _BLANK.match(self._buffer, self._at):
-                self._advance(blank.end())
-            if self._at < len(self._buffer) or not self._extend():
-                return self._buffer[self._at : self._at + 1]
-
-    def expect(self, marks: str) -> str:
-        mark = self.peek()
-        if not mark or mark not in marks:
-            raise self.broken(f"expected {' or '.join(marks)}")
-        self._at += 1
-        return mark
-
-    def _least_size(self) -> int:
-        starts = range(self._at, len(self._buffer), _CHUNK)
-        return sum(_least_size(self._buffer[at : at + _CHUNK].encode(errors="replace")) for at in starts)
-
-    def row(self) -> Row:
-        """Parse the next value, reading on until it is whole."""
-        self.peek()
-        line = self._reading.lines + 1
-        while True:
-            size = len(self._buffer) - self._at
-            try:
-                value, end = self._parse(self._buffer, self._at)
-            except (ValueError, RecursionError) as error:
-                cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0) - self._at
-                unfinished = cause.startswith("Unterminated string") or size - at < 16
-                if unfinished and (room := self._reading.limit + RECORD_SLACK - self._least_size()) < 0:
-                    raise self._reading.too_large(line) from None
-                # Doubling keeps the repeated parsing of one long value linear.
-                if not (unfinished and self._extend(min(size, room))):
-                    raise self.broken(cause, self._at + at) from None
-            else:
-                length = end - self._at
-                # A bare number may go on in the next chunk.
-                if isinstance(value, dict) or size - length > 16 or not self._extend():
-                    self._advance(self._at + length)
-                    return _checked_row(value, self._reading, line)
+def _series(stream: JsonStream) -> Iterator[tuple[object, int]]:
+    while stream.peek():
+        yield stream.value()
 
 
 JSON_LINES = InputFormat(
-    read=read_json_lines, extensions=(".jsonl", ".jsonlines", ".jl", ".ndjson"), has_lines=True, token_ids="optional"
+    read=read_json_lines,
+    extensions=(".jsonl", ".jsonlines", ".jl", ".ndjson"),
+    has_lines=True,
+    omits_nulls=True,
+    token_ids="optional",
 )
-JSON = InputFormat(read=read_json, extensions=(".json",), token_ids="optional")
+JSON = InputFormat(read=read_json, extensions=(".json",), omits_nulls=True, token_ids="optional")

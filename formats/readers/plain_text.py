@@ -9,6 +9,7 @@ from tokenmill.formats.readers.lines import check_line_ends, line_groups
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, invalid_text
 from tokenmill.formats.signatures import NotText
+from tokenmill.formats.source_files import CODE, MARKUP, SETTINGS
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 
@@ -102,5 +103,7 @@ def _check_one_document(text: str, reading: Reading) -> None:
             )
 
 
-TEXT = InputFormat(read=read_text, extensions=(".txt", ".text"), has_fields=False, is_free_text=True)
+TEXT = InputFormat(
+    read=read_text, extensions=(".txt", ".text", *sorted(MARKUP | CODE | SETTINGS)), has_fields=False, is_free_text=True
+)
 LINES = InputFormat(read=read_text_lines, has_fields=False, has_lines=True)

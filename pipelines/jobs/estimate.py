@@ -67,7 +67,8 @@ def _units(recipe: Recipe, files: list[InputFile]) -> list[Unit]:
 def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict[str, list[Batch]]:
     with tempfile.TemporaryDirectory() as folder:
         stages = text_stages(recipe)
-        readers = unit_readers(recipe, stages, new_workspace(folder, 0), recipe.max_bad_rows, eos)
+        inputs = dict.fromkeys(piece.file for unit in units for piece in unit.pieces)
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows, eos)
         samples: dict[str, list[Batch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_blocks(unit)]

@@ -34,7 +34,7 @@ from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
 
 # What a refresh may change of a source that the dataset already has.
-_MOVABLE = ("paths", "revision", "token_budget", "as_is")
+_MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is")
 
 
 def refresh(

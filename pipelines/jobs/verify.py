@@ -131,7 +131,7 @@ def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Run
     spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
     plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
     stages = text_stages(recipe, words=bool(manifest.ledger.shingles))
-    readers = unit_readers(recipe, stages, workspace, max_bad_rows=sys.maxsize)
+    readers = unit_readers(recipe, stages, workspace, found, max_bad_rows=sys.maxsize)
     return _Sources(readers, stages, sum(unit.size for unit in units))
 
 

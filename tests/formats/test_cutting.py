@@ -80,12 +80,13 @@ def test_a_separator_is_found_across_any_chunks(tmp_path_factory, text, separato
 
 @pytest.mark.parametrize("chunk", range(1, 24))
 def test_json_is_parsed_across_any_chunks(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr("tokenmill.formats.readers.json_records._CHUNK", chunk)
+    monkeypatch.setattr("tokenmill.formats.readers.json_stream._CHUNK", chunk)
     texts = ['a"🐕\\', "\r\n", "b" * 50]
     records = [{"n": -1.5e-300, "text": text, "x": [True, None, float("-inf")]} for text in texts]
     *good, bad = read(tmp_path / "a.json", json.dumps([*records, 123456789]).encode(), max_bad_rows=1)
     assert (good, bad.excerpt) == (texts, "123456789")
     assert read(tmp_path / "a.json", WRITERS["indented.json"](records)) == texts
+    assert read(tmp_path / "a.json", json.dumps({"count": 1e-9, "data": records, "n": 123456}).encode()) == texts
 
 
 def test_planned_pieces_cover_a_large_file_and_their_digests_sum_to_its_own(tmp_path):

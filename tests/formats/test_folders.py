@@ -167,7 +167,7 @@ def test_the_dataset_records_what_was_skipped_but_not_its_own_output(tmp_path):
     assert first.sha256 == second.sha256
     assert [tuple(row.values()) for row in pq.read_table(out / first.path).to_pylist()] == [
         ("corpus", ".git", "hidden"),
-        ("corpus", "README.md", "unknown_extension"),
+        ("corpus", "README.md", "description"),
         ("corpus", "_SUCCESS", "hidden"),
         ("corpus", "caf\\udce9", "unknown_extension"),
         ("corpus", "link.jsonl", "link"),

@@ -10,7 +10,7 @@ from inputs import COMPRESSORS, WRITERS, batches_of, parquet, read, records_of, 
 from tokenmill.pipelines import build, refresh, verify
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
-from tokenmill.schemas import InputError, Quota, Recipe, Source
+from tokenmill.schemas import InputError, Quota, Recipe, Source, UsageError
 
 from servers import mock_hub  # noqa: F401
 from support import jsonl, make_texts, recipe_for, texts_of, write
@@ -111,6 +111,34 @@ def test_a_wrong_name_says_what_there_is(server, source, message):
     server.commit("org/scripted", {"scripted.py": b"raise SystemExit"})
     with pytest.raises(InputError, match=message):
         texts_on_hub(**source)
+
+
+@pytest.mark.parametrize("card", [{}, {"README.md": CARD}], ids=["bare", "with a card"])
+def test_data_dir_and_data_files_choose_the_files(server, card):
+    server.commit("org/corpus", {name: data for name, data in FILES.items() if name != "README.md"} | card)
+    assert texts_on_hub(data_dir="en") == texts_on_hub(data_files=("en/train-*",)) == ["a", "b", "c", "held"]
+    assert texts_on_hub(data_dir="en", split="validation") == ["held", "out"]
+    assert texts_on_hub(data_dir="en/", data_files=("*-00001-of-00002.parquet", "train-00001*")) == ["c", "held"]
+    with pytest.raises(InputError, match=r"also en/validation-00000-of-00001\.parquet, which would be trained on"):
+        texts_on_hub(data_files=("en/*",))
+    for source in ({"data_dir": "de"}, {"data_files": ("de/*",)}, {"data_files": ("fr/*", "de/*")}):
+        with pytest.raises(InputError, match=r"has no data file (at|in) .*de"):
+            texts_on_hub(**source)
+
+
+def test_data_files_of_two_formats_are_all_read_unless_one_is_plain_text(server):
+    records = {"d/a.jsonl": jsonl(["a"]), "d/b.jsonl": jsonl(["b"]), "d/c.csv": b"text\nc\n"}
+    server.commit("org/corpus", records | {"d/e.txt": b"e"})
+    assert texts_on_hub(data_dir="d", data_files=("*.jsonl", "*.csv")) == ["a", "b", "c"]
+    with pytest.raises(InputError, match=r"plain text, such as .*d/e\.txt, and other files"):
+        texts_on_hub(data_files=("d/*",))
+
+
+@pytest.mark.parametrize("path", ["/data", "../other", "memory://data", "~/data"])
+def test_data_files_stay_inside_the_dataset(path):
+    for source in ({"data_dir": path}, {"data_files": (path,)}):
+        with pytest.raises(UsageError, match="inside the Hub dataset"):
+            on_hub(**source)
 
 
 def test_a_local_folder_of_the_same_name_does_not_stand_in(server, tmp_path, monkeypatch):

@@ -33,11 +33,11 @@ def test_litter_and_outputs_in_a_folder_are_not_corpus(tmp_path):
 
 
 def test_unknown_extensions_are_skipped_with_a_note_and_are_an_error_if_that_leaves_nothing(tmp_path):
-    found = listing(tmp_path / "a", ["a.jsonl", "README.md", "b.jsonl.lz4", "model.bin", "csv.d/json"])
+    found = listing(tmp_path / "a", ["a.jsonl", "Makefile", "b.jsonl.lz4", "model.bin", "csv.d/json"])
     assert names_in(found) == ["a.jsonl"]
-    assert re.fullmatch(r"skipped files .*README\.md, .*b\.jsonl\.lz4, .* and 1 more\.", found.notes()[0])
+    assert re.fullmatch(r"skipped files .*Makefile, .*b\.jsonl\.lz4, .* and 1 more\.", found.notes()[0])
     with pytest.raises(InputError, match="Give --format"):
-        listing(tmp_path / "b", ["a.py"])
+        listing(tmp_path / "b", ["a.dat"])
 
 
 def test_a_folder_of_records_and_plain_text_is_an_error_that_a_glob_cures(tmp_path):

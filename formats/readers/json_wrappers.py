@@ -1,0 +1,108 @@
+"""Records that are wrapped in a JSON object, as in {"version": 1, "data": [{"text": …}, …]}."""
+
+import re
+from collections.abc import Iterator
+
+from tokenmill.formats.peers import is_field_of_peers
+from tokenmill.formats.readers.json_stream import JsonStream
+from tokenmill.formats.reading import Reading
+from tokenmill.formats.records import TEXT_NAMES
+from tokenmill.schemas.errors import InputError, listed, suggestion
+
+# An object with more fields than this is itself the data.
+_MOST_FIELDS = 10_000
+_TEXT_NAME = re.compile(f"({TEXT_NAMES})$", re.IGNORECASE)
+# Shorter strings under such a name are a status or a language's code.
+_SHORTEST_TEXT = 20
+_LONGEST_REMARK = 2000
+
+
+def _fields(stream: JsonStream, prefix: str = "") -> Iterator[str]:
+    """The dotted name of each field in the next object, at any depth outside lists.
+
+    The caller takes each one's value, unless that is an object.
+    """
+    for key in stream.names():
+        is_object = stream.peek() == "{"
+        yield prefix + key
+        if is_object:
+            yield from _fields(stream, f"{prefix}{key}.")
+
+
+def _pass_value(stream: JsonStream) -> list[str] | None:
+    """Take a value that is no object. If it is a list with objects or lists in it, give the first one's keys."""
+    if stream.peek() != "[":
+        stream.value()
+        return None
+    keys = None
+    for item, _ in stream.items():
+        if keys is None and isinstance(item, dict | list):
+            keys = list(item) if isinstance(item, dict) else []
+    return keys
+
+
+def _may_be_text(name: str, size: int, wanted: list[str]) -> bool:
+    """Whether a string beside the records may be a document, which reading only the records would lose."""
+    key = name.rpartition(".")[2]
+    return key in wanted or size > (_SHORTEST_TEXT if _TEXT_NAME.search(key) else _LONGEST_REMARK)
+
+
+def find_records_field(reading: Reading, stream: JsonStream) -> str | None:
+    """The list that holds a file's records, if the file is one object that is not itself a record.
+
+    Raises:
+        InputError: Only the user can tell which part of the object is the corpus.
+    """
+    wanted, names, texts, lists = reading.selector.fields, list[str](), list[str](), dict[str, list[str]]()
+    try:
+        for count, name in enumerate(_fields(stream)):
+            if name in wanted or count > _MOST_FIELDS:
+                return None
+            if (opening := stream.peek()) == "{":
+                continue
+            before = stream.passed
+            if (keys := _pass_value(stream)) is not None:
+                lists[name] = keys
+            elif opening == '"' and _may_be_text(name, stream.passed - before, wanted):
+                texts.append(name)
+            names.append(name)
+    except (InputError, RecursionError) as error:
+        # It may be a bad first row of JSON Lines, unless it is too long for any row.
+        if isinstance(error, InputError) and stream.passed > reading.limit:
+            raise
+        return None
+    # Among files of records with such a list, this is one more record, whose text is null.
+    if stream.peek() or not lists or is_field_of_peers(reading, field := next(iter(lists))):
+        return None
+    # A stage that takes whole records may be making the text out of the list, as from a chat's turns.
+    if reading.selector.wants_all and not any(wanted[0].partition(".")[0] in keys for keys in lists.values()):
+        return None
+    if texts or len(lists) > 1:
+        own = f", or --text-field {texts[0][:160]} if the object is one document" if texts else ""
+        raise InputError(
+            f'{reading.url} is one JSON object, which has no field "{wanted[0]}" and may hold records in '
+            f"{listed(lists)}. Give --records-field with the list to read{own}."
+        )
+    reading.selector.note_fields([*lists[field], *(name for name in names if name != field)])
+    return field
+
+
+def wrapped_records(reading: Reading, field: str) -> Iterator[tuple[object, int]]:
+    """The items of this field in each of a file's objects, with their lines."""
+    stream = JsonStream(reading)
+    while stream.peek():
+        line, others, is_found = reading.lines + 1, list[str](), False
+        try:
+            for name in _fields(stream):
+                if name == field and stream.peek() == "[":
+                    is_found = True
+                    yield from stream.items()
+                elif stream.peek() != "{" and _pass_value(stream) is not None and len(others) < _MOST_FIELDS:
+                    others.append(name)
+        except RecursionError:
+            raise stream.broken("it is nested too deeply") from None
+        if not is_found:
+            raise InputError(
+                f'{reading.place(line)}: the object has no list "{field}" (found: {listed(others) or "none"}).'
+                f"{suggestion(field, others)} Check --records-field."
+            )
