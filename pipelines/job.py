@@ -35,7 +35,7 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 LIBRARIES = (
     *("tokenmill", "apache-beam", "numpy", "pyarrow", "numba", "msgspec", "xxhash", "isal", "backports.zstd", "fsspec"),
     *("gcsfs", "s3fs", "huggingface-hub", "datasets", "tqdm"),
-    *("tokenizers", "sentencepiece", "tiktoken", "tokenmonster"),
+    *("tokenizers", "gigatoken", "sentencepiece", "tiktoken", "tokenmonster"),
 )
 
 
@@ -93,6 +93,7 @@ def prepare(
     changes: Changes,
     *,
     runner: str,
+    engine: str,
     listing: Listing | None = None,
     parent: Manifest | None = None,
     max_removed: float = 100,
@@ -123,6 +124,7 @@ def prepare(
         environment={
             "started": time.time(),
             "runner": runner,
+            "engine": engine,
             "python": platform.python_version(),
             "libraries": library_versions(),
         },

@@ -236,6 +236,9 @@ class Recipe(Settings, frozen=True, kw_only=True):
     max_document_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2_000_000_000)], about("Refuse a document larger than this.")
     ] = 28_000_000
+    engine: Annotated[
+        Literal["auto", "reference"], about("With reference, only the tokenizer's own library runs. The ids are equal.")
+    ] = "auto"
     exports: Annotated[tuple[Export, ...], about("Exports that every build and refresh keeps up to date.")] = ()
     literal_paths: Annotated[
         tuple[Word, ...], about("Paths with *, ? or [ in them that are never globs. A run adds those that exist.")
@@ -299,7 +302,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
 
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
-OPERATING = ("max_bad_rows", "max_document_bytes", "exports", "literal_paths")
+OPERATING = ("max_bad_rows", "max_document_bytes", "engine", "exports", "literal_paths")
 SOURCE_TABLES = ("sources", "decontaminate")
 _FIRST_EXTENSIONS = (
     ".arrow .arrows .bin .csv .feather .ipc .jl .json .jsonl .jsonlines .ndjson .parquet .pq .text .tsv .txt"

@@ -41,7 +41,7 @@ def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
 
 
 def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> list[Stage]:
-    settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer}
+    settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer, "fast": recipe.engine == "auto"}
     return [*text_stages(recipe, words=words), *(stage.of(settings) for stage in _TOKEN_STAGES)]
 
 

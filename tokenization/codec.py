@@ -1,10 +1,10 @@
 """A loaded tokenizer of any family, with ids checked and bytes counted."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, AnyStr
 
 import msgspec
 import numpy as np
@@ -87,11 +87,17 @@ class Codec:
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """Return all the texts' ids in one array, and the offset at which each text's ids start and end."""
+        return self.encode_with(self.tokenizer.encode, texts)
+
+    def encode_with(
+        self, encode: Callable[[list[AnyStr]], Iterable[Sequence[int] | Array]], texts: list[AnyStr]
+    ) -> tuple[Array, Array]:
+        """Like `encode`, with another engine for the same tokenizer."""
         tokens, filled = np.empty(sum(map(len, texts)) * 2 // 3, self.dtype), 0
         sizes: list[int] = []
         for group in _groups(texts):
             with _reporting("the tokenizer failed"):
-                encoded = list(self.tokenizer.encode(group))
+                encoded = list(encode(group))
                 sizes += map(len, encoded)
                 found = list(filter(len, encoded)) or [tokens[:0]]
                 if self._users_code:
@@ -254,7 +260,7 @@ def _reporting(failure: str) -> Iterator[None]:
         raise InputError(f"{failure}: {type(error).__name__}: {str(error)[:500]}") from error
 
 
-def _groups(texts: list[str]) -> Iterator[list[str]]:
+def _groups(texts: list[AnyStr]) -> Iterator[list[AnyStr]]:
     """Yield the texts that are not empty, in groups of about _GROUP_CHARACTERS."""
     group, size = [], 0
     for text in filter(None, texts):

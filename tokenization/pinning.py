@@ -12,7 +12,6 @@ from tokenmill.schemas.recipe import Recipe
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import describe, read_listed
 from tokenmill.tokenization.codec import Codec
-from tokenmill.tokenization.families import FAMILIES
 from tokenmill.tokenization.finding import TokenizerFiles
 
 SYNTHETIC_BOS = b"<|bos|>"
@@ -34,11 +33,6 @@ def open_codec(found: TokenizerFiles, allow_special: Sequence[str] = ()) -> Code
 def warm_up(found: TokenizerFiles, allow_special: Sequence[str]) -> str:
     """Load a tokenizer and the compiled loops that it needs, and return its probe digest."""
     return open_codec(found, allow_special).probe_digest
-
-
-def library_notes(entry: TokenizerEntry) -> list[str]:
-    """Return advice for the user about the installed library of a dataset's tokenizer."""
-    return FAMILIES[entry.kind].notes()
 
 
 class PinnedTokenizer(msgspec.Struct, frozen=True):

@@ -39,7 +39,7 @@ def register(commands: flags.Commands) -> None:
     filtering = parser.add_argument_group("filters")
     for kind in FILTERS.values():
         flags.add_settings(filtering, kind, kind.__struct_fields__)
-    flags.add_settings(parser.add_argument_group("tokens"), Recipe, _TOKEN_FLAGS)
+    flags.add_settings(parser.add_argument_group("tokens"), Recipe, (*_TOKEN_FLAGS, "engine"))
     splits = parser.add_argument_group(
         "splits and shards", "By default, validation is 1% of the documents, at most 50,000."
     )

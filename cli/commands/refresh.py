@@ -28,7 +28,7 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument(
         "--drop-carried", action="store_true", help="For a takedown: remove held-out documents whose source is gone."
     )
-    flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes"))
+    flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes", "engine"))
     add_decontaminate(parser)
     flags.add_json(parser)
     add_runner(parser)

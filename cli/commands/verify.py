@@ -14,7 +14,10 @@ def register(commands: flags.Commands) -> None:
     parser = flags.add_command(commands, "verify", command, "Check every file, document and count of a dataset.")
     flags.add_dataset(parser)
     parser.add_argument(
-        "--sources", action="store_true", help="Also read the sources again, and decode every document."
+        "--sources", action="store_true", help="Also read the sources again, and encode and decode every document."
+    )
+    parser.add_argument(
+        "--skip-ids", action="store_true", help="With --sources: do not encode, which is slow with some libraries."
     )
     parser.add_argument("--strict", action="store_true", help="Fail on documents that are recorded as lossy, too.")
     parser.add_argument("--scratch", metavar="DIR", help="Where remote workers report. Default: the dataset's work/.")
@@ -25,7 +28,7 @@ def register(commands: flags.Commands) -> None:
 def command(arguments: argparse.Namespace) -> int:
     from tokenmill.pipelines import verify
 
-    options = {name: getattr(arguments, name) for name in ("version", "sources", "strict", "scratch")}
+    options = {name: getattr(arguments, name) for name in ("version", "sources", "skip_ids", "strict", "scratch")}
     with Progress("verifying") as progress:
         verdict = verify(arguments.root, runner_of(arguments), watcher=progress, **options)
     if arguments.json:

@@ -24,8 +24,9 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import read_manifest, versions
 from tokenmill.storage.work.workspace import Workspace, new_workspace
+from tokenmill.tokenization.engines.choice import engine_notes, pin_with_engine
 from tokenmill.tokenization.finding import find_tokenizer
-from tokenmill.tokenization.pinning import library_notes, pin
+from tokenmill.tokenization.pinning import pin
 
 
 def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | None = None) -> Outcome:
@@ -53,19 +54,19 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     listing = list_sources(recipe)
     with Launcher(runner, sum(map(planning.weight, listing.files))) as launcher:
         found = find_tokenizer(recipe.tokenizer)
-        entry, contents = launcher.load(found, pin, recipe, words=recipe.compares_words)
+        entry, contents, engine = launcher.load(found, pin_with_engine, recipe, words=recipe.compares_words)
         workspace = new_workspace(recipe.out, 1)
         with claiming(workspace, recipe, entry, runner.wait):
             tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
             changes = Changes.from_nothing(listing.files)
-            job = prepare(recipe, workspace, tokenizer, changes, runner=runner.name, listing=listing)
+            job = prepare(recipe, workspace, tokenizer, changes, runner=runner.name, engine=engine, listing=listing)
             manifest, job_id = submit(job, launcher, watcher)
     return Outcome(
         status="committed" if manifest else "submitted",
         root=recipe.out,
         manifest=manifest,
         input_bytes=job.input_bytes,
-        notes=library_notes(entry) + listing.notes() + update_exports(recipe, runner),
+        notes=engine_notes(entry, engine) + listing.notes() + update_exports(recipe, runner),
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
     )

@@ -19,6 +19,7 @@ from tokenmill.stages.filters import active_filters
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import describe, versions
 from tokenmill.storage.work.workspace import new_workspace
+from tokenmill.tokenization.engines.choice import pin_with_engine
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, pin
 
@@ -104,11 +105,11 @@ def write_dataset(
         refuse_local(runner, [recipe.out], "shared_paths=True")
     if versions(recipe.out):
         raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")
-    entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)
+    entry, contents, engine = pin_with_engine(find_tokenizer(recipe.tokenizer), recipe)
     workspace = new_workspace(recipe.out, 1)
     with claiming(workspace, recipe, entry):
         tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
-        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), runner=runner)
+        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), runner=runner, engine=engine)
     job = replace(job, units=groups, weight=groups << 28)
 
     @transform

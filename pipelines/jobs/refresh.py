@@ -30,8 +30,9 @@ from tokenmill.storage.dataset.loss import check_loss
 from tokenmill.storage.dataset.versions import listed_files, read_manifest, shards_of
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import new_workspace
+from tokenmill.tokenization.engines.choice import engine_notes, load_engine
 from tokenmill.tokenization.finding import find_tokenizer
-from tokenmill.tokenization.pinning import PinnedTokenizer, library_notes, warm_up
+from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # What a refresh may change of a source that the dataset already has.
 _MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is")
@@ -111,7 +112,7 @@ def refresh(
     tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
     with Launcher(runner, weight) as launcher, leaving_parts(workspace, runner.wait):
-        launcher.load(tokenizer.read(), warm_up, recipe.allow_special, words=recipe.compares_words)
+        engine = launcher.load(tokenizer.read(), load_engine, recipe, words=recipe.compares_words)
         history.tidy(root, parent.version)
         # The parent may be a copy, or of a release that synced nothing.
         files.sync_tree(root, {file.path for file in listed_files(root, parent)} - set(changes.missing))
@@ -123,6 +124,7 @@ def refresh(
             tokenizer,
             changes,
             runner=runner.name,
+            engine=engine,
             listing=listing,
             parent=parent,
             max_removed=max_removed,
@@ -141,7 +143,7 @@ def refresh(
         manifest=manifest,
         rewritten_shards=len(rewritten),
         rewritten_bytes=_size(rewritten),
-        notes=library_notes(parent.tokenizer) + outcome.notes,
+        notes=engine_notes(parent.tokenizer, engine) + outcome.notes,
     )
 
 

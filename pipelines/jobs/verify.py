@@ -48,6 +48,7 @@ def verify(
     *,
     version: int | None = None,
     sources: bool = False,
+    skip_ids: bool = False,
     strict: bool = False,
     scratch: str | os.PathLike[str] | None = None,
     watcher: Watcher | None = None,
@@ -59,6 +60,7 @@ def verify(
         runner: Where the job runs. By default on this machine.
         version: By default the current one.
         sources: Also read the sources again, and compare every row with what the dataset made of it.
+        skip_ids: With `sources`, save the time of encoding every text with the tokenizer's own library.
         strict: Count lossy documents as a problem too.
         scratch: Where workers on other machines report. By default the dataset's `work/`.
         watcher: Called now and then with the progress.
@@ -90,7 +92,7 @@ def verify(
         stack.callback(workspace.end_run)
         audit = _plan_audit(root, manifest, workspace, runner) if sources else None
         with watching(workspace, size + (audit.size if audit else 0), watcher):
-            launcher.run(partial(_graph, root=root, version=manifest.version, workspace=workspace, sources=audit))
+            launcher.run(partial(_graph, manifest.version, root, workspace, audit, not skip_ids))
         verdict.add(msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict))
     if verdict.shards != sum(map(len, shards.values())):
         verdict.add(Verdict(problems=[f"the runner checked {verdict.shards:,} shards, which is not each one once."]))
@@ -99,7 +101,7 @@ def verify(
     return verdict
 
 
-def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources: _Sources | None) -> None:
+def _graph(version: int, root: str, workspace: Workspace, sources: _Sources | None, ids: bool, pipeline: Any) -> None:
     import apache_beam as beam
 
     from tokenmill.transforms.documents.apply import ApplyStages
@@ -114,7 +116,7 @@ def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources
         batches = (
             pipeline | ReadPlan(workspace) | ReadDocuments(sources.readers, workspace) | ApplyStages(sources.stages)
         )
-        verdicts += (batches, shards, pipeline | ListDropped(root, version)) | AuditSources(target)
+        verdicts += (batches, shards, pipeline | ListDropped(root, version)) | AuditSources(target, ids)
     tuple(verdicts) | ReportVerdict(workspace)
 
 

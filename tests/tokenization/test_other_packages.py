@@ -19,7 +19,7 @@ TEXTS = [*awkward_texts(), *make_texts(100)]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "minilm", "t5", "metaspace"])
-def test_old_tokenizers_give_the_same_files_and_one_note(tmp_path, cli, name):
+def test_old_tokenizers_give_the_same_files_and_a_note_if_they_do_the_work(tmp_path, cli, name):
     words = ["build", write(tmp_path / "a.jsonl", TEXTS), "--tokenizer", path_of(name), "--out"]
     status, _, notes = cli(*words, tmp_path / "new")
     assert (status, "slowly" in notes) == (0, False)
@@ -27,7 +27,8 @@ def test_old_tokenizers_give_the_same_files_and_one_note(tmp_path, cli, name):
         [TOKENMILL, *words, tmp_path / "old"], env=overlays.with_old_tokenizers(), capture_output=True, text=True
     )
     assert old.returncode == 0, old.stderr
-    assert old.stderr.count("note: tokenizers 0.23.3 gives the same dataset as 1.x, but many times more slowly.\n") == 1
+    note = "note: tokenizers 0.23.3 gives the same dataset as 1.x, but many times more slowly.\n"
+    assert old.stderr.count(note) == (name in ("minilm", "t5"))
     assert digests(tmp_path / "old") == digests(tmp_path / "new")
 
 

@@ -24,7 +24,7 @@ _ALIAS = re.compile("\U0010ffff\\d+ \U0010fffe")
 
 # Byte-level vocabularies write a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _INVISIBLE = [value for value in range(256) if chr(value) == " " or not chr(value).isprintable()]
-_TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
+TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 
 class HuggingFaceTokenizer:
@@ -147,7 +147,7 @@ def _speller(config: Json) -> Callable[[str], bytes]:
             token = token.removesuffix(final) + " "
         if byte_level:
             try:
-                return token.translate(_TO_LATIN_1).encode("latin-1")
+                return token.translate(TO_LATIN_1).encode("latin-1")
             except UnicodeEncodeError:  # The library's decoder takes such a token as plain text too.
                 return token.encode()
         return (token.replace(marker, " ") if marker else token).encode()

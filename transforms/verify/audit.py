@@ -1,7 +1,7 @@
 """Audit: read the sources again, and compare every row with what the dataset made of it.
 
 Rows meet by file. A row's bytes are counted from the source, from the stored lengths, and by the tokenizer's own
-decoder, and none of these uses the vocabulary table.
+decoder, and none of these uses the vocabulary table. Its ids are compared with those of the tokenizer's own library.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.batch import Batch
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from tokenmill.overlap.matcher import Matcher
 
 # `near` is true for a near copy of a held-out text, and `barred` for a row that the version promises is not in train.
-_SOURCE = np.dtype([("hash", HASH), ("bytes", "<i8"), ("status", "u1"), ("near", "?"), ("barred", "?")])
+_SOURCE = np.dtype([("hash", HASH), ("ids", "<u8"), ("bytes", "<i8"), ("status", "u1"), ("near", "?"), ("barred", "?")])
 # `split` indexes the manifest's splits, and is -1 for a row that the ledger says was dropped.
 _CLAIM = np.dtype(
     [
@@ -46,6 +47,7 @@ _CLAIM = np.dtype(
         ("status", "u1"),
         ("exact", "?"),
         ("hash", HASH),
+        ("ids", "<u8"),
         ("meta", "<i8"),
         ("decoded", "<i8"),
         ("decoded_hash", HASH),
@@ -56,23 +58,29 @@ _NO_FILE = -1
 
 @transform
 def AuditSources(
-    inputs: tuple[PCollection[Batch], PCollection[StoredShard], PCollection[Page]], target: Target
+    inputs: tuple[PCollection[Batch], PCollection[StoredShard], PCollection[Page]], target: Target, ids: bool
 ) -> tuple[PCollection[Verdict], ...]:
-    """Takes the sources as they are read again, and the version's shards and dropped rows."""
+    """Takes the sources as they are read again, and the version's shards and dropped rows.
+
+    With `ids`, the sources are also encoded again.
+    """
     batches, shards, pages = inputs
     stored = shards | beam.FlatMap(_stored, target).with_outputs("verdicts", main="claims")
     by_file = {
-        "source": batches | beam.FlatMap(_source, target),
+        "source": batches | beam.FlatMap(_source, target, ids),
         "stored": stored.claims,
         "dropped": pages | beam.FlatMap(_dropped, target),
     }
-    return by_file | beam.CoGroupByKey() | beam.Map(_compare, target), stored.verdicts
+    return by_file | beam.CoGroupByKey() | beam.Map(_compare, target, ids), stored.verdicts
 
 
-def _source(batch: Batch, target: Target) -> Iterator[tuple[int, Any]]:
+def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]]:
     rows = np.zeros(len(batch.utf8), _SOURCE)
     rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
     manifest = manifest_of(target)
+    if ids:
+        tokens, offsets = _tokenizer(target).load().encode_leniently(batch.texts)
+        rows["ids"] = _hash_ids(tokens.astype(manifest.tokenizer.dtype, copy=False), offsets[:-1], offsets[1:])
     if batch.words:
         is_held_out, matcher = _protected(target)
         found, texts = matcher.in_batch(batch).T
@@ -85,6 +93,11 @@ def _source(batch: Batch, target: Target) -> Iterator[tuple[int, Any]]:
     ):
         yield batch.origin.files[piece], (batch.origin.position, of_file.tobytes())
     target.workspace.beat(input_bytes=batch.origin.input_bytes)
+
+
+def _hash_ids(tokens: Array, starts: Array, stops: Array) -> list[int]:
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return [xxhash.xxh3_64_intdigest(tokens[start:stop].data) for start, stop in spans]
 
 
 @lru_cache(1)
@@ -129,6 +142,7 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             decoded = [codec.decode(tokens[a + 1 : b][known[a + 1 : b]]) for a, b in zip(offsets, stops, strict=False)]
             claims = np.zeros(len(table), _CLAIM)
             claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
+            claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
             claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
             claims["decoded"], claims["decoded_hash"] = list(map(len, decoded)), hash_texts(decoded)
             if held_out is not None:
@@ -150,7 +164,7 @@ def _dropped(page: Page, target: Target) -> Iterator[tuple[int, bytes]]:
     return _by_file(table, claims, target)
 
 
-def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target) -> Verdict:
+def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool) -> Verdict:
     number, found = joined
     source = np.frombuffer(b"".join(data for _, data in sorted(found["source"], key=itemgetter(0))), _SOURCE)
     claims = np.frombuffer(b"".join([*found["stored"], *found["dropped"]]), _CLAIM)
@@ -167,7 +181,8 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target) -> Verdic
     verdict, splits = Verdict(), list(manifest_of(target).splits)
     stored = claims["split"] >= 0
     lossy = stored & same_row & same_count & ~same_decoding & ~claims["exact"]
-    bad = stored & ~(same_row & same_count & same_decoding)
+    other_ids = stored & same_row & (claims["ids"] != rows["ids"]) & ids
+    bad = stored & ~(same_row & same_count & same_decoding) | other_ids
     for split, of_split in groups(claims["split"]):
         if split >= 0:
             verdict.audit[splits[split]] = Audit(
@@ -194,6 +209,7 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target) -> Verdic
         "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
         "in the dataset, and absent or different in the source": claims["row"][~same_row],
         "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
+        "with other ids than the tokenizer's own library gives": claims["row"][other_ids],
         "marked exact, for which the tokenizer's decoder gives another text": claims["row"][
             same_row & ~same_decoding & claims["exact"]
         ],

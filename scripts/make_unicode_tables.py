@@ -1,4 +1,8 @@
-"""Write overlap/unicode.json, which says what a word is. It is part of the format, so it stays at Unicode 14."""
+"""Write the two tables that stay at Unicode 14, whatever the Python.
+
+overlap/unicode.json says what a word is, and is part of the format. tokenization/engines/stable.json lists the
+characters for which the fast engine is proven.
+"""
 
 import json
 import sys
@@ -18,6 +22,8 @@ UNSPACED = {
     "Han": [(0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF)],
     "Yi": [(0xA000, 0xA48F)],
 }
+# Later versions of Unicode moved these to a category that the tokenizers' patterns treat differently.
+MOVED = {0x0295}
 
 
 def ranges(codes: Iterable[int]) -> list[tuple[int, int]]:
@@ -37,7 +43,13 @@ def table() -> dict[str, object]:
     }
 
 
+def stable() -> list[tuple[int, int]]:
+    assigned = (code for code in range(0x110000) if unicodedata.category(chr(code)) not in ("Cn", "Cs"))
+    return ranges(code for code in assigned if code not in MOVED)
+
+
 if __name__ == "__main__":
     if unicodedata.unidata_version != "14.0.0":
         sys.exit("error: run this with Python 3.11, which has Unicode 14.")
-    (Path(__file__).parent.parent / "overlap/unicode.json").write_text(json.dumps(table(), separators=",:") + "\n")
+    for path, content in {"overlap/unicode.json": table(), "tokenization/engines/stable.json": stable()}.items():
+        (Path(__file__).parent.parent / path).write_text(json.dumps(content, separators=",:") + "\n")

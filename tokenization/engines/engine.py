@@ -1,0 +1,122 @@
+"""Runs a tokenizer on gigatoken, and checks a sample of every batch against the tokenizer's own library."""
+
+import random
+import time
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenmill.schemas.keys import Array
+from tokenmill.tokenization.codec import Codec
+from tokenmill.tokenization.engines import from_json, from_ranks, from_sentence_piece
+from tokenmill.tokenization.engines.form import Form
+from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
+from tokenmill.tokenization.families.sentence_piece import SentencePieceTokenizer
+from tokenmill.tokenization.families.tik_token import TiktokenTokenizer
+
+# By exact class, since a subclass may encode in its own way.
+_ALLOW_LIST: dict[type, Callable[[Any], Form | None]] = {
+    HuggingFaceTokenizer: from_json.form_of,
+    TiktokenTokenizer: from_ranks.form_of,
+    SentencePieceTokenizer: from_sentence_piece.form_of,
+}
+# gigatoken caches every word for ever, and does not say how many it holds. But each new word takes time, so the cache
+# grows by at most about 170 MB for each second of encoding. It is loaded afresh after this many seconds.
+_CACHE_SECONDS = 3
+_SAMPLED_SHARE, _SAMPLED_AT_LEAST = 0.001, 2_000
+
+
+@cache
+def fast_engine(codec: Codec) -> "FastEngine | None":
+    """The process's one fast engine for this tokenizer, or None if the tokenizer is not on the allow-list."""
+    form_of = _ALLOW_LIST.get(type(codec.tokenizer))
+    form = form_of(codec.tokenizer) if form_of else None
+    return FastEngine(codec, form) if form else None
+
+
+class FastEngine:
+    """Gives the ids of `codec.encode`, faster. A text that it is not proven for goes to the tokenizer's own library."""
+
+    name = "gigatoken"
+
+    def __init__(self, codec: Codec, form: Form) -> None:
+        self._codec, self._form = codec, form
+        self.characters = _stable_characters().copy()
+        """For each code point, whether the engine takes a text that holds it."""
+        self.characters[list(map(ord, form.declines))] = False
+        self._load()
+
+    def _load(self) -> None:
+        import gigatoken
+
+        self._encode = gigatoken.Tokenizer.from_json(self._form.definition).backend.encode
+        self._seconds = 0.0
+
+    def encode(self, texts: list[bytes]) -> tuple[Array, Array]:
+        """Encode texts of UTF-8, with the results and errors of `Codec.encode`."""
+        return self._codec.encode_with(self._encode_group, texts)
+
+    def _encode_group(self, texts: list[bytes]) -> Sequence[Sequence[int] | Array]:
+        if self._seconds > _CACHE_SECONDS:
+            self._load()
+        if self.takes(b"\n".join(texts)):
+            return self._encode_taken(texts)
+        taken = list(map(self.takes, texts))
+        ours = iter(self._encode_taken([text for text, take in zip(texts, taken, strict=True) if take]))
+        others = [text.decode() for text, take in zip(texts, taken, strict=True) if not take]
+        theirs = iter(self._codec.tokenizer.encode(others))
+        return [next(ours if take else theirs) for take in taken]
+
+    def _encode_taken(self, texts: list[bytes]) -> list[Array]:
+        prepared = list(map(self._form.prepare, texts)) if self._form.prepare else texts
+        started = time.thread_time()
+        encoded = list(map(self._encode, prepared))
+        self._seconds += time.thread_time() - started
+        return encoded
+
+    def takes(self, text: bytes) -> bool:
+        """Whether the engine is proven for this text."""
+        if text.isascii():
+            return True
+        data = np.frombuffer(text, np.uint8)
+        wanted = data > 127
+        if self._form.only_nfc:  # A mark may combine with the ASCII letter before it.
+            wanted[:-1] |= wanted[1:]
+        rest = data[wanted].tobytes().decode()
+        if self._form.only_nfc and not unicodedata.is_normalized("NFC", rest):
+            return False
+        return bool(self.characters.take(np.frombuffer(rest.encode("utf-32-le"), "<u4")).all())
+
+    def first_difference(self, texts: list[str]) -> int | None:
+        """Encode a sample of the texts both ways, and return the index of one whose ids differ, if there is one."""
+        sample = dict(_sample(texts))
+        excerpts = list(sample.values())
+        ours, theirs = self.encode([text.encode() for text in excerpts]), self._codec.encode(excerpts)
+        pairs = zip(sample, *(np.split(ids, offsets[1:-1]) for ids, offsets in (ours, theirs)), strict=False)
+        return next((row for row, fast, reference in pairs if not np.array_equal(fast, reference)), None)
+
+
+def _sample(texts: list[str]) -> Iterator[tuple[int, str]]:
+    """Yield rows with their texts, always the same ones. A text that is longer than the rest of the sample is cut."""
+    total = sum(map(len, texts))
+    chooser, left = random.Random(total), max(int(total * _SAMPLED_SHARE), _SAMPLED_AT_LEAST)
+    rows = [row for row, text in enumerate(texts) if text]
+    for row in chooser.sample(rows, min(len(rows), left)):
+        start = chooser.randint(0, max(len(texts[row]) - left, 0))
+        yield row, texts[row][start : start + left]
+        if (left := left - len(texts[row])) <= 0:
+            return
+
+
+@cache
+def _stable_characters() -> Array:
+    """For each code point, whether it has had the same category since Unicode 14. Libraries disagree on the others."""
+    stable = np.zeros(0x110000, bool)
+    for first, last in msgspec.json.decode(resources.files(__package__).joinpath("stable.json").read_bytes()):
+        stable[first : last + 1] = True
+    return stable

@@ -1,0 +1,89 @@
+"""The allowed shapes of a tokenizer.json. A part or a setting that is not named here rules the fast engine out."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tokenmill.tokenization.engines import form, patterns
+from tokenmill.tokenization.engines.form import MARK_SPACES, SPACE_MARK, Form, Json
+from tokenmill.tokenization.engines.from_ranks import BYTE_CHARACTERS, UTF8_BYTES
+from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
+
+_PARTS = {"version", "model", "added_tokens", "normalizer", "pre_tokenizer", "post_processor", "decoder"}
+_MODEL_SETTINGS = {"type", "vocab", "merges", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges"}
+_PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
+_SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_METASPACE = {"type": "Metaspace", "replacement": SPACE_MARK, "split": False}
+
+
+def form_of(tokenizer: HuggingFaceTokenizer) -> Form | None:
+    config = msgspec.json.decode(tokenizer.definition)
+    model = config["model"]
+    if _given(config) - _PARTS or _given(model) - _MODEL_SETTINGS or model.get("type", "BPE") != "BPE":
+        return None
+    # The library keeps the last of two equal merges, and the engine the first.
+    if not (merges := model.get("merges")) or len(set(map(str, merges))) != len(merges):
+        return None
+    # Special tokens have been renamed, so that no text holds one.
+    tokens = [token for token in config["added_tokens"] if not token.get("special")]
+    if any(_given(token) - {"id", "content", "normalized"} for token in tokens):
+        return None
+    # The library looks for normalized tokens only between the others.
+    normalized = {bool(token.get("normalized")) for token in tokens}
+    if len(normalized) > 1:
+        return None
+    added = {token["content"]: tokenizer.id_of(token["content"]) for token in tokens if token["content"]}
+    steps = _steps(config.get("normalizer"), "normalizers"), _steps(config.get("pre_tokenizer"), "pretokenizers")
+    if model.get("byte_fallback"):
+        return None if True in normalized else _byte_fallback(model, added, *steps)
+    return _byte_level(model, added, *steps)
+
+
+def _given(settings: Json) -> set[str]:
+    return {name for name, value in settings.items() if value}
+
+
+def _steps(part: Any, key: str) -> list[Json]:
+    return [] if not part else part[key] if part["type"] == "Sequence" else [part]
+
+
+def _byte_level(model: Json, added: dict[str, int], normalizers: list[Json], steps: list[Json]) -> Form | None:
+    *splits, last = steps or [{}]
+    if last.get("type") != "ByteLevel" or normalizers not in ([], [{"type": "NFC"}]):
+        return None
+    prefix_space, own_pattern = last.get("add_prefix_space", True), last.get("use_regex", True)
+    if splits:
+        allowed = (each for each in patterns.SPLITS.values() if splits == list(map(_isolating, each)))
+        found = None if own_pattern or prefix_space else next(allowed, None)
+    else:
+        found = (patterns.GPT_2,) if own_pattern else None
+    # No text can reach a token with other characters, but the engine would read them as UTF-8.
+    is_bytes = re.compile(f"[{re.escape(BYTE_CHARACTERS)}]+").fullmatch
+    vocab = {token: index for token, index in model["vocab"].items() if is_bytes(token)}
+    if not found or any(BYTE_CHARACTERS[value] not in vocab for value in UTF8_BYTES):
+        return None
+    if normalizers and not all(map(str.isascii, added)):
+        return None
+    settings = {"whole_words": bool(model.get("ignore_merges")), "only_nfc": bool(normalizers)}
+    return form.byte_level(vocab, model["merges"], found, added, prefix_space=prefix_space, **settings)
+
+
+def _isolating(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _byte_fallback(model: Json, added: dict[str, int], normalizers: list[Json], steps: list[Json]) -> Form | None:
+    vocab, merges = model["vocab"], model["merges"]
+    spelt = (f"<0x{value:02X}>" in vocab or (value < 128 and chr(value) in vocab) for value in UTF8_BYTES)
+    if not all(spelt) or SPACE_MARK not in vocab or model.get("ignore_merges") or "<0x" in str(merges):
+        return None
+    if normalizers == [MARK_SPACES] and steps in ([], [_SPLIT_AT_SPACES]):  # Gemma's. No space is left to split at.
+        return form.byte_fallback(vocab, merges, added, None)
+    if added:  # Whether a dummy prefix follows one depends on the library's version.
+        return None
+    if normalizers == [_PREPEND, MARK_SPACES] and not steps:  # Llama 2's.
+        return form.byte_fallback(vocab, merges, {}, form.after_space)
+    if not normalizers and steps in ([_METASPACE | {"prepend_scheme": when}] for when in ("first", "always")):
+        return form.byte_fallback(vocab, merges, {}, lambda text: b" " + text.removeprefix(b" "))
+    return None
