@@ -72,19 +72,37 @@ def test_the_same_holds_on_old_tokenizers(test):
     assert done.returncode == 0, done.stdout[-3000:]
 
 
+PUBLISHED = {
+    **{name: lambda name=name: name for name in ("gpt2", "pythia", "roberta")},
+    "llama3": lambda: overlays.llama_models() / "llama3",
+    "llama4": lambda: overlays.llama_models() / "llama4",
+    "mistral": lambda: overlays.mistral_model("mistral_instruct_tokenizer_241114.model.v7"),
+    "fineweb": lambda: needs("TOKENMILL_TEST_TOKENIZERS") / "fineweb_8192_bpe.model",
+}
+# The entries of the allow-list that none of those stands for.
+UNPUBLISHED = [
+    *(f"json, {name}" for name in ("prefix space", *patterns.SPLITS, "Prepend", "Metaspace first", "Gemma")),
+    *(f"ranks, {name}" for name in ("r50k", "cl100k", "Tekken")),
+]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*PUBLISHED, *UNPUBLISHED])
+def test_each_entry_gives_its_librarys_ids_on_the_benchmarks_corpus(name):
+    codec = codec_of(PUBLISHED[name]() if name in PUBLISHED else path_of_shape(name))
+    paths = [path for part in ("prose", "code") for path in sorted((needs("TOKENMILL_CORPUS") / part).iterdir())]
+    assert paths
+    for path in paths:
+        texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+        assert [text[:100] for text in differing(codec, texts)] == []
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "pythia", "roberta", "llama3", "llama4", "v1", "v7", "fineweb"])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_published_tokenizers_run_on_the_fast_engine(name):
-    places = {
-        "llama3": lambda: overlays.llama_models() / name,
-        "llama4": lambda: overlays.llama_models() / name,
-        "v1": overlays.mistral_model,
-        "v7": lambda: overlays.mistral_model("mistral_instruct_tokenizer_241114.model.v7"),
-        "fineweb": lambda: needs("TOKENMILL_TEST_TOKENIZERS") / "fineweb_8192_bpe.model",
-    }
     spaces = [f"{before}{' ' * count}{after}" for count in range(70) for before, after in ("ab", "\n\n", ("", ""))]
     texts = [*random_texts(2000), *spaces, "a[REFERENCE_DOC_1]b [INST]", (ROOT / "README.md").read_text()]
-    assert differing(codec_of(places.get(name, lambda: name)()), texts) == []
+    assert differing(codec_of(PUBLISHED[name]()), texts) == []
 
 
 @pytest.mark.parametrize("shape", ["json, Metaspace first", "ranks, Llama 3", "model, NFKC and user-defined"])
