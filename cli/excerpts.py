@@ -2,10 +2,13 @@
 
 import codecs
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.reader import Dataset, SplitReader
 from tokenmill.schemas.errors import printable
+from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.recipe import plain
 from tokenmill.schemas.tables import column
 
 
@@ -33,6 +36,7 @@ class Excerpt:
     file: str | None
     row: int | None
     id: str | None
+    fields: dict[str, Any]
     shard: str
     first_shown: int
     pieces: list[Piece]
@@ -77,6 +81,7 @@ def of_document(dataset: Dataset, split: SplitReader, index: int, limit: int, sk
     return Excerpt(
         document=index,
         start=before + row["start"],
+        fields=plain(row.get(FIELDS) or {}),
         shard=shard.entry.files.tokens.path,
         first_shown=before + span.start,
         pieces=_pieces(dataset, shard.tokens[span], shard.byte_lengths[span], shard.text_mask[span]),

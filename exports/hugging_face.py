@@ -6,10 +6,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from tokenmill.exports.layout import Layout, Splits
 from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.tables import column
@@ -36,9 +38,8 @@ def _document_rows(chunk: Documents) -> pa.Table:
         "text_mask": chunk.text_mask,
     }
     lists = {name: pa.ListArray.from_arrays(offsets, pa.array(values)) for name, values in arrays.items()}
-    return pa.table(
-        lists | {name: chunk.table[name] for name in ("text_bytes", "exact", "source", "file", "row", "id")}
-    )
+    names = ("text_bytes", "exact", "source", "file", "row", "id", FIELDS)
+    return pa.table(lists | {name: chunk.table[name] for name in names if name in chunk.table.column_names})
 
 
 def fixed_rows(chunks: Iterable[Array], length: int, bos: int) -> Iterator[pa.Table]:
@@ -72,8 +73,14 @@ class HuggingFace(Layout):
     def keeps_mask(self) -> bool:  # type: ignore[override]
         return not self.settings.sequence_length
 
+    @property
+    def keeps_fields(self) -> bool:  # type: ignore[override]
+        return not self.settings.sequence_length
+
     def paths(self, split: str, shard: Shard) -> list[str]:
-        return [f"shards/{split}/{shard.stem}.parquet"]
+        # `datasets` needs one schema in all files, so they are written anew when a refresh changes the fields' type.
+        kind = f"-{xxhash.xxh32_hexdigest(self.fields_schema)}" if self.fields_schema else ""
+        return [f"shards/{split}/{shard.stem}{kind}.parquet"]
 
     def token_file_bytes(self, shard: Shard) -> None:
         return None

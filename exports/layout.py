@@ -77,6 +77,8 @@ class Layout(ABC):
     """Whether its loaders find documents by searching the tokens for the BOS or EOS."""
     keeps_mask: bool = False
     """Whether it stores which tokens are in unscored spans."""
+    keeps_fields: bool = False
+    """Whether the tables that `fill` gets have the dataset's `fields` column."""
     audited_split: ClassVar[str | None] = None
     """The split whose exported files are read back by `audit`."""
 
@@ -85,6 +87,7 @@ class Layout(ABC):
         self.root, self.settings, self.out = root, settings, urls.absolute(settings.out)
         self.version, self.recipe, self.tokenizer = manifest.version, manifest.settings, manifest.tokenizer
         self.stored_eos, self.masked = manifest.has_eos, manifest.has_mask
+        self.fields_schema = manifest.fields_schema if self.keeps_fields else None
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
         self.keeps_bos = self.eos_id != self.tokenizer.bos_id
         """False if the BOS and the EOS are one id, which would then stand twice between documents."""
@@ -150,7 +153,7 @@ class Layout(ABC):
         paths = self.paths(split, shard)
         with ExitStack() as stack:
             drafts = [stack.enter_context(files.Draft(scratch)) for _ in paths]
-            self.fill(drafts, shard, read_documents_table(self.root, shard))
+            self.fill(drafts, shard, read_documents_table(self.root, shard, self.fields_schema))
             for draft, path in zip(drafts, paths, strict=True):
                 draft.publish(urls.join(self.out, path))
 

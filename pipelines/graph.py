@@ -17,6 +17,7 @@ from tokenmill.schemas.part import Part
 from tokenmill.schemas.plan import Unit
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages
+from tokenmill.transforms.documents.fields import CheckOptionalFields, FindFieldsType
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
 from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkHeldOut
 from tokenmill.transforms.select.near_copies import MarkNearCopies, MeasureOverlap, ProtectTexts
@@ -39,7 +40,8 @@ def MakeParts(units: PCollection[Unit], job: Job) -> PCollection[Part]:
     """The top row of the diagram. Parts that an earlier run finished are taken up."""
     units, finished = units | SkipFinished(job.workspace)
     batches = units | ReadDocuments(job.readers, job.workspace, job.spread)
-    return (batches | ApplyStages(job.stages) | WriteParts(job.workspace), finished) | NumberRows()
+    parts = (batches | ApplyStages(job.stages) | WriteParts(job.workspace), finished) | NumberRows()
+    return parts | CheckOptionalFields(job.checked_sources) if job.checked_sources else parts
 
 
 @transform
@@ -84,8 +86,9 @@ def WriteFiles(
     assigned = (train, held) | AssignShards(recipe.shard_tokens, job.first_shard)
     if more_drops:
         drops = (drops, *more_drops) | beam.Flatten() | beam.Reshuffle()
-    return {
-        "shards": (*assigned, *more_assigned) | WriteShards(workspace, recipe.eos),
+    typed = {"fields": parts | FindFieldsType(job.fields)} if job.fields else {}
+    return typed | {
+        "shards": (*assigned, *more_assigned) | WriteShards(workspace, recipe.eos, **typed),
         "pages": drops | RecordDrops(workspace),
         "held_out": held_out,
         "tallies": tallies,

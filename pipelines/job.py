@@ -3,11 +3,13 @@
 import hashlib
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from tokenmill.formats import batching, planning
 from tokenmill.formats.batching import UnitReader
@@ -17,6 +19,7 @@ from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.protected_texts import KnownTexts, known_texts
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.recipes import input_paths
+from tokenmill.schemas.fields import common_type, decode_type, encode_type
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.part import Extent
 from tokenmill.schemas.plan import JobSpec
@@ -34,8 +37,8 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 
 LIBRARIES = (
     *("tokenmill", "apache-beam", "numpy", "pyarrow", "numba", "msgspec", "xxhash", "isal", "backports.zstd", "fsspec"),
-    *("gcsfs", "s3fs", "huggingface-hub", "datasets", "tqdm"),
     *("tokenizers", "gigatoken", "sentencepiece", "tiktoken", "tokenmonster"),
+    *("gcsfs", "s3fs", "huggingface-hub", "datasets", "tqdm", "duckdb"),
 )
 
 
@@ -62,6 +65,10 @@ class Job:
     first_shard: int = 0
     has_stale: bool = False
     drop_carried: bool = False
+    fields: bytes | None = None
+    """What is known of the kept fields' type before any row is read. None if the dataset keeps none."""
+    checked_sources: list[str] = field(default_factory=list)
+    """The sources that have optional fields, and of which this job reads every file."""
 
     @property
     def hash_buckets(self) -> int:
@@ -80,6 +87,13 @@ def _eos_spelling(tokenizer: PinnedTokenizer) -> bytes | None:
         return None
     vocabulary = read_listed_table(tokenizer.root, tokenizer.entry.vocabulary, VOCABULARY, "bytes")
     return bytes(vocabulary["bytes"][eos].as_py())
+
+
+def _known_fields(recipe: Recipe, parent: Manifest | None) -> bytes | None:
+    names = sorted({name for source in recipe.sources for name in source.keep_field or ()})
+    kinds = [pa.struct([(name, pa.null()) for name in names])] * bool(names)
+    kinds += [decode_type(parent.fields_schema)] if parent and parent.fields_schema else []
+    return encode_type(common_type(kinds)) if kinds else None
 
 
 def operating_settings(recipe: Recipe) -> dict[str, object]:
@@ -132,6 +146,7 @@ def prepare(
     plans.write_plan(workspace, spec, units, changes.inputs(), stale)
     if len(known.added):
         plans.write_units(workspace, planning.plan_units(changes.unread(), recipe.sources, digests), "unchanged")
+    partly_read = {changes.files[number].source for number in np.flatnonzero(changes.unchanged)}
     return Job(
         known_texts=save_table(known.texts, workspace.own("texts/known"), workspace.scratch) if words else None,
         added_texts=save_table(known.added, workspace.own("texts/added"), workspace.scratch)
@@ -150,6 +165,8 @@ def prepare(
         first_shard=history.next_shard_number(workspace.root, parent),
         has_stale=bool(len(stale)),
         drop_carried=drop_carried,
+        fields=_known_fields(recipe, parent),
+        checked_sources=[name for name, reader in readers.items() if reader.optional and name not in partly_read],
     )
 
 

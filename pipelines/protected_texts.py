@@ -17,9 +17,10 @@ from tokenmill.schemas.errors import InputError, counted, listed
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import InputFile
+from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN, Quota, Recipe
 from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, SHINGLES, TEXTS, column, distinct_texts, table_of
-from tokenmill.stages.registry import text_stages
+from tokenmill.stages.registry import status_of, text_stages
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import shards_of
 from tokenmill.tokenization.codec import Codec
@@ -77,7 +78,7 @@ def _read(
 
     for batch in read_texts(recipe, list(enumerate(files)), text_stages(recipe, words=True), files):
         assert batch.words
-        rows = np.flatnonzero((batch.text_bytes > 0) & (only is None or among(batch.hashes, only)))
+        rows = np.flatnonzero((status_of(batch) == Status.TRAIN) & (only is None or among(batch.hashes, only)))
         words = Words(*batch.words)
         if codec:
             ids, offsets = codec.encode(batch.texts)

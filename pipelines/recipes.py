@@ -13,7 +13,9 @@ from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe, parse_recipe, plain, upgraded
 from tokenmill.schemas.tables import FILES
+from tokenmill.stages.apply import with_digest
 from tokenmill.stages.filters import active_filters
+from tokenmill.stages.where import Where
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table
@@ -41,6 +43,8 @@ def checked(recipe: Recipe) -> Recipe:
     paths = input_paths(recipe)
     literal = {part for part in recipe.literal_paths if any(f"{path}/".startswith(f"{part}/") for path in paths)}
     literal = literal.union(*map(literal_parts, paths))
+    Where.for_sources((*recipe.sources, *recipe.decontaminate))
+    recipe = msgspec.structs.replace(recipe, sources=tuple(map(with_digest, recipe.sources)))
     # Defaults are filled in, so that a later change of one does not reach a stored dataset.
     filters = {name: value for each in active_filters(recipe.filters) for name, value in plain(each).items()}
     return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)), filters=filters)

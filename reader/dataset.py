@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, Literal, overload
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from tokenmill.reader.arrays import TokenArray, open_array
 from tokenmill.schemas.errors import DatasetError, listed
+from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry
 from tokenmill.schemas.ragged import offsets_of
@@ -47,6 +48,8 @@ class Document:
     """Its position in that file, from 0."""
     id: str | None
     """Its id in the source, if it has one."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Each of the dataset's kept fields, with None where the document has no value."""
 
 
 class ShardReader:
@@ -55,8 +58,8 @@ class ShardReader:
     Get one from `SplitReader.shard`. Reading a missing or damaged file raises a DatasetError.
     """
 
-    def __init__(self, root: str, entry: Shard) -> None:
-        self._root, self.entry = root, entry
+    def __init__(self, root: str, entry: Shard, fields_schema: bytes | None = None) -> None:
+        self._root, self.entry, self._fields_schema = root, entry, fields_schema
 
     @cached_property
     def tokens(self) -> TokenArray:
@@ -76,7 +79,7 @@ class ShardReader:
     @cached_property
     def documents(self) -> pa.Table:
         """A row for each document."""
-        return read_documents_table(self._root, self.entry)
+        return read_documents_table(self._root, self.entry, self._fields_schema)
 
     @cached_property
     def outline(self) -> tuple[Array, Array]:
@@ -96,6 +99,7 @@ class ShardReader:
             tokens=self.tokens[span],
             byte_lengths=self.byte_lengths[span],
             text_mask=self.text_mask[span],
+            fields=row.get(FIELDS) or {},
             **{name: row[name] for name in ("text_bytes", "exact", "hash", "source", "file", "row", "id")},
         )
 
@@ -103,14 +107,16 @@ class ShardReader:
 class SplitReader(Sequence[Document]):
     """A split's documents, as a sequence. Get one with `dataset[name]`. An index out of range raises an IndexError."""
 
-    def __init__(self, root: str, name: str, entry: SplitEntry) -> None:
-        self._root, self.name, self.entry = root, name, entry
+    def __init__(self, root: str, name: str, entry: SplitEntry, fields_schema: bytes | None = None) -> None:
+        self._root, self.name, self.entry, self._fields_schema = root, name, entry, fields_schema
         self._page = lru_cache(4)(lambda index: read_page(root, entry.shard_pages[index]))
-        self._shard = lru_cache(OPEN_SHARDS)(lambda index: ShardReader(root, self._find("shards", index)[1]))
+        self._shard = lru_cache(OPEN_SHARDS)(
+            lambda index: ShardReader(root, self._find("shards", index)[1], fields_schema)
+        )
         self._sums = lru_cache(16)(self._prefix_sums)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SplitReader, (self._root, self.name, self.entry)
+        return SplitReader, (self._root, self.name, self.entry, self._fields_schema)
 
     def shard(self, index: int) -> ShardReader:
         """Return the shard at `index`, counting from 0."""
@@ -187,7 +193,9 @@ class Dataset:
 
     def __init__(self, root: str, manifest: Manifest) -> None:
         self.root, self.manifest = root, manifest
-        self.splits = {name: SplitReader(root, name, entry) for name, entry in manifest.splits.items()}
+        self.splits = {
+            name: SplitReader(root, name, entry, manifest.fields_schema) for name, entry in manifest.splits.items()
+        }
 
     @classmethod
     def open(cls, url: object, version: int | None = None) -> "Dataset":

@@ -74,7 +74,7 @@ class Loader:
         self.dataset, self.split = dataset, dataset[split]
         self.sources = sorted(self.split.entry.sources)
         """The names that a batch's `source_ids` stand for."""
-        length = _whole("sequence_length", sequence_length, 1)
+        length = self._length = _whole("sequence_length", sequence_length, 1)
         self._batch_size, self._world_size = _whole("batch_size", batch_size, 1), _whole("world_size", world_size, 1)
         self._rank = _whole("rank", rank, 0, self._world_size)
         self._seed = None if seed is None else _whole("seed", seed, 0)
@@ -325,6 +325,25 @@ class EvalLoader(Loader):
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)
+
+    def documents_in(self, rows: Array) -> Array:
+        """Find the document of each input of a batch.
+
+        Args:
+            rows: The batch's `rows`.
+
+        Returns:
+            Indices into the split, in the shape of the batch's `inputs`. Those on padding mean nothing.
+        """
+        (stream,), rows, length = self._streams, np.asarray(rows), self._length
+        found, real = np.zeros((len(rows), length + 1), np.int64), np.flatnonzero(rows >= 0)
+        for at, *place in zip(real, *order.locate(rows[real], stream.counts, None, order.POOL_SHARDS), strict=True):
+            column = 0
+            for shard, start, size in stream.stretches(*map(int, place))[0]:
+                within = self.split.shard(shard).outline[0].searchsorted(np.arange(start, start + size), "right") - 1
+                found[at, column : column + size] = self.split.before(shard, "documents") + within
+                column += size
+        return found[:, :-1]
 
     def advance(self, steps: int = 1) -> None:
         """An evaluation keeps no position."""

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.reader.batches import Batch
 from tokenmill.reader.loader import EvalLoader
 from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.errors import UsageError, listed
+from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.keys import Array, mix
+
+_NONE: Array = np.empty(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +34,11 @@ class Score:
     """The share of the scored bytes that the tokens do not spell, and that the model was not asked to predict."""
     sources: dict[str, "Score"] = field(default_factory=dict)
     """The same figures for each source."""
+    groups: dict[Any, "Score"] = field(default_factory=dict)
+    """The same figures for each value of the field that `by` names. None stands for the documents without one."""
 
 
-def _score(totals: Array, lost: int, sources: dict[str, Score]) -> Score:
+def _score(totals: Array, lost: int, **parts: dict[Any, Score]) -> Score:
     text, boundaries, tokens, size = totals.tolist()
     return Score(
         bits_per_byte=text / math.log(2) / (size or math.nan),
@@ -40,7 +47,7 @@ def _score(totals: Array, lost: int, sources: dict[str, Score]) -> Score:
         scored_tokens=int(tokens),
         scored_bytes=int(size),
         lost_share=lost / (size or 1),
-        sources=sources,
+        **parts,
     )
 
 
@@ -49,23 +56,45 @@ def _row_checks(rows: Array) -> list[int]:
     return [len(rows), int((mix(np.zeros(1, np.uint64), rows) >> np.uint64(44)).sum())]
 
 
+def _grouped(loader: EvalLoader, name: str) -> tuple[list[Any], Array, Array]:
+    """A kept field's distinct values, each document's index among them, and the lost bytes of each value."""
+    schema = loader.dataset.manifest.fields_schema
+    kinds = {each.name: each.type for each in decode_type(schema)} if schema else {}
+    if name not in kinds:
+        raise UsageError(
+            f'the dataset keeps no field "{name}" (it keeps: {listed(kinds) or "none"}). Build it with --keep-field.'
+        )
+    if pa.types.is_nested(kinds[name]):
+        raise UsageError(f'the field "{name}" holds {kinds[name]}, and a score is broken down by single values only.')
+    values, lost = [], []
+    for shard in loader.split.shards():
+        values += pc.struct_field(shard.documents[FIELDS], [name]).to_pylist()
+        lost.append(shard.documents["lost_bytes"].fill_null(0).to_numpy())
+    distinct: dict[Any, int] = {}
+    indices = np.array([distinct.setdefault(value if value == value else None, len(distinct)) for value in values])
+    return list(distinct), indices, np.bincount(indices, np.concatenate(lost))
+
+
 class BitsPerByte:
     """Sums the losses of one pass over an EvalLoader.
 
     Args:
         loader: The loader whose batches will be scored.
+        by: A kept field, by whose values the score is also broken down.
         allow_lossy: Give a figure even if the tokenizer lost text, which makes bits per byte too low.
 
     Raises:
         UsageError: `loader` is not an EvalLoader, or the tokenizer lost more than 0.1% of the split's scored bytes
-            and `allow_lossy` is not set.
+            and `allow_lossy` is not set, or `by` is not a kept field.
     """
 
-    def __init__(self, loader: EvalLoader, *, allow_lossy: bool = False) -> None:
+    def __init__(self, loader: EvalLoader, *, by: str | None = None, allow_lossy: bool = False) -> None:
         if not isinstance(loader, EvalLoader):
             raise UsageError(f"BitsPerByte takes an EvalLoader, not a {type(loader).__name__}.")
         self._split, self._rows = loader.split.name, loader.rows_per_epoch
-        self._settings = loader.state_dict()["settings"]
+        self._settings = loader.state_dict()["settings"] | {"by": by}
+        self._loader = loader if by else None
+        self._values, self._group_of, self._group_lost = _grouped(loader, by) if by else ([], _NONE, _NONE)
         self._expected = {name: loader.split.entry.sources[name] for name in loader.sources}
         self._lost = lost_bytes(loader.dataset, self._split)
         lost, scored = sum(self._lost.values()), loader.split.entry.scored_bytes
@@ -76,13 +105,18 @@ class BitsPerByte:
                 "bits per byte would be too low. Build with a tokenizer that keeps this text, or ask for the lossy "
                 "figure with BitsPerByte(loader, allow_lossy=True)."
             )
-        self.totals: Array = np.zeros(4 * len(loader.sources) + 2)
+        self.totals: Array = np.zeros(4 * (len(loader.sources) + len(self._values)) + 2)
         """All that was summed, as float64. To merge ranks, replace it with its sum over them."""
 
     @property
     def _by_source(self) -> Array:
         """For each source: nats on text, nats on boundaries, scored tokens and scored bytes."""
-        return np.asarray(self.totals)[:-2].reshape(-1, 4)
+        return np.asarray(self.totals)[:-2].reshape(-1, 4)[: len(self._expected)]
+
+    @property
+    def _by_group(self) -> Array:
+        """The same for each value of the field."""
+        return np.asarray(self.totals)[:-2].reshape(-1, 4)[len(self._expected) :]
 
     def update(self, batch: Batch, losses: Any) -> None:
         """Add one batch's losses.
@@ -106,8 +140,12 @@ class BitsPerByte:
             raise UsageError("this batch has no source_ids, so it is not from an EvalLoader.")
         losses = losses.reshape(text.shape)
         text_nats, boundary_nats = (text, losses), (counted & ~text, losses)
-        for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, text), (text, sizes)]):
-            self._by_source[:, index] += np.bincount(sources[chosen], values[chosen], len(self._expected))
+        parts = [(self._by_source, sources)]
+        if self._loader is not None:
+            parts.append((self._by_group, self._group_of[self._loader.documents_in(rows)]))
+        for totals, labels in parts:
+            for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, text), (text, sizes)]):
+                totals[:, index] += np.bincount(labels[chosen], values[chosen], len(totals))
         self.totals[-2:] += _row_checks(rows[rows >= 0])
 
     def merge(self, *others: "BitsPerByte") -> Self:
@@ -120,10 +158,12 @@ class BitsPerByte:
             This accumulator.
 
         Raises:
-            UsageError: Their loaders differ in dataset, split, sequence length or packing.
+            UsageError: Their loaders differ in dataset, split, sequence length, packing or `by`.
         """
         if any(other._settings != self._settings for other in others):
-            raise UsageError("these accumulators are not of the same dataset, split, sequence length and packing.")
+            raise UsageError(
+                "these accumulators are not of the same dataset, split, sequence length and packing, or differ in `by`."
+            )
         self.totals = sum((other.totals for other in others), self.totals)
         return self
 
@@ -134,8 +174,10 @@ class BitsPerByte:
             UsageError: Some row was not scored, or was scored twice.
         """
         by_source = zip(self._expected, self._by_source, strict=True)
-        sources = {name: _score(totals, self._lost[name], {}) for name, totals in by_source}
-        score = _score(self._by_source.sum(axis=0), sum(self._lost.values()), sources)
+        sources = {name: _score(totals, self._lost[name]) for name, totals in by_source}
+        by_group = zip(self._values, self._by_group, self._group_lost, strict=True)
+        groups = {value: _score(totals, int(lost)) for value, totals, lost in by_group}
+        score = _score(self._by_source.sum(axis=0), sum(self._lost.values()), sources=sources, groups=groups)
         seen, wanted = (
             [(each.scored_tokens, each.scored_bytes) for each in group.values()] for group in (sources, self._expected)
         )

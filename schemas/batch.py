@@ -54,6 +54,10 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     groups: Array | None = None
     """The hash of each row's group, or 0 if it has none."""
 
+    # From KeepFields, where it runs.
+    fields: Any = None
+    """An Arrow array of structs, with null for a dropped row."""
+
     # From Tokenize. Row i's tokens are tokens[offsets[i]:offsets[i + 1]].
     tokens: Array = _UNSET
     offsets: Array = _UNSET
@@ -84,4 +88,6 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
         texts, utf8 = list(self.texts), list(self.utf8)
         for row in rows:
             texts[row], utf8[row] = "", b""
-        return self.replace(texts=texts, utf8=utf8, dropped=self.dropped | {reason: rows})
+        leaving = set(rows)
+        dropped = {name: [row for row in own if row not in leaving] for name, own in self.dropped.items()}
+        return self.replace(texts=texts, utf8=utf8, dropped=dropped | {reason: [*dropped.get(reason, ()), *rows]})

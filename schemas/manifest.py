@@ -205,6 +205,9 @@ class StoredSource(msgspec.Struct, frozen=True):
     name: str
     token_budget: Count | None
     limit_docs: Count | None
+    where: str | None = None
+    apply: str | None = None
+    keep_field: list[str] | None = None
 
 
 class StoredSettings(msgspec.Struct, frozen=True):
@@ -239,6 +242,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Whether every train document was compared with every held-out text."""
     overlap: dict[str, SplitOverlap] = {}
     """As a build measured it. A refresh does not read all of train, and leaves it empty."""
+    fields_schema: bytes | None = None
+    """The kept fields' names and types, as a serialized Arrow schema."""
 
     @property
     def settings(self) -> StoredSettings:

@@ -103,6 +103,14 @@ class Source(Settings, frozen=True, kw_only=True):
     template: Annotated[Word | None, about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
     id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
     group_field: Annotated[Word | None, about("Hold out whole groups by this field, such as a site.", "F")] = None
+    where: Annotated[Word | None, about("Keep the rows for which this SQL expression holds.", "EXPR")] = None
+    apply: Annotated[
+        Word | None, about("Call this on each record. It returns the text, or None.", "python:MODULE:FUNCTION")
+    ] = None
+    apply_digest: Annotated[Word | None, about("The digest of that function's code. A run fills it in.")] = None
+    keep_field: Annotated[tuple[Word, ...] | None, about("Store this field with each document. Repeatable.", "F")] = (
+        None
+    )
     encoding: Annotated[Word, about("The encoding of JSON, CSV and text files.", "E")] = "utf-8"
     delimiter: Annotated[Word | None, about("The character between CSV columns.", "C")] = None
     quoting: Annotated[
@@ -130,6 +138,9 @@ class Source(Settings, frozen=True, kw_only=True):
         self._check_choice_of_files()
         if self.template and self.text_field != "text":
             raise UsageError(f'source "{self.name}" takes a text field or a template, not both.')
+        if isinstance(self.keep_field, str) or "*" in (self.keep_field or ()):
+            raise UsageError(f'source "{self.name}": keep_field takes a list of names, such as ["url"].')
+        msgspec.structs.force_setattr(self, "keep_field", tuple(sorted(set(self.keep_field or ()))) or None)
         if self.template:
             parse_template(self.template)
         if self.delimiter and (len(self.delimiter) != 1 or self.delimiter in '"\r\n\0'):

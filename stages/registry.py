@@ -11,18 +11,21 @@ from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.reasons import CORE_REASONS, Status
 from tokenmill.schemas.recipe import OPERATING, Recipe
+from tokenmill.stages.apply import Apply
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.filters import FILTERS, active_filters
 from tokenmill.stages.groups import FindGroups
+from tokenmill.stages.keep_fields import KeepFields
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.tokenize import Encode
+from tokenmill.stages.where import Where
 from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 _TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
-_STAGES: tuple[type[Stage], ...] = (Clean, *FILTERS.values(), *_TOKEN_STAGES)
+_STAGES: tuple[type[Stage], ...] = (Clean, Where, Apply, *FILTERS.values(), *_TOKEN_STAGES)
 _DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
 
 REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
@@ -34,7 +37,11 @@ assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 
 def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
     """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
-    stages = [Clean.of(msgspec.structs.asdict(recipe)), *active_filters(recipe.filters)]
+    sources, clean = recipe.sources, Clean.of(msgspec.structs.asdict(recipe))
+    choosing = [each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean)) if each.sources]
+    stages: list[Stage] = [clean, *choosing, *active_filters(recipe.filters)]
+    if (keeping := KeepFields.for_sources(sources)).sources:
+        stages.append(keeping)
     if group_fields := {source.name: source.group_field for source in recipe.sources if source.group_field}:
         stages.append(FindGroups(group_fields=group_fields))
     return [*stages, FindWords.for_sources(recipe.sources)] if words else stages

@@ -14,7 +14,8 @@ class FindWords(Stage, frozen=True, kw_only=True):
 
     @classmethod
     def for_sources(cls, sources: Iterable[Source]) -> Self:
-        templates = {source.name: source.template for source in sources if not source.source_tokenizer}
+        # The fields are not the text where they hold token ids, or a function has changed it.
+        templates = {each.name: each.template for each in sources if not (each.source_tokenizer or each.apply)}
         parsed = {name: parse_template(template) for name, template in templates.items() if template}
         return cls(template_fields={name: tuple(field for _, field in each if field) for name, each in parsed.items()})
 

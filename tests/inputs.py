@@ -16,6 +16,7 @@ import zstandard
 from tokenmill.formats.planning import plan_units
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.reading import unit_readers
+from tokenmill.stages.registry import apply_all, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 
 from support import jsonl, make_texts, recipe_for, write
@@ -88,12 +89,12 @@ def every_form(texts):
     return {name + end: pack(data) for name, data in plain.items() for end, pack in COMPRESSORS.items()}
 
 
-def batches_of(recipe):
+def batches_of(recipe, stages=()):
     """The batches that a build would read. The recipe's paths must be absolute."""
     files = list_sources(recipe).files
     units = plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
     with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, [], new_workspace(folder, 0), files, recipe.max_bad_rows)
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), files, recipe.max_bad_rows)
         return [batch for unit in units for batch in readers[unit.pieces[0].file.source].batches(unit)]
 
 
@@ -108,3 +109,17 @@ def read(path, data=None, *, max_bad_rows=0, limit=256_000_000, **source):
         write(path, data)
     recipe = recipe_for(path, "/nowhere", source=source, max_bad_rows=max_bad_rows, max_document_bytes=limit)
     return rows_in(batches_of(recipe))
+
+
+def staged(path, data=None, **source):
+    """The batches of the files at a path, after the stages that need no tokenizer."""
+    if data is not None:
+        write(path, data)
+    recipe = recipe_for(path, "/nowhere", source=source)
+    stages = text_stages(recipe)
+    return [apply_all(stages, batch) for batch in batches_of(recipe, stages)]
+
+
+def kept(path, data=None, **source):
+    """The texts that those stages leave."""
+    return [text for batch in staged(path, data, **source) for text in batch.texts if text]

@@ -133,3 +133,32 @@ def test_stored_shingles_and_groups_still_keep_texts_out(tmp_path, sources):
     refresh(out)
     assert texts_of(Dataset.open(out)) == ["The miller rose before dawn that", "later"]
     assert_sound(out, sources=True)
+
+
+# Format 1 with kept fields. The second version adds a key and widens a type, and the first one's shard stays as it was.
+WITH_FIELDS = ROOT / "tests" / "golden" / "format-1-fields"
+OLD_ROWS = [{"text": "old", "score": 3, "meta": {"url": "a"}}, {"text": "low", "score": 1}]
+NEW_ROWS = [{"text": "new", "score": 3.5, "meta": {"tags": ["x"]}}]
+
+
+def make_with_fields(out, add):
+    add("first.jsonl", OLD_ROWS)
+    source = Source(name="golden", paths=("memory://golden",), where="score >= 3", keep_field=("score", "meta"))
+    build(Recipe(sources=(source,), tokenizer="bytes", out=str(out), validation=Quota(docs=0)))
+    add("second.jsonl", NEW_ROWS)
+    refresh(out)
+
+
+def test_kept_fields_open_with_each_versions_type_and_refresh(tmp_path, sources):
+    assert repr(Dataset.open(WITH_FIELDS, 1)["train"][0].fields) == "{'meta': {'url': 'a'}, 'score': 3}"
+    assert [repr(document.fields) for document in Dataset.open(WITH_FIELDS)["train"]] == [
+        "{'meta': {'tags': None, 'url': 'a'}, 'score': 3.0}",
+        "{'meta': {'tags': ['x'], 'url': None}, 'score': 3.5}",
+    ]
+    out = shutil.copytree(WITH_FIELDS, tmp_path / "out")
+    sources("first.jsonl", OLD_ROWS)
+    sources("second.jsonl", NEW_ROWS)
+    sources("third.jsonl", [{"text": "later", "score": 4}])
+    assert refresh(out).added == ["golden/third.jsonl"]
+    assert Dataset.open(out)["train"][2].fields == {"meta": None, "score": 4}
+    assert_sound(out, sources=True)

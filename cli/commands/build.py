@@ -18,8 +18,10 @@ from tokenmill.storage import files, urls
 if TYPE_CHECKING:
     from tokenmill.pipelines import Outcome
 
-SOURCE_FLAGS = [name for name in Source.__struct_fields__ if name not in ("name", "paths", "validation")]
-READING_FLAGS = [name for name in SOURCE_FLAGS if name not in ("token_budget", "id_field", "group_field")]
+SOURCE_FLAGS = [
+    name for name in Source.__struct_fields__ if name not in ("name", "paths", "validation", "apply_digest")
+]
+READING_FLAGS = [name for name in SOURCE_FLAGS if name not in ("token_budget", "id_field", "group_field", "keep_field")]
 _TOKEN_FLAGS = ("nul", "bos_token", "synthetic_bos", "eos", "eos_token", "allow_special", "lossy", "unscored_span")
 
 
@@ -152,6 +154,9 @@ def _dry_run(recipe: Recipe, as_json: bool) -> None:
             facts = (file.format, file.compression, text.size(file.size), file.split and f"for {file.split}")
             text.say(f"  {file.url}  {', '.join(filter(None, facts))}")
         text.say(*[f"  and {len(source.files) - 10:,} more, which --json lists"] * (len(source.files) > 10))
+    for source in found.sources:
+        if source.kept_share is not None:
+            text.say(f"{source.name}: the filters keep about {source.kept_share:.1%} of the rows")
     text.say(
         *text.table(("estimate", "documents", "tokens"), [(s.name, s.documents, s.tokens) for s in found.sources]),
         f"about {text.size(found.dataset_bytes)} on disk, and {text.size(found.peak_bytes)} during the build",

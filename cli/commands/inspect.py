@@ -39,6 +39,12 @@ def info(arguments: argparse.Namespace) -> None:
         f"tokenizer {manifest.settings.tokenizer}: {entry.kind}, {entry.vocab_size:,} ids as {entry.dtype}, "
         f"{boundaries}",
         *(f"filter {name} = {printable(str(value))}" for name, value in manifest.settings.filters.items()),
+        *(
+            printable(f"source {source.name}: {name} = {value if isinstance(value, str) else listed(value, 100)}")
+            for source in manifest.settings.sources
+            for name in ("where", "apply", "keep_field")
+            if (value := getattr(source, name))
+        ),
         f"fingerprint {manifest.fingerprint}",
         *(f"{name} text_fingerprint {split.text_fingerprint}" for name, split in manifest.splits.items()),
         *text.summary(manifest),

@@ -29,6 +29,9 @@ def register(commands: flags.Commands) -> None:
         "--drop-carried", action="store_true", help="For a takedown: remove held-out documents whose source is gone."
     )
     flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes", "engine"))
+    parser.add_argument(
+        "--accept-new-code", action="store_true", help="Go on although the code of --apply's function has changed."
+    )
     add_decontaminate(parser)
     flags.add_json(parser)
     add_runner(parser)
@@ -55,6 +58,7 @@ def command(arguments: argparse.Namespace) -> None:
             settings=settings,
             max_removed=arguments.max_removed,
             drop_carried=arguments.drop_carried,
+            accept_new_code=arguments.accept_new_code,
             dry_run=arguments.dry_run,
             watcher=progress,
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tokenmill.cli import flags, text
-from tokenmill.schemas.errors import UsageError, counted
+from tokenmill.schemas.errors import UsageError, counted, printable
 from tokenmill.schemas.recipe import TRAIN
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ def _describe(split: str, excerpt: "Excerpt", marked: int | None) -> list[str]:
         f"{counted(excerpt.text_bytes, 'byte')}, "
         + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
         f"from {excerpt.origin}; stored in {excerpt.shard}",
+        *(printable(f"{name}: {json.dumps(value, ensure_ascii=False)}") for name, value in excerpt.fields.items()),
         "",
         f"({before:,} more) " * bool(before) + f"{_EDGE}{inline}{_EDGE}" + f" ({after:,} more)" * bool(after),
         "",

@@ -11,10 +11,10 @@ from tokenmill.formats.input_format import FORMATS
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.reading import unit_readers
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import WHOLE_RECORD, Batch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.stages.registry import apply_all, text_stages
+from tokenmill.stages.registry import DELIBERATE, STATUSES, apply_all, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import find_tokenizer
@@ -43,6 +43,8 @@ class SourceEstimate:
     files: list[ListedFile]
     documents: int
     tokens: int
+    kept_share: float | None = None
+    """Of the sampled rows with a text, those that the filters keep. None if the source has no filter."""
 
 
 @dataclass(frozen=True)
@@ -127,12 +129,33 @@ def estimate(recipe: Recipe) -> Estimate:
             for file in listing.files
             if file.source == source.name
         ]
-        sources.append(SourceEstimate(source.name, files, round(documents), round(tokens)))
+        sources.append(
+            SourceEstimate(
+                source.name, files, round(documents), round(tokens), _kept_share(samples.get(source.name, []))
+            )
+        )
+    notes = [
+        f'no sampled row of source "{name}" has a value in the field "{field}". Check its name.'
+        for name, batches in samples.items()
+        for field in _empty_fields(batches)
+        if field != WHOLE_RECORD
+    ]
     width = 2 if entry.dtype == "uint16" else 4
     size = sum(source.tokens * (width + 2) + source.documents * _TABLE_ROW_BYTES for source in sources)
     parts = sum(count * (width + 1) + kept * _PART_ROW_BYTES for kept, count in unbudgeted)
     copies = 1 if recipe.shuffle_seed is None else 2
-    return Estimate(sources, size, round(size + copies * parts + put_down), listing.notes())
+    return Estimate(sources, size, round(size + copies * parts + put_down), listing.notes() + notes)
+
+
+def _kept_share(batches: list[Batch]) -> float | None:
+    chosen = [rows for batch in batches for name, rows in batch.dropped.items() if STATUSES[name] in DELIBERATE]
+    kept = sum(sum(map(bool, batch.texts)) for batch in batches)
+    return kept / max(kept + sum(map(len, chosen)), 1) if chosen else None
+
+
+def _empty_fields(batches: list[Batch]) -> list[str]:
+    names = batches[0].columns if batches else ()
+    return [name for name in names if all(value is None for batch in batches for value in batch.columns[name])]
 
 
 def _tokens(batch: Batch, codec: Codec) -> float:

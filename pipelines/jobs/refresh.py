@@ -22,7 +22,7 @@ from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import TRAIN, Recipe, differences, plain
+from tokenmill.schemas.recipe import TRAIN, Recipe, Source, differences, plain
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
@@ -35,7 +35,7 @@ from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # What a refresh may change of a source that the dataset already has.
-_MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is")
+_MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is", "apply_digest")
 
 
 def refresh(
@@ -45,6 +45,7 @@ def refresh(
     settings: Recipe | Mapping[str, Any] | None = None,
     max_removed: float = 5,
     drop_carried: bool = False,
+    accept_new_code: bool = False,
     dry_run: bool = False,
     watcher: Watcher | None = None,
 ) -> Outcome:
@@ -56,6 +57,7 @@ def refresh(
         settings: A recipe, or some of its settings, to go over the stored ones.
         max_removed: The percentage of train's documents or bytes that may be lost.
         drop_carried: Remove the held-out documents whose text is no longer in the sources.
+        accept_new_code: Go on although the code of a source's `apply` has changed. Unchanged files are not read again.
         dry_run: Only say what would be read and removed.
         watcher: Called now and then with the progress.
 
@@ -76,7 +78,8 @@ def refresh(
     if "sources" in given:
         names = [None, *(source.get("name") for source in given["sources"])]
         stored = msgspec.structs.replace(stored, splits=tuple(each for each in stored.splits if each.source in names))
-    recipe = recipes.checked(recipes.stored_recipe(root, parent, {"splits": plain(stored.splits)} | given))
+    recipe = recipes.stored_recipe(root, parent, {"splits": plain(stored.splits)} | given)
+    recipe = recipes.checked(_with_digests(recipe, () if accept_new_code else stored.sources))
     _check_refreshable(stored, recipe, parent, given.get("tokenizer"))
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
@@ -147,6 +150,13 @@ def refresh(
     )
 
 
+def _with_digests(recipe: Recipe, stored: tuple[Source, ...]) -> Recipe:
+    """The recipe, in which each function must have the code that it had in these sources."""
+    digests = {(source.name, source.apply): source.apply_digest for source in stored}
+    sources = (msgspec.structs.replace(s, apply_digest=digests.get((s.name, s.apply))) for s in recipe.sources)
+    return msgspec.structs.replace(recipe, sources=tuple(sources))
+
+
 def _train(root: str, manifest: Manifest) -> list[Shard]:
     return list(shards_of(root, manifest.splits[TRAIN])) if TRAIN in manifest.splits else []
 
@@ -162,6 +172,13 @@ def _notes(stored: Recipe, recipe: Recipe, changes: Changes) -> list[str]:
         f'the new token_budget of source "{source.name}" applies to new and changed files only. Build anew to resample.'
         for source in recipe.sources
         if budgets.get(source.name, source.token_budget) != source.token_budget
+    ]
+    digests = {source.name: source.apply_digest for source in stored.sources}
+    notes += [
+        f'the new code of {source.apply} applies to new and changed files of source "{source.name}" only. '
+        "`tokenmill verify --sources` tells whether it gives the same for the others."
+        for source in recipe.sources
+        if digests.get(source.name, source.apply_digest) != source.apply_digest
     ]
     if held := [file.url for _, file in changes.to_read() if file.split]:
         notes.append(f"held-out splits are frozen, so new rows of {listed(held, 3)} are dropped as held_out_copy.")

@@ -2,7 +2,8 @@
 
 import pyarrow as pa
 
-from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.errors import DatasetError, InputError
+from tokenmill.schemas.fields import FIELDS, with_fields
 from tokenmill.schemas.manifest import File
 from tokenmill.schemas.tables import parse_parquet, with_lost_bytes
 from tokenmill.storage.dataset.versions import read_listed
@@ -14,6 +15,8 @@ def read_listed_table(root: str, file: File, schema: pa.Schema, *columns: str) -
     wanted = pa.schema(map(schema.field, columns or schema.names))
     try:
         table = parse_parquet(read_listed(root, file), wanted.names)
+        # A refresh may have added kept fields since the table was written, or widened their types.
+        table = with_fields(table, wanted.field(FIELDS).type if FIELDS in wanted.names else None)
         return (with_lost_bytes(table) if "lost_bytes" in wanted.names else table).select(wanted.names).cast(wanted)
-    except (pa.ArrowException, OSError, KeyError) as error:
+    except (pa.ArrowException, OSError, KeyError, InputError) as error:
         raise DatasetError(f"{join(root, file.path)} is not the table that it is listed as: {error}") from None

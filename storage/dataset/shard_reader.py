@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import File, Shard
 from tokenmill.schemas.part import Extent, Segment
@@ -52,10 +53,11 @@ def shard_segment(root: str, shard: Shard) -> Segment:
     return Segment(documents=Extent(join(root, table.path), 0, table.bytes, "parquet"), **arrays)  # type: ignore[arg-type]
 
 
-def read_documents_table(root: str, shard: Shard) -> pa.Table:
-    """A shard's table, whose rows must cover its arrays end to end."""
+def read_documents_table(root: str, shard: Shard, fields_schema: bytes | None = None) -> pa.Table:
+    """A shard's table, whose rows must cover its arrays end to end. With the manifest's schema, it has its `fields`."""
     url = join(root, shard.files.documents.path)
-    table = read_listed_table(root, shard.files.documents, DOCUMENTS)
+    schema = DOCUMENTS.append(pa.field(FIELDS, decode_type(fields_schema))) if fields_schema else DOCUMENTS
+    table = read_listed_table(root, shard.files.documents, schema)
     if empty := [name for name in DOCUMENTS.names if table[name].null_count and name not in _NULLABLE]:
         raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
     sizes = column(table, "tokens")

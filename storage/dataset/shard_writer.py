@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.schemas import ragged
+from tokenmill.schemas.fields import with_fields
 from tokenmill.schemas.manifest import File, Shard, ShardFiles, Summary
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.tables import DOCUMENTS, column, summarize
@@ -30,8 +31,15 @@ def npy_header(dtype: np.dtype[np.generic], count: int) -> bytes:
     return header.getvalue()
 
 
-def write_shard(workspace: Workspace, split: str, number: int, chunks: Sequence[DocumentRefs], eos: bool) -> Shard:
-    """Memory holds one refs at a time, whatever the size of the shard."""
+def write_shard(
+    workspace: Workspace,
+    split: str,
+    number: int,
+    chunks: Sequence[DocumentRefs],
+    eos: bool,
+    fields: pa.DataType | None = None,
+) -> Shard:
+    """Memory holds one refs at a time, whatever the size of the shard. `fields` is the type of that column."""
     wide = (refs for refs in chunks if any(segment.byte_lengths.kind != "|u1" for segment in refs.segments))
     longest = max((int(Gather(refs, eos).array("byte_lengths").max()) for refs in wide), default=0)
     dtypes = {
@@ -39,7 +47,7 @@ def write_shard(workspace: Workspace, split: str, number: int, chunks: Sequence[
         "byte_lengths": ragged.narrowest(longest),
         "text_mask": np.dtype(bool),
     }
-    summary, hashes, pending = Summary(), hashlib.sha256(), [DOCUMENTS.empty_table()]
+    summary, hashes, pending = Summary(), hashlib.sha256(), [with_fields(DOCUMENTS.empty_table(), fields)]
     with ExitStack() as stack:
         drafts = {
             name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in (*dtypes, "documents")
@@ -54,11 +62,14 @@ def write_shard(workspace: Workspace, split: str, number: int, chunks: Sequence[
                 drafts[name].write(piece.astype(dtypes[name], copy=False))
 
         tables, start = io.BytesIO(), 0
-        with pq.ParquetWriter(tables, DOCUMENTS, compression="zstd", use_dictionary=["source", "file"]) as writer:
+        with pq.ParquetWriter(
+            tables, pending[0].schema, compression="zstd", use_dictionary=["source", "file"]
+        ) as writer:
             for refs in chunks:
                 gather = Gather(refs, eos)
                 appended = [threads.submit(append, name, gather) for name in dtypes]
-                pending.append(gather.table.set_column(0, "start", pc.add(gather.table["start"], start)))
+                rows = with_fields(gather.table, fields)
+                pending.append(rows.set_column(0, "start", pc.add(rows["start"], start)))
                 start += refs.size
                 if sum(map(len, pending)) >= _ROW_GROUP or refs is chunks[-1]:
                     table, pending = pa.concat_tables(pending).combine_chunks(), []

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas import ragged
+from tokenmill.schemas.fields import FIELDS, concat_with_fields
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.tables import DOCUMENTS, column, table_of
@@ -35,13 +36,15 @@ class Gather:
         rows = [refs.row[stored_order[indices]] for _, indices in groups(refs.segment[stored_order])]
         tables = files.map_requests(
             self._url,
-            lambda index: read_table(refs.segments[index]).select(DOCUMENTS.names).take(rows[index]),
+            lambda index: _stored_columns(read_table(refs.segments[index])).take(rows[index]),
             range(len(rows)),
         )
         self._places = [(column(table, "start"), column(table, "tokens")) for table in tables]
-        table = pa.concat_tables(tables)
+        table = concat_with_fields(tables)
         self.offsets = ragged.offsets_of(refs.tokens)
-        self.table = table_of(DOCUMENTS, {"start": self.offsets[:-1]}, table if in_order else table.take(self._order))
+        self.table = table_of(
+            table.schema, {"start": self.offsets[:-1]}, table if in_order else table.take(self._order)
+        )
 
     @cached_property
     def _table(self) -> Array:
@@ -117,6 +120,10 @@ class Gather:
         mask, by_id = self.array("text_mask") if masked else None, all(segment.by_id for segment in self._segments)
         tokens = _joined([stretch for stretch, _ in self._stretches("tokens")])
         return Documents(self.table, tokens, self._table if by_id else self.array("byte_lengths"), mask, by_id)
+
+
+def _stored_columns(table: pa.Table) -> pa.Table:
+    return table.select([*DOCUMENTS.names, *[FIELDS] * (FIELDS in table.column_names)])
 
 
 def _joined(stretches: list[Array]) -> Array:

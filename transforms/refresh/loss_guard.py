@@ -35,6 +35,9 @@ def guard_against_loss(
     now = np.zeros((len(inputs) + 1, 5), np.int64)
     for tally in tallies:
         now[tally.by_file[:, 0]] += tally.by_file[:, 1:]
+    # A file that has lost a field fails --where in every row, and nobody chose that.
+    pieces = [piece for tally in tallies for piece in tally.pieces if piece.parsed]
+    now[list({piece.number for piece in pieces} - {piece.number for piece in pieces if not piece.absent}), 3:] = 0
     documents, _, sizes, excluded, excluded_sizes = now.T
     was_read = np.append(pc.is_null(inputs["rows"]).to_numpy(), True)
 

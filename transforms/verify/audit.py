@@ -17,7 +17,8 @@ import xxhash
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.batch import Batch
-from tokenmill.schemas.errors import DatasetError, counted
+from tokenmill.schemas.errors import DatasetError, InputError, counted
+from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN
@@ -25,7 +26,7 @@ from tokenmill.schemas.tables import GROUPS, SHINGLES, column, parse_parquet
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.registry import STATUSES, status_of
 from tokenmill.storage.dataset.listed_tables import read_listed_table
-from tokenmill.storage.dataset.shard_reader import stream_shard
+from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
 from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.work import plans
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -38,7 +39,17 @@ if TYPE_CHECKING:
     from tokenmill.overlap.matcher import Matcher
 
 # `near` is true for a near copy of a held-out text, and `barred` for a row that the version promises is not in train.
-_SOURCE = np.dtype([("hash", HASH), ("ids", "<u8"), ("bytes", "<i8"), ("status", "u1"), ("near", "?"), ("barred", "?")])
+_SOURCE = np.dtype(
+    [
+        ("hash", HASH),
+        ("ids", "<u8"),
+        ("bytes", "<i8"),
+        ("status", "u1"),
+        ("near", "?"),
+        ("barred", "?"),
+        ("fields", "<u8"),
+    ]
+)
 # `split` indexes the manifest's splits, and is -1 for a row that the ledger says was dropped.
 _CLAIM = np.dtype(
     [
@@ -51,6 +62,7 @@ _CLAIM = np.dtype(
         ("meta", "<i8"),
         ("decoded", "<i8"),
         ("decoded_hash", HASH),
+        ("fields", "<u8"),
     ]
 )
 _NO_FILE = -1
@@ -81,6 +93,11 @@ def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]
     if ids:
         tokens, offsets = _tokenizer(target).load().encode_leniently(batch.texts)
         rows["ids"] = _hash_ids(tokens.astype(manifest.tokenizer.dtype, copy=False), offsets[:-1], offsets[1:])
+    if batch.fields is not None and manifest.fields_schema:
+        try:
+            rows["fields"] = _digests(converted(batch.fields, decode_type(manifest.fields_schema)))
+        except InputError:  # The source's types have changed.
+            rows["fields"] = 1
     if batch.words:
         is_held_out, matcher = _protected(target)
         found, texts = matcher.in_batch(batch).T
@@ -98,6 +115,12 @@ def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]
 def _hash_ids(tokens: Array, starts: Array, stops: Array) -> list[int]:
     spans = zip(starts.tolist(), stops.tolist(), strict=True)
     return [xxhash.xxh3_64_intdigest(tokens[start:stop].data) for start, stop in spans]
+
+
+def _digests(fields: pa.Array) -> list[int]:
+    """A hash of each row's kept fields, or 0 if it has no value in any."""
+    rows = ({name: value for name, value in (row or {}).items() if value is not None} for row in fields.to_pylist())
+    return [xxhash.xxh3_64_intdigest(repr(row).encode()) if row else 0 for row in rows]
 
 
 @lru_cache(1)
@@ -133,7 +156,8 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
     # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.
     held_out, first = None if split == TRAIN else held_out_rows(target, listed), 0
     try:
-        for documents in stream_shard(target.root, shard):
+        whole = read_documents_table(target.root, shard, manifest.fields_schema)
+        for documents in stream_shard(target.root, shard, whole):
             table, tokens = documents.table, documents.tokens
             offsets = ragged.offsets_of(column(table, "tokens"))
             stops = offsets[1:] - manifest.has_eos
@@ -145,6 +169,8 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
             claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
             claims["decoded"], claims["decoded_hash"] = list(map(len, decoded)), hash_texts(decoded)
+            if manifest.fields_schema:
+                claims["fields"] = _digests(table[FIELDS])
             if held_out is not None:
                 table, first = held_out[first : first + len(table)], first + len(table)
                 present = pc.equal(table["state"], "present").to_numpy()
@@ -199,7 +225,12 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
         verdict.audit.setdefault(file.split or TRAIN, Audit()).add(absent)
 
     in_train = claims["split"] == (splits.index(TRAIN) if TRAIN in splits else -2)
+    # A held-out document keeps the fields that it had in the first version.
+    follows_source = in_train | (stored & (target.version == 1))
     faults = {
+        "with other kept fields than the source has": claims["row"][
+            follows_source & same_row & (claims["fields"] != rows["fields"])
+        ],
         "in train, with most of a text or in a group that must stay out": claims["row"][
             in_train & same_row & rows["barred"]
         ],

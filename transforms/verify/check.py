@@ -69,7 +69,7 @@ def check_shard(listed: StoredShard, target: Target) -> Verdict:
     shard = listed.shard
     found: dict[str, str] = {}
     try:
-        table = read_documents_table(target.root, shard)
+        table = read_documents_table(target.root, shard, manifest_of(target).fields_schema)
         found |= {
             fault: f"{join(target.root, shard.files.documents.path)} {fault}."
             for fault in _table_faults(listed, table, target)

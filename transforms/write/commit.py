@@ -57,6 +57,7 @@ class Results:
     near_copies: Iterable[Counter[bytes]] = ()
     contaminated: Iterable[Counter[bytes]] = ()
     overlap: Iterable[dict[str, SplitOverlap]] = ()
+    fields: Iterable[bytes] = ()
     inherited_pages: Iterable[tuple[int, DroppedPage]] = ()
     retired: Iterable[tuple[str, int]] = ()
     evicted: Iterable[Array] = ()
@@ -125,6 +126,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         quotas=held_out.quotas,
         free_of_near_copies=spec.recipe["near_copies"] == "drop" and (not parent or parent.free_of_near_copies),
         overlap=next(iter(results.overlap), {}),
+        fields_schema=next(iter(results.fields), None),
         ledger=Ledger(
             files=workspace.publish("ledger/files-{}.parquet", parquet_bytes(inputs.drop_columns("stamp"))),
             held_out=workspace.publish(

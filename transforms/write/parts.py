@@ -14,6 +14,7 @@ import pyarrow as pa
 from tokenmill.formats.batching import check_fields
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import JobError
+from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.part import ROWS, Part
 from tokenmill.schemas.plan import PieceTally, Unit
 from tokenmill.schemas.tables import table_of
@@ -72,7 +73,8 @@ def part_table(batch: Batch) -> pa.Table:
     for name in BadRow._fields:
         values = [None, *map(attrgetter(name), batch.bad.values())]
         columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
-    return table_of(ROWS, columns)
+    table = table_of(ROWS, columns)
+    return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 
 
 @transform

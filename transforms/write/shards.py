@@ -8,6 +8,7 @@ import apache_beam as beam
 import numpy as np
 
 from tokenmill.schemas import ragged
+from tokenmill.schemas.fields import decode_type
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.recipe import TRAIN
@@ -56,13 +57,22 @@ def _assign_held_out(group: tuple[str, Iterable[DocumentRefs]], shard_tokens: in
 
 @transform
 def WriteShards(
-    assigned: tuple[PCollection[Assigned], ...], workspace: Workspace, eos: bool
+    assigned: tuple[PCollection[Assigned], ...],
+    workspace: Workspace,
+    eos: bool,
+    fields: PCollection[bytes] | None = None,
 ) -> PCollection[tuple[str, Shard]]:
-    """One worker writes each shard, and gives its entry for the manifest with its split."""
-    return assigned | GroupAll() | beam.Map(_write, workspace, eos)
+    """One worker writes each shard, and gives its entry for the manifest with its split.
+
+    `fields` holds the type of the kept fields, if there are any.
+    """
+    side = None if fields is None else beam.pvalue.AsSingleton(fields)
+    return assigned | GroupAll() | beam.Map(_write, workspace, eos, side)
 
 
-def _write(group: tuple[tuple[str, int], Iterable[DocumentRefs]], workspace: Workspace, eos: bool) -> tuple[str, Shard]:
+def _write(
+    group: tuple[tuple[str, int], Iterable[DocumentRefs]], workspace: Workspace, eos: bool, fields: bytes | None
+) -> tuple[str, Shard]:
     (split, number), chunks = group[0], sorted(group[1], key=attrgetter("position"))
     bounded = [piece for refs in chunks for _, piece in refs.cut(ragged.offsets_of(refs.tokens)[:-1] // _LOADED_TOKENS)]
-    return split, write_shard(workspace, split, number, bounded, eos)
+    return split, write_shard(workspace, split, number, bounded, eos, decode_type(fields) if fields else None)

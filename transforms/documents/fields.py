@@ -1,0 +1,73 @@
+"""What can be told of a source's fields only when all its files have been read."""
+
+from collections.abc import Iterator
+from operator import itemgetter
+
+import apache_beam as beam
+
+from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.fields import FIELDS, common_type, decode_type, encode_type
+from tokenmill.schemas.part import Part
+from tokenmill.storage.work.parts import rows_of
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
+
+Absent = dict[str, dict[str, str]]
+"""For each source with rows, the optional fields that none has, each with the message of one file that says so."""
+
+
+@transform
+def CheckOptionalFields(parts: PCollection[Part], sources: list[str]) -> PCollection[Part]:
+    """Fail if no row of one of these sources has a field. The parts wait for that, so that no other error hides it."""
+    absent = parts | beam.FlatMap(_absent, sources) | Merge(_absent_in_all)
+    return parts | beam.Map(_checked, beam.pvalue.AsList(absent))
+
+
+def _absent(part: Part, sources: list[str]) -> Iterator[Absent]:
+    for tally in (part.origin.tallies or ()) if part.origin.source in sources else ():
+        if tally.parsed:
+            yield {part.origin.source: {field: f"{tally.url} {message}" for field, message in tally.absent.items()}}
+
+
+def _absent_in_all(found: list[Absent]) -> Absent:
+    merged: Absent = {}
+    for source, fields in (item for each in found for item in each.items()):
+        before = merged.get(source, fields)
+        merged[source] = {field: min(message, before[field]) for field, message in fields.items() if field in before}
+    return merged
+
+
+def _checked(part: Part, absent: list[Absent]) -> Part:
+    for source, fields in sorted(absent[0].items()) if absent else ():
+        for field, message in fields.items():
+            raise InputError(f'no row of source "{source}" has the field "{field}". {message}')
+    return part
+
+
+@transform
+def FindFieldsType(parts: PCollection[Part], known: bytes) -> PCollection[bytes]:
+    """The one type of the `fields` of all these parts and of the `known` type, as the manifest stores it."""
+    types = parts | beam.FlatMap(_fields_type) | Merge(_first_places)
+    return parts.pipeline | beam.Impulse() | beam.Map(_common, known, beam.pvalue.AsList(types))
+
+
+def _fields_type(part: Part) -> Iterator[dict[bytes, str]]:
+    table, status = rows_of(part)
+    if FIELDS in table.column_names:
+        file = table["file"][int(status.argmin())].as_py()
+        yield {encode_type(table[FIELDS].type): f"{part.origin.source}/{file}"}
+
+
+def _first_places(found: list[dict[bytes, str]]) -> dict[bytes, str]:
+    """Each distinct type, with one place that has it."""
+    return dict(sorted((item for each in found for item in each.items()), reverse=True))
+
+
+def _common(_: object, known: bytes, found: list[dict[bytes, str]]) -> bytes:
+    kind = decode_type(known)
+    for data, place in sorted(found[0].items(), key=itemgetter(1)) if found else ():
+        try:
+            kind = common_type([kind, decode_type(data)])
+        except InputError as error:
+            raise InputError(f"at or after {place}, {error}") from None
+    return encode_type(kind)
