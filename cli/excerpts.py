@@ -1,6 +1,7 @@
 """Stretches of documents, for people. All that a terminal or a browser would act on or hide comes out as an escape."""
 
 import codecs
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,7 @@ class Excerpt:
     tokens: int
     text_bytes: int
     exact: bool
+    hash: str
     source: str
     file: str | None
     row: int | None
@@ -43,8 +45,13 @@ class Excerpt:
 
     @property
     def origin(self) -> str:
-        parts = {"source": self.source, "file": self.file, "row": self.row, "id": self.id}
-        return printable(", ".join(f"{name} {value}" for name, value in parts.items() if value not in (None, "")))
+        return origin_of(vars(self))
+
+
+def origin_of(row: Mapping[str, object]) -> str:
+    """Where a row was read, in words."""
+    names = ("source", "file", "row", "id")
+    return printable(", ".join(f"{name} {row[name]}" for name in names if row[name] not in (None, "")))
 
 
 def _escaped(data: bytes) -> str:
@@ -80,6 +87,7 @@ def of_document(dataset: Dataset, split: SplitReader, index: int, limit: int, sk
     span = slice(row["start"] + skip, row["start"] + min(row["tokens"], skip + (limit or row["tokens"])))
     return Excerpt(
         document=index,
+        hash=row["hash"].hex(),
         start=before + row["start"],
         fields=plain(row.get(FIELDS) or {}),
         shard=shard.entry.files.tokens.path,

@@ -19,7 +19,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages
 from tokenmill.transforms.documents.fields import CheckOptionalFields, FindFieldsType
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
-from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkHeldOut
+from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkExcluded, MarkHeldOut
 from tokenmill.transforms.select.near_copies import MarkNearCopies, MeasureOverlap, ProtectTexts
 from tokenmill.transforms.select.shuffle import Shuffle, levels_for
 from tokenmill.transforms.select.train import SelectTrain
@@ -61,7 +61,9 @@ def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
 def ProtectHeldOut(
     parts: PCollection[Part], job: Job, held_out: PCollection[HeldOut]
 ) -> tuple[PCollection[Part], dict[str, PCollection[Any]]]:
-    """Mark the held-out documents, their copies and their near copies. Also gives what `Commit` takes of that."""
+    """Mark takedowns, the held-out documents, their copies and near copies. Also gives what `Commit` takes of that."""
+    if job.has_exclusions:
+        parts = parts | MarkExcluded(job.workspace)
     marked = parts | MarkHeldOut(held_out)
     if not job.known_texts:
         return marked, {}

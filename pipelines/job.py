@@ -19,6 +19,7 @@ from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.protected_texts import KnownTexts, known_texts
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.recipes import input_paths
+from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.fields import common_type, decode_type, encode_type
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.part import Extent
@@ -69,6 +70,7 @@ class Job:
     """What is known of the kept fields' type before any row is read. None if the dataset keeps none."""
     checked_sources: list[str] = field(default_factory=list)
     """The sources that have optional fields, and of which this job reads every file."""
+    has_exclusions: bool = False
 
     @property
     def hash_buckets(self) -> int:
@@ -113,6 +115,7 @@ def prepare(
     max_removed: float = 100,
     drop_carried: bool = False,
     known: KnownTexts | None = None,
+    exclusions: Exclusions | None = None,
 ) -> Job:
     """Cut the files to read into units, and store the plan."""
     known, inherits_splits = known or known_texts(recipe), bool(parent and parent.splits.keys() - {TRAIN})
@@ -144,6 +147,7 @@ def prepare(
         },
     )
     plans.write_plan(workspace, spec, units, changes.inputs(), stale)
+    plans.write_exclusions(workspace, exclusions or Exclusions())
     if len(known.added):
         plans.write_units(workspace, planning.plan_units(changes.unread(), recipe.sources, digests), "unchanged")
     partly_read = {changes.files[number].source for number in np.flatnonzero(changes.unchanged)}
@@ -167,6 +171,7 @@ def prepare(
         drop_carried=drop_carried,
         fields=_known_fields(recipe, parent),
         checked_sources=[name for name, reader in readers.items() if reader.optional and name not in partly_read],
+        has_exclusions=bool(exclusions),
     )
 
 

@@ -11,7 +11,7 @@ from tokenmill.transforms.composite import PCollection
 from tokenmill.transforms.documents.apply import ApplyStages
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
 from tokenmill.transforms.refresh.dropped import RewriteDropped
-from tokenmill.transforms.refresh.held_out import KeepHeldOut
+from tokenmill.transforms.refresh.held_out import KeepHeldOut, excluded_rows
 from tokenmill.transforms.refresh.restore import RestoreDuplicates, unusable_copies
 from tokenmill.transforms.refresh.shards import ScanShards
 from tokenmill.transforms.select.hold_out import AddIds
@@ -52,6 +52,7 @@ def refresh_graph(pipeline: Any, job: Job) -> PCollection[int]:
 
     parts, protected = parts | ProtectHeldOut(job, held_out)
     selected = parts | SelectTrain(recipe, buckets, existing, parent.spent)
-    results |= protected | (selected | WriteFiles(job, held_out, [parent.assigned], [parent.dropped]))
+    dropped = [parent.dropped, *([held_out | beam.FlatMap(excluded_rows, workspace)] if job.has_exclusions else [])]
+    results |= protected | (selected | WriteFiles(job, held_out, [parent.assigned], dropped))
     results |= {"retired": parent.retired, "evicted": parent.evicted, "old_bytes": parent.old_bytes}
     return (results | {"inherited_pages": inherited_pages, "old_excluded": old_excluded}) | Commit(workspace)

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.lookup import find_rows
 from tokenmill.pipelines.reading import read_texts
+from tokenmill.pipelines.takedowns import Takedowns
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import among
 from tokenmill.schemas.manifest import Manifest
@@ -82,6 +84,15 @@ def find_removals(
                 table.filter(held_ids.matches(table) & (plans.file_index(table, stale) < 0)), "id held out"
             )
     return removals
+
+
+def excluded_documents(recipe: Recipe, parent: Manifest, changes: Changes, takedowns: Takedowns) -> list[Removal]:
+    """Those that are taken down, other than the train documents that leave with their file anyway."""
+    if not takedowns.is_new:
+        return []
+    found = find_rows(recipe, parent, takedowns.exclusions).filter(pc.field("split").is_valid())
+    with_file = (column(found, "split") == TRAIN) & (plans.file_index(found, changes.stale()) >= 0)
+    return _by_file(found.filter(~with_file), "excluded")
 
 
 def _contaminated(texts: pa.Table, recipe: Recipe, parent: Manifest, changes: Changes) -> Iterator[Removal]:

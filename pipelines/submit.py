@@ -29,6 +29,8 @@ class Outcome:
     rewritten_bytes: int = 0
     removals: list[Removal] = field(default_factory=list)
     """In a dry run, the stored documents that a real run would remove."""
+    unmatched: list[str] = field(default_factory=list)
+    """The ids and hashes to exclude that no row has."""
     notes: list[str] = field(default_factory=list)
     job_id: str | None = None
 

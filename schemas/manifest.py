@@ -154,6 +154,8 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     shingles: File | None = None
     """Those of the texts that train must not hold."""
     held_out_groups: File | None = None
+    exclusions: File | None = None
+    """The hashes and ids that takedowns keep out of every split."""
 
 
 class Place(msgspec.Struct, frozen=True, order=True):
@@ -265,6 +267,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         yield from (*self.tokenizer.files, self.tokenizer.vocabulary)
         yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
         yield from filter(None, [self.ledger.skipped, self.ledger.shingles, self.ledger.held_out_groups])
+        yield from filter(None, [self.ledger.exclusions])
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))
         for split in self.splits.values():

@@ -14,11 +14,12 @@ class DropReason(NamedTuple):
 
 
 class Status(IntEnum):
-    """A row's status in a part. The numbers between BAD_ROW and HELD_OUT_COPY are those of the stages' reasons."""
+    """A row's status in a part. The numbers between BAD_ROW and EXCLUDED are those of the stages' reasons."""
 
     TRAIN = 0
     HELD_OUT = 1
     BAD_ROW = 2
+    EXCLUDED = 248
     HELD_OUT_COPY = 249
     NEAR_COPY = 250
     CONTAMINATED = 251
@@ -31,6 +32,7 @@ class Status(IntEnum):
 # The reasons of the readers, and of the steps that compare documents with each other.
 CORE_REASONS: dict[int, DropReason] = {
     Status.BAD_ROW: DropReason("bad_row", "could not be parsed, or is not valid text"),
+    Status.EXCLUDED: DropReason("excluded", "has the text or id of a document that was taken down", deliberate=True),
     Status.HELD_OUT_COPY: DropReason(
         "held_out_copy", "has the text, id or group of a held-out document", deliberate=True
     ),

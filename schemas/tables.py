@@ -60,7 +60,15 @@ DROPPED = pa.schema(
         ("line", pa.int64()),
         ("cause", pa.string()),
         ("excerpt", pa.string()),
+        # Empty for a row that has no id, and null where release 0.1 did not record it.
+        ("id", pa.string()),
     ]
+)
+
+# Takedowns. For each `entry` that a user gave: one row of what it names, and one for each row that was `found` by it.
+# A `hash` counts in every source, and so does an `id` that has no `source`.
+EXCLUSIONS = pa.schema(
+    [("entry", pa.string()), ("found", pa.bool_()), ("hash", _HASH), ("source", pa.string()), ("id", pa.string())]
 )
 
 # One row for each document ever held out, in its split's order. `state` is present, carried or withdrawn.

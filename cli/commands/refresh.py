@@ -26,8 +26,13 @@ def register(commands: flags.Commands) -> None:
         help="Stop if train would lose more of its documents or bytes. Default: 5.",
     )
     parser.add_argument(
-        "--drop-carried", action="store_true", help="For a takedown: remove held-out documents whose source is gone."
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="Take down the documents with these ids or text hashes, one a line, for good. Repeatable.",
     )
+    parser.add_argument("--drop-carried", action="store_true", help="Remove held-out documents whose source is gone.")
     flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes", "engine"))
     parser.add_argument(
         "--accept-new-code", action="store_true", help="Go on although the code of --apply's function has changed."
@@ -46,6 +51,7 @@ def register(commands: flags.Commands) -> None:
 def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import refresh
     from tokenmill.pipelines.recipes import read_settings
+    from tokenmill.pipelines.takedowns import read_entries
 
     settings = (read_settings(arguments.recipe) if arguments.recipe else {}) | flags.given(arguments, Recipe)
     if arguments.decontaminate:
@@ -59,6 +65,7 @@ def command(arguments: argparse.Namespace) -> None:
             max_removed=arguments.max_removed,
             drop_carried=arguments.drop_carried,
             accept_new_code=arguments.accept_new_code,
+            exclude=[entry for path in arguments.exclude for entry in read_entries(path)],
             dry_run=arguments.dry_run,
             watcher=progress,
         )

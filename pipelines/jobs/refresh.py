@@ -1,7 +1,7 @@
 """refresh: a new version from the sources as they are now."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,10 @@ from tokenmill.pipelines.jobs.build import leaving_parts
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.launcher import Launcher, Watcher
 from tokenmill.pipelines.protected_texts import add_held_out, known_texts
-from tokenmill.pipelines.removals import find_removals
+from tokenmill.pipelines.removals import excluded_documents, find_removals
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submit import Outcome, submit
+from tokenmill.pipelines.takedowns import find_takedowns
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import TRAIN, Recipe, Source, differences, plain
@@ -46,10 +47,11 @@ def refresh(
     max_removed: float = 5,
     drop_carried: bool = False,
     accept_new_code: bool = False,
+    exclude: Iterable[str | bytes] = (),
     dry_run: bool = False,
     watcher: Watcher | None = None,
 ) -> Outcome:
-    """Commit a new version if the sources have changed.
+    """Commit a new version if the sources have changed, or documents are taken down.
 
     Args:
         root: The dataset's folder, as a path or a URL.
@@ -58,6 +60,7 @@ def refresh(
         max_removed: The percentage of train's documents or bytes that may be lost.
         drop_carried: Remove the held-out documents whose text is no longer in the sources.
         accept_new_code: Go on although the code of a source's `apply` has changed. Unchanged files are not read again.
+        exclude: The ids and text hashes of documents that must leave every split, for good.
         dry_run: Only say what would be read and removed.
         watcher: Called now and then with the progress.
 
@@ -87,7 +90,9 @@ def refresh(
     _check_present(stored, recipe, listing, max_removed)
     changes = find_changes(recipe, parent, listing.files)
     to_read, stale, known = changes.to_read(), changes.stale(), known_texts(recipe, parent)
-    at_risk = [shard for shard in _train(root, parent) if len(known.added) or plans.may_hold(stale, shard)]
+    takedowns = find_takedowns(exclude, recipe, stored, parent, changes)
+    in_any_shard = bool(len(known.added)) or takedowns.is_new
+    at_risk = [shard for shard in _train(root, parent) if in_any_shard or plans.may_hold(stale, shard)]
     outcome = Outcome(
         status="planned",
         root=root,
@@ -95,11 +100,12 @@ def refresh(
         input_bytes=sum(file.size for _, file in to_read),
         rewritten_shards=len(at_risk),
         rewritten_bytes=_size(at_risk),
-        notes=listing.notes() + _notes(stored, recipe, changes),
+        unmatched=takedowns.unmatched,
+        notes=listing.notes() + _notes(stored, recipe, changes) + takedowns.notes,
         **changes.names(),  # type: ignore[arg-type]
     )
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
-    if same_recipe and not (to_read or len(stale) or len(known.added) or (drop_carried and parent.counts.carried)):
+    if same_recipe and not (to_read or len(stale) or in_any_shard or (drop_carried and parent.counts.carried)):
         if not dry_run:
             if changes.digested:
                 history.remember_stamps(root, changes.inputs())
@@ -110,7 +116,8 @@ def refresh(
     if not recipe.dedup:
         _check_certain_loss(changes, max_removed, parent)
     if dry_run:
-        return replace(outcome, removals=find_removals(recipe, parent, changes, drop_carried, known.added))
+        removals = find_removals(recipe, parent, changes, drop_carried, known.added)
+        return replace(outcome, removals=removals + excluded_documents(recipe, parent, changes, takedowns))
 
     tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
@@ -133,11 +140,22 @@ def refresh(
             max_removed=max_removed,
             drop_carried=drop_carried,
             known=known,
+            exclusions=takedowns.exclusions,
         )
         manifest, job_id = submit(job, launcher, watcher)
     outcome.notes.extend([*known.notes, *update_exports(recipe, runner)])
+    if takedowns.is_new or drop_carried:
+        outcome.notes.append(
+            f"older versions and exports still hold the text of removed documents. Run `tokenmill gc {root} --keep 1`, "
+            "and `tokenmill export --prune` on each export."
+        )
     if not manifest:
         return replace(outcome, status="submitted", job_id=job_id)
+    outcome.notes.extend(
+        f'split "{name}" has lost documents, so its scores cannot be compared with those of earlier versions.'
+        for name, split in parent.splits.items()
+        if name != TRAIN and (name not in manifest.splits or manifest.splits[name].documents < split.documents)
+    )
     kept = {shard.stem for shard in _train(root, manifest)}
     rewritten = [shard for shard in _train(root, parent) if shard.stem not in kept]
     return replace(
@@ -196,13 +214,13 @@ def _unplaced(settings: Any) -> Any:
     return list(map(_unplaced, settings)) if isinstance(settings, list) else settings
 
 
-def _check_names(stored: Recipe, recipe: Recipe) -> None:
-    """Ids count within a source, so under a new name edits of its held-out documents would train."""
+def _check_names(stored: Recipe, recipe: Recipe, parent: Manifest) -> None:
+    """Ids count within a source, so under a new name edits of its held-out and excluded documents would train."""
     old, new = set(stored.sources_with_ids), set(recipe.sources_with_ids)
     gone, added = sorted(old - {s.name for s in recipe.sources}), sorted(new - {s.name for s in stored.sources})
-    if gone and added and stored.held_out():
+    if gone and added and (stored.held_out() or parent.splits.keys() - {TRAIN} or parent.ledger.exclusions):
         raise UsageError(
-            f'if source "{added[0]}" is "{gone[0]}", it must keep that name, to which its held-out ids belong. '
+            f'if source "{added[0]}" is "{gone[0]}", it must keep that name, to which its ids belong. '
             "If it is another corpus, add it in one refresh and remove the old one in the next."
         )
 
@@ -212,7 +230,7 @@ def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokeniz
         raise DatasetError(f"{stored.out} was written from a PCollection, which cannot be read again.")
     if limited := [source.name for source in recipe.sources if source.limit_docs]:
         raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
-    _check_names(stored, recipe)
+    _check_names(stored, recipe, parent)
     old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
     old |= {name: new[name] for name in ("near_copies", "decontaminate")}
     known = {source["name"]: source for source in old.pop("sources")}

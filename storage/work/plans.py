@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.plan import InputFile, JobSpec, Unit
@@ -60,6 +61,15 @@ def read_inputs(workspace: Workspace) -> pa.Table:
 @lru_cache(1)
 def read_stale(workspace: Workspace) -> pa.Table:
     return parse_parquet(files.read(workspace.own("stale.parquet")))
+
+
+def write_exclusions(workspace: Workspace, exclusions: Exclusions) -> None:
+    files.write(workspace.own("exclusions.parquet"), parquet_bytes(exclusions.table), workspace.scratch, durable=False)
+
+
+@lru_cache(1)
+def read_exclusions(workspace: Workspace) -> Exclusions:
+    return Exclusions(parse_parquet(files.read(workspace.own("exclusions.parquet"))))
 
 
 def input_file(workspace: Workspace, number: int) -> InputFile:

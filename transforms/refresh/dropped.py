@@ -1,4 +1,5 @@
-"""Go through the parent's dropped rows. Those of files that have changed or gone leave the ledger."""
+"""Go through the parent's dropped rows. Those of files that have changed or gone leave the ledger, and those
+that are taken down get that as their reason."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,13 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.tables import DROPPED
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.tables import DROPPED, table_of
 from tokenmill.stages.registry import DELIBERATE, REASONS
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.write.dropped import Page, write_page
+
+_AFTER_EXCLUDED = [status for status in REASONS if status > Status.EXCLUDED]
 
 
 @transform
@@ -34,7 +38,7 @@ def RewriteDropped(
 def _rewrite(joined: Any, workspace: Workspace) -> Iterator[Any]:
     number, ((page,), *restored) = joined
     read_again = [rows for group in restored for rows in group]
-    if len(plans.read_stale(workspace)) or read_again:
+    if len(plans.read_stale(workspace)) or read_again or plans.read_exclusions(workspace):
         table = read_listed_table(workspace.root, page.file, DROPPED)
         stale_index = plans.file_index(table, plans.read_stale(workspace))
         leaving = stale_index >= 0
@@ -44,8 +48,13 @@ def _rewrite(joined: Any, workspace: Workspace) -> Iterator[Any]:
             leaving[rows] = True
         if leaving.all():
             return
-        if leaving.any():
-            page = write_page(workspace, table.filter(~leaving))
+        taken_down = plans.read_exclusions(workspace).matches(table) & has_reason(table, _AFTER_EXCLUDED)
+        if leaving.any() or taken_down.any():
+            columns = {
+                "reason": pc.if_else(taken_down, REASONS[Status.EXCLUDED].name, table["reason"]),
+                "cause": pc.if_else(taken_down, None, table["cause"]),
+            }
+            page = write_page(workspace, table_of(DROPPED, columns, table).filter(~leaving))
     yield number, page
 
 

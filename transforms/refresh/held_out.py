@@ -1,4 +1,4 @@
-"""Keep the held-out splits frozen, and follow their documents as input files change."""
+"""Keep the held-out splits frozen but for takedowns, and follow their documents as input files change."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,13 +7,12 @@ from functools import lru_cache, partial
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import GROUPS, HELD_OUT, HELD_OUT_IDS, column
+from tokenmill.schemas.tables import GROUPS, HELD_OUT, HELD_OUT_IDS, column, table_of
 from tokenmill.storage.dataset.history import parent_of
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.loss import check_not_emptied
@@ -23,6 +22,7 @@ from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.hold_out import CANDIDATES, HeldOut, candidates
+from tokenmill.transforms.write.dropped import Drops
 
 
 @transform
@@ -69,8 +69,26 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carri
             row = rows.pop()
             document |= {name: row[name] for name in ("source", "file", "row", "id", "state", "position", "index")}
     table = pa.Table.from_pylist(documents, CANDIDATES)
-    check_not_emptied(parent, table.filter(pc.field("state") != "withdrawn"))
+    excluded = plans.read_exclusions(workspace).matches(table)
+    check_not_emptied(parent, table.filter((column(table, "state") != "withdrawn") | excluded))
+    table = withdrawn(table, excluded)
     ids = HeldOutIds(read_listed_table(workspace.root, parent.ledger.held_out_ids, HELD_OUT_IDS))
     file = parent.ledger.held_out_groups
     groups = read_listed_table(workspace.root, file, GROUPS) if file else GROUPS.empty_table()
     return HeldOut(table, frozen=True, ids=ids, quotas=parent.quotas, groups=column(groups, "group"))
+
+
+def withdrawn(documents: pa.Table, leaving: Array) -> pa.Table:
+    """A table of CANDIDATES in which these documents are in no split, and stand for no row of a part."""
+    changes: dict[str, str | int] = {"state": "withdrawn", "position": -1, "index": -1}
+    columns = {name: np.where(leaving, value, column(documents, name)) for name, value in changes.items()}
+    return table_of(CANDIDATES, columns, documents)
+
+
+def excluded_rows(held_out: HeldOut, workspace: Workspace) -> Iterator[Drops]:
+    """For the ledger: the rows in unchanged files whose held-out documents are taken down."""
+    table, sought, _ = parent_held_out(workspace)
+    leaving = (column(table, "state") == "present") & ~sought & (column(held_out.table, "state") == "withdrawn")
+    if count := int(leaving.sum()):
+        # Before those of the shards, whose positions start at -2**40.
+        yield Drops(-(2**41), table.filter(leaving), np.full(count, Status.EXCLUDED, np.uint8))

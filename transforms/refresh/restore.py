@@ -30,7 +30,8 @@ _OVER_BUDGET = -2
 
 def _staying(page: Page, workspace: Workspace, *statuses: Status) -> tuple[pa.Table, Array]:
     table = read_listed_table(workspace.root, page[1].file, DROPPED)
-    indices = np.flatnonzero(has_reason(table, statuses) & ~plans.is_stale(workspace, table))
+    leaving = plans.is_stale(workspace, table) | plans.read_exclusions(workspace).matches(table)
+    indices = np.flatnonzero(has_reason(table, statuses) & ~leaving)
     return table.take(indices), indices
 
 

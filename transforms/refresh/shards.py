@@ -1,5 +1,5 @@
-"""Go through the parent's shards. A train document leaves if its file has changed or gone, if its id has come to be
-held out, or if it holds a text that is newly kept out. A shard that loses nothing is not touched."""
+"""Go through the parent's shards. A train document leaves if its file has changed or gone, if it is taken down, if its
+id has come to be held out, or if it holds a text that is newly kept out. A shard that loses nothing is not touched."""
 
 from collections.abc import Iterator
 from itertools import starmap
@@ -88,8 +88,10 @@ def _scan_train(
     shard: Shard, workspace: Workspace, held_out: HeldOut, buckets: int | None, contaminated: dict[bytes, str]
 ) -> Iterator[tuple[str, Any]]:
     stale_files, inputs = plans.read_stale(workspace), plans.read_inputs(workspace)
+    exclusions = plans.read_exclusions(workspace)
     if not (
         buckets
+        or exclusions
         or contaminated
         or plans.may_hold(stale_files, shard)
         or held_out.ids.by_source.keys() & shard.sources.keys()
@@ -111,15 +113,20 @@ def _scan_train(
         if contaminated
         else pa.nulls(len(table))
     )
-    has_id = held_out.ids.matches(table)
-    evicted = (has_id | causes.is_valid().to_numpy(zero_copy_only=False)) & ~stale
+    reasons = {
+        0: stale,
+        Status.EXCLUDED: exclusions.matches(table),
+        Status.HELD_OUT_COPY: held_out.ids.matches(table),
+        Status.CONTAMINATED: causes.is_valid().to_numpy(zero_copy_only=False),
+    }
+    status = np.select(list(reasons.values()), list(map(int, reasons))).astype(np.uint8)
+    evicted = status > 0
     staying = table.filter(~(stale | evicted))
     for source in shard.sources:
         yield "spent", (source, int(column(staying.filter(pc.field("source") == source), "tokens").sum()))
     yield from (("copies", each) for each in (bucketed(column(staying, "hash"), buckets) if buckets else ()))
     yield "old_bytes", summed([np.column_stack([stale_index, column(table, "text_bytes")])[stale]])
     if evicted.any():
-        status = (evicted * np.where(has_id, Status.HELD_OUT_COPY, Status.CONTAMINATED)).astype(np.uint8)
         # Parts have positions from zero.
         yield "dropped", Drops(shard.number - 2**40, shard_segment(workspace.root, shard), status, causes)
         yield "evicted", plans.file_index(table.filter(evicted), inputs)

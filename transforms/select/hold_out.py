@@ -17,6 +17,7 @@ from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe, Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, column, table_of
+from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
@@ -177,6 +178,18 @@ def _ids_of_copies(part: Part, held_out: HeldOut, sources: list[str]) -> Iterato
 
 def _with_ids(held_out: HeldOut, found: Iterable[pa.Table]) -> HeldOut:
     return replace(held_out, ids=held_out.ids.adding(*found))
+
+
+@transform
+def MarkExcluded(parts: PCollection[Part], workspace: Workspace) -> PCollection[Part]:
+    """Mark the rows that takedowns keep out of every split."""
+    return parts | beam.Map(_mark_excluded, workspace)
+
+
+def _mark_excluded(part: Part, workspace: Workspace) -> Part:
+    table, status = rows_of(part)
+    status[plans.read_exclusions(workspace).matches(table) & (status == Status.TRAIN)] = Status.EXCLUDED
+    return replace(part, status=status)
 
 
 @transform

@@ -22,7 +22,7 @@ from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import GROUPS, SHINGLES, column, parse_parquet
+from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, SHINGLES, column, parse_parquet, table_of
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.registry import STATUSES, status_of
 from tokenmill.storage.dataset.listed_tables import read_listed_table
@@ -32,7 +32,7 @@ from tokenmill.storage.work import plans
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.stored import StoredShard
-from tokenmill.transforms.verify.check import Target, held_out_rows, manifest_of
+from tokenmill.transforms.verify.check import Target, exclusions_of, held_out_rows, manifest_of
 from tokenmill.transforms.write.dropped import Page
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ _SOURCE = np.dtype(
         ("status", "u1"),
         ("near", "?"),
         ("barred", "?"),
+        ("excluded", "?"),
         ("fields", "<u8"),
     ]
 )
@@ -103,6 +104,9 @@ def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]
         found, texts = matcher.in_batch(batch).T
         rows["near"][found[is_held_out[texts]]] = True
         rows["barred"][found[~is_held_out[texts] | manifest.free_of_near_copies]] = True
+    if exclusions := exclusions_of(target):
+        names = {"hash": batch.hashes, "source": pa.repeat(batch.origin.source, len(rows)), "id": batch.ids}
+        rows["excluded"] = exclusions.matches(table_of(pa.schema(map(EXCLUSIONS.field, names)), names))
     if batch.groups is not None:
         rows["barred"] |= np.isin(batch.groups, _held_out_groups(target))
     for (_, piece, _), of_file in zip(
@@ -199,7 +203,7 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
     exists = (claims["row"] >= 0) & (claims["row"] < len(source))
     rows = np.append(source, np.zeros(1, _SOURCE))[np.where(exists, claims["row"], -1)]
     times_claimed = np.bincount(claims["row"][exists], minlength=len(source))
-    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.HELD_OUT_COPY)
+    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.EXCLUDED)
     same_row = exists & np.where(had_text, rows["hash"] == claims["hash"], rows["status"] == claims["status"])
     same_count = claims["meta"] == rows["bytes"]
     same_decoding = claims["decoded_hash"] == rows["hash"]
@@ -236,6 +240,9 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
         ],
         "dropped as near_copy, without most of a held-out text": claims["row"][
             (claims["status"] == Status.NEAR_COPY) & same_row & ~rows["near"]
+        ],
+        "dropped as excluded, without a hash or id that was taken down": claims["row"][
+            (claims["status"] == Status.EXCLUDED) & same_row & ~rows["excluded"]
         ],
         "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
         "in the dataset, and absent or different in the source": claims["row"][~same_row],

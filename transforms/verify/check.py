@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest, Shard, Summary
 from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, column, summarize
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files
-from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.listed_tables import read_exclusions, read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
 from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.urls import join
@@ -49,6 +50,11 @@ def held_out_of(target: Target) -> tuple[pa.Table, Array]:
     """The ledger's held-out documents that the version stores, and the sorted hashes of all there ever were."""
     table = read_listed_table(target.root, manifest_of(target).ledger.held_out, HELD_OUT)
     return table.filter(pc.not_equal(table["state"], "withdrawn")), np.sort(column(table, "hash"))
+
+
+@lru_cache(1)
+def exclusions_of(target: Target) -> Exclusions:
+    return read_exclusions(target.root, manifest_of(target))
 
 
 def held_out_rows(target: Target, listed: StoredShard) -> pa.Table:
@@ -99,6 +105,8 @@ def _table_faults(listed: StoredShard, table: pa.Table, target: Target) -> Itera
         yield f"does not add up to the manifest's {', '.join(wrong)}"
     if hashlib.sha256(hashes.tobytes()).hexdigest() != shard.hashes_sha256:
         yield "does not have the hashes that the manifest digests"
+    if (excluded := exclusions_of(target).matches(table)).any():
+        yield f"has {excluded.sum():,} documents that were taken down, the first as document {excluded.argmax()}"
     if split != TRAIN:
         if not np.array_equal(hashes, column(held_out_rows(target, listed), "hash")):
             yield "does not have the held-out texts that the ledger lists"

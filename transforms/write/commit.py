@@ -10,6 +10,7 @@ from typing import Any
 import apache_beam as beam
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from tokenmill.formats.batching import bad_row_error
 from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
@@ -20,6 +21,7 @@ from tokenmill.schemas.manifest import (
     SPAN_PAIRS,
     Counts,
     DroppedPage,
+    File,
     Ledger,
     Manifest,
     Shard,
@@ -112,6 +114,7 @@ def commit(workspace: Workspace, results: Results) -> None:
     }
     skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
     groups = table_of(GROUPS, {"group": held_out.groups})
+    exclusions = plans.read_exclusions(workspace).table
     manifest = Manifest(
         required_features=[feature for feature, used in features.items() if used],
         version=workspace.version,
@@ -134,11 +137,10 @@ def commit(workspace: Workspace, results: Results) -> None:
             ),
             held_out_ids=workspace.publish("ledger/held_out_ids-{}.parquet", parquet_bytes(held_out.ids.table)),
             dropped=pages,
-            skipped=workspace.publish("ledger/skipped-{}.parquet", parquet_bytes(skipped)) if len(skipped) else None,
+            skipped=_publish_any(workspace, "skipped", skipped),
             shingles=shingles,
-            held_out_groups=workspace.publish("ledger/held_out_groups-{}.parquet", parquet_bytes(groups))
-            if len(groups)
-            else None,
+            held_out_groups=_publish_any(workspace, "held_out_groups", groups),
+            exclusions=_publish_any(workspace, "exclusions", exclusions),
         ),
     )
     for file in [] if parent else (*spec.tokenizer.files, spec.tokenizer.vocabulary):
@@ -147,6 +149,11 @@ def commit(workspace: Workspace, results: Results) -> None:
             raise history.conflict(workspace)
     history.remember_stamps(workspace.root, inputs)
     history.create_version(workspace, manifest, spec.environment | {"committed": time.time()}, spec.operating)
+
+
+def _publish_any(workspace: Workspace, name: str, table: pa.Table) -> File | None:
+    """Write a table of the ledger, unless it is empty."""
+    return workspace.publish(f"ledger/{name}-{{}}.parquet", parquet_bytes(table)) if len(table) else None
 
 
 def _shards(workspace: Workspace, parent: Manifest | None, results: Results, held: HeldOut) -> dict[str, list[Shard]]:

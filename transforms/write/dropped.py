@@ -14,7 +14,7 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import DroppedPage
 from tokenmill.schemas.part import Segment
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import DROPPED, parquet_bytes, table_of
+from tokenmill.schemas.tables import DROPPED, column, parquet_bytes, table_of
 from tokenmill.stages.registry import REASONS, in_order
 from tokenmill.storage.work.segments import read_table
 from tokenmill.storage.work.workspace import Workspace
@@ -32,19 +32,22 @@ Page = tuple[int, DroppedPage]
 
 @dataclass(frozen=True)
 class Drops:
-    """The dropped rows of a part or a shard. The rows themselves stay in storage."""
+    """The dropped rows of a part or a shard, which themselves stay in storage, or those of a small table."""
 
     position: int
-    segment: Segment
+    segment: Segment | pa.Table
     status: Array
     causes: pa.Array | None = None
 
     def table(self) -> pa.Table:
         rows = np.flatnonzero(self.status >= Status.BAD_ROW)
-        table, status = read_table(self.segment).take(rows), self.status[rows]
+        whole = read_table(self.segment) if isinstance(self.segment, Segment) else self.segment
+        table, status = whole.take(rows), self.status[rows]
         columns = {name: pa.nulls(len(rows)) for name in DROPPED.names if name not in table.column_names}
         columns["reason"] = _NAMES.take(status)
-        columns["hash"] = table["hash"].take(pa.array(np.arange(len(rows)), mask=status < Status.HELD_OUT_COPY))
+        columns["id"] = table["id"].fill_null("")
+        if "text_bytes" in table.column_names:
+            columns["hash"] = table["hash"].take(pa.array(np.arange(len(rows)), mask=column(table, "text_bytes") == 0))
         if self.causes is not None:
             of_bad_rows = columns["cause"] if "cause" in columns else table["cause"]
             columns["cause"] = pc.coalesce(self.causes.take(rows).cast(pa.string()), of_bad_rows.cast(pa.string()))
@@ -73,7 +76,7 @@ def _write(page: tuple[int, Iterable[Drops]], workspace: Workspace) -> Page:
 
 
 def write_page(workspace: Workspace, table: pa.Table) -> DroppedPage:
-    bad = table.filter(pc.equal(table["reason"], "bad_row")).drop_columns(["hash", "reason"])
+    bad = table.filter(pc.equal(table["reason"], "bad_row")).drop_columns(["hash", "reason", "id"])
     rejects = b"".join(msgspec.json.Encoder().encode_lines(batch.to_pylist()) for batch in bad.to_batches(4096))
     counts = {item["values"]: item["counts"] for item in pc.value_counts(table["reason"]).to_pylist()}
     return DroppedPage(

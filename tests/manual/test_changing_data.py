@@ -1,0 +1,25 @@
+"""The guides' takedowns, second tokenizer and data in memory."""
+
+from pathlib import Path
+
+import pytest
+from manual.pages import runs
+
+from tokenmill.reader import Dataset
+
+from support import build_from, texts_of, write
+
+
+@pytest.mark.slow
+@runs("guides/refresh.md", takedown="--exclude takedowns.txt --dry-run")
+@runs("guides/inspect.md", finding="show data --id")
+def test_finding_a_document_and_taking_it_down(session, finding, takedown):
+    texts = {"stays": "Stays", "first": "Secret", "copy": "Secret"}
+    write(
+        Path("corpus/a.jsonl"), [{"url": f"https://example.org/{name}", "text": text} for name, text in texts.items()]
+    )
+    build_from("corpus", "data", source={"id_field": "url"}, dedup=True)
+    session.shell(finding)
+    write(Path("takedowns.txt"), b"https://example.org/copy\n")
+    assert "2 excluded" in session.shell(takedown)
+    assert texts_of(Dataset.open("data")) == ["Stays"]
