@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 CACHE = Path(__file__).parent.parent / ".cache"
+# With what its filters import and .venv lacks.
+DATATROVE = ("datatrove==0.10.1", "loguru==0.7.3", "humanize==4.17.0")
 
 
 def installed(requirement: str) -> Path:

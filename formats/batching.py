@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.peers import lacks_only_nulls
 from tokenmill.formats.reading import Reading
-from tokenmill.formats.records import Row, Rows
+from tokenmill.formats.records import Block, Row, Rows
 from tokenmill.formats.signatures import LFS_POINTER, NotText
 from tokenmill.schemas.batch import BadRow, Batch
 from tokenmill.schemas.errors import InputError
@@ -155,7 +155,7 @@ class _Batcher:
             if isinstance(found, list) and self._add_all(found, rows):
                 rows += len(found)
                 continue
-            for row in map(Row, found) if isinstance(found, list) else (found,):
+            for row in _one_by_one(found):
                 if self._wanted is None or rows in self._wanted:
                     if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
                         self._note_types(reading, index)
@@ -187,13 +187,17 @@ class _Batcher:
     def _add_all(self, texts: list[str | None], first_row: int) -> bool:
         """Add the texts in one go and return True, unless a limit is reached among them or only some are wanted."""
         batch, count, size = self._batch, len(texts), self._size + sum(map(len, filter(None, texts)))
+        if isinstance(texts, Block):
+            size += len(texts.columns) + sum(map(len, filter(None, texts.ids)))
         room = min(self.rows_left - 1, BATCH_ROWS - len(batch.texts))
         if self._wanted is not None or count > room or size >= BATCH_CHARACTERS:
             return False
         batch.texts += texts
-        batch.ids += repeat(None, count)
-        for column in batch.columns.values():  # A format without fields has none of the optional ones.
-            column += repeat(None, count)
+        batch.ids += texts.ids if isinstance(texts, Block) else repeat(None, count)
+        # A format without fields has none of the optional ones.
+        more = msgspec.msgpack.decode(texts.columns) if isinstance(texts, Block) else repeat([None] * count)
+        for column, values in zip(batch.columns.values(), more, strict=False):
+            column += values
         batch.rows += range(first_row, first_row + count)
         self._size, self.rows_left = size, self.rows_left - count
         return True
@@ -219,6 +223,10 @@ class _Batcher:
             for column, value in zip(batch.columns.values(), values, strict=False):
                 column.append(value)
         self.rows_left -= 1
+
+
+def _one_by_one(found: Row | list[str | None]) -> Iterator[Row]:
+    return found.rows() if isinstance(found, Block) else map(Row, found) if isinstance(found, list) else iter((found,))
 
 
 def _check_not_pointer(file: InputFile) -> None:

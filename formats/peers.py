@@ -88,7 +88,7 @@ class _Surveyor(Selector):
 
     def __init__(self, source: Source, fields: set[str]) -> None:
         super().__init__(source, (), None)
-        self.is_plain, self._seen = False, fields
+        self.is_plain, self.takes_blocks, self._seen = False, False, fields
 
     @property
     def wants_fields(self) -> bool:

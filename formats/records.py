@@ -25,8 +25,20 @@ class Row(msgspec.Struct, gc=False):
     """The values of the further columns, as a MessagePack array. Empty if there are none."""
 
 
+class Block(list[str | None]):
+    """Many texts with their rows' ids, and with the further columns as a MessagePack array of arrays."""
+
+    ids: list[str | None]
+    columns: bytes
+
+    def rows(self) -> Iterator[Row]:
+        columns = msgspec.msgpack.decode(self.columns)
+        for at, text in enumerate(self):
+            yield Row(text, self.ids[at], _pack([column[at] for column in columns]) if columns else b"")
+
+
 Rows = Iterator[Row | list[str | None]]
-"""What a reader yields. A list is many texts at once: valid, within the size limit, and without ids or columns."""
+"""What a reader yields. A list is many texts at once, valid and within the size limit. Only a Block has more."""
 
 TEXT_NAMES = "text|content|body|document|code"
 """How the names of fields that hold a document's text usually end."""
@@ -98,6 +110,8 @@ class Selector:
         has_more = self._template or decode_ids or source.id_field or columns
         self.is_plain = source.text_field.isidentifier() and not has_more
         """Whether a row is no more than the value of one top-level field."""
+        self.takes_blocks = not (self.is_plain or self._template or decode_ids or self.wants_all)
+        """Whether `block` can stand in for `row`."""
 
     def saw(self, names: Iterable[str]) -> None:
         """Count these fields as present, for a reader that knows them from a header or takes the texts itself."""
@@ -147,6 +161,30 @@ class Selector:
                 owner = "the record" if self.wants_all else listed(self._columns)
                 row.text = BadRow(line, f"a value of {owner} {_UNPACKABLE[type(error)]}")
         return row
+
+    def block(self, values: Mapping[str, list[Any]]) -> Block | None:
+        """The rows that have these values of the wanted fields, or None if any of them needs `row`'s closer look."""
+        block = Block(values[self._source.text_field])
+        if not set(map(type, block)) <= {str, type(None)}:
+            return None
+        try:
+            block.columns = _pack([values[name] for name in self._columns])
+        except (UnicodeEncodeError, OverflowError, RecursionError):
+            return None
+        block.ids = list(map(id_text, values[self._source.id_field])) if self._source.id_field else [None] * len(block)
+        return block
+
+    def values_in(self, records: list[dict[str, Any]]) -> dict[str, list[Any]]:
+        """Each wanted field's value in each of the records."""
+        return {name: self._values(records, name) for name in self.wanted}
+
+    def _values(self, records: list[dict[str, Any]], name: str) -> list[Any]:
+        if name in self._unseen or ("." in name and any(name in record for record in records)):
+            return [self._value(record, name) for record in records]
+        values: list[Any] = records
+        for key in name.split("."):
+            values = [value.get(key) if type(value) is dict else None for value in values]
+        return values
 
     def checked_row(self, record: Mapping[str, object], line: int | None) -> Row:
         """As `row`, for a parser that lets invalid bytes and lone surrogates through."""

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.schemas.errors import UsageError, listed, suggestion
+from tokenmill.stages.records import TEXT
 
 MAX_CHARACTERS = 100_000
 
@@ -44,6 +45,8 @@ class Variable(msgspec.Struct, frozen=True):
     """The keys and positions that follow it, as in turns[1].role."""
     as_text: bool
     """Whether it is used as text, so that a cell of CSV stays as it is written."""
+    measure: str = ""
+    """For `text` alone: "length" or "strlen", whose result stands in for it. That saves copying every text."""
 
     def __str__(self) -> str:
         return self.field + "".join(f"[{step!r}]" for step in self.steps)
@@ -170,6 +173,15 @@ def _path(node: Node) -> tuple[str, tuple[str | int, ...]] | None:
     return path[0], (*path[1], literal["text"] if literal["kind"] == "STRING" else int(literal["text"]))
 
 
+def _variable(node: Node, as_text: bool) -> Variable | None:
+    if path := _path(node):
+        return Variable(*path, as_text)
+    if _name(node) in ("length", "strlen") and list(map(_path, _operands(node))) == [(TEXT, ())]:
+        _check(node)
+        return Variable(TEXT, (), True, _name(node))
+    return None
+
+
 class _Checker:
     """Walks a tree, refuses what is not on the lists above, and puts variables in place of fields."""
 
@@ -178,8 +190,8 @@ class _Checker:
         self.comparisons: list[list[Node]] = []
 
     def visit(self, node: Node, as_text: bool = False) -> None:
-        if path := _path(node):
-            number = self.variables.setdefault(Variable(*path, as_text), len(self.variables))
+        if variable := _variable(node, as_text):
+            number = self.variables.setdefault(variable, len(self.variables))
             node.clear()
             node.update({"class": "COLUMN_REF", "type": "COLUMN_REF", "column_names": [f"v{number}"]})
             return

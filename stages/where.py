@@ -6,6 +6,7 @@ that a row's result never depends on the others of its batch.
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, Self
 
 import pyarrow as pa
@@ -74,7 +75,7 @@ class _Evaluation:
 
     def failing(self) -> list[int]:
         """The rows for which the expression is false or null. Raises InputError for one where it is an error."""
-        kinds = [list(map(_kind, values)) for values in self._values if values is not None]
+        kinds = [list(map(_kind, values)) for values in self._values if values and not _is_of_one_kind(values)]
         groups: dict[object, list[int]] = {} if kinds else {(): list(range(len(self._rows)))}
         for index, key in enumerate(zip(*kinds, strict=True)):
             groups.setdefault(key, []).append(index)
@@ -92,11 +93,16 @@ class _Evaluation:
 
     def _table(self, indices: list[int]) -> pa.Table:
         columns, texts = {"row": pa.nulls(len(indices))}, None
-        for number, (values, kind) in enumerate(zip(self._values, self._types, strict=True)):
-            if values is None and texts is None:
-                utf8 = [self._batch.utf8[self._rows[index]] or None for index in indices]
-                texts = pa.array(utf8, pa.large_binary()).view(pa.large_string())
-            columns[f"v{number}"] = texts if values is None else _array([values[index] for index in indices], kind)
+        batch, rows = self._batch, [self._rows[index] for index in indices]
+        for at, (variable, values) in enumerate(zip(self._expression.variables, self._values, strict=True)):
+            if values is not None:
+                column = _array([values[index] for index in indices], self._types[at])
+            elif variable.measure:
+                measured = batch.texts if variable.measure == "length" else batch.utf8
+                column = pa.array([len(measured[row]) or None for row in rows], pa.int64())
+            else:
+                column = texts = texts or pa.array([batch.utf8[row] or None for row in rows], pa.large_string())
+            columns[f"v{at}"] = column
         return pa.table(columns)
 
     def _error(self, index: int, error: Exception) -> InputError:
@@ -118,18 +124,25 @@ def _described(value: Any) -> str:
     return "null" if value is None else _KINDS.get(type(value), type(value).__name__) + shown
 
 
+@lru_cache(1024)
+def _check_types(operand_types: str, schema: pa.Schema) -> None:
+    nulls = pa.Table.from_arrays([pa.nulls(1, field.type) for field in schema], schema=schema)
+    with connect() as connection:
+        (result,), *comparisons = connection.from_arrow(nulls).select(operand_types).fetchall()[0]
+    # DuckDB would convert one side of an equality, and so find that '3.4' = 3.
+    for types in comparisons:
+        if "VARCHAR" in types and (other := next(filter(_NOT_TEXT.fullmatch, types), None)):
+            raise _Refusal(f"it compares text with {'true or false' if other == 'BOOLEAN' else 'a number'}")
+    if result not in ("BOOLEAN", '"NULL"'):
+        raise _Refusal(f"its result is {result}, not true or false")
+
+
 def _evaluate(expression: Expression, table: pa.Table) -> list[bool | None]:
     import duckdb
 
     try:
+        _check_types(expression.operand_types, table.schema)
         with connect() as connection:
-            (result,), *comparisons = connection.from_arrow(table[:1]).select(expression.operand_types).fetchall()[0]
-            # DuckDB would convert one side of an equality, and so find that '3.4' = 3.
-            for types in comparisons:
-                if "VARCHAR" in types and (other := next(filter(_NOT_TEXT.fullmatch, types), None)):
-                    raise _Refusal(f"it compares text with {'true or false' if other == 'BOOLEAN' else 'a number'}")
-            if result not in ("BOOLEAN", '"NULL"'):
-                raise _Refusal(f"its result is {result}, not true or false")
             holds: list[bool | None] = (
                 connection.from_arrow(table).select(expression.sql).to_arrow_table()[0].to_pylist()
             )
@@ -190,6 +203,11 @@ def _kind(value: Any) -> object:
     if type(value) is list:
         return frozenset(map(_kind, value))
     return "unsigned" if type(value) is int and value >= 1 << 63 else type(value)
+
+
+def _is_of_one_kind(values: list[Any]) -> bool:
+    types = set(map(type, values))
+    return len(types) == 1 and list not in types and (int not in types or max(values) < 1 << 63)
 
 
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:

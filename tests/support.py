@@ -120,6 +120,13 @@ def sources_in(folder, **sources):
     return tuple(made)
 
 
+def choosing(folder):
+    """Flags for --where, --apply and --keep-field. The function's modules are written to `folder`."""
+    write(folder / "shouting.py", b"from shouting_help import MARK\ndef run(record): return record['text'] + MARK")
+    write(folder / "shouting_help.py", b"MARK = '!'")
+    return "--where=length(text) % 7 > 0", "--apply=python:shouting:run", "--keep-field=text"
+
+
 def assert_sound(root, **options):
     assert verify(str(root), **options).problems == []
 

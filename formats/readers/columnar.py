@@ -108,6 +108,11 @@ def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
         if is_text and batch.nbytes <= reading.limit:
             yield batch.column(0).to_pylist()
             return
+        if reading.selector.takes_blocks and batch.nbytes <= reading.limit:
+            absent = dict.fromkeys(reading.selector.wanted, [None] * batch.num_rows)
+            if block := reading.selector.block(absent | batch.to_pydict()):
+                yield block
+                return
         records = batch.to_pylist() if batch.num_columns else repeat({}, batch.num_rows)
     except UnicodeDecodeError:
         if batch.num_rows == 1:

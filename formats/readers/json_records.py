@@ -14,7 +14,7 @@ from tokenmill.formats.readers.json_stream import JsonStream, least_size
 from tokenmill.formats.readers.json_wrappers import find_records_field, wrapped_records
 from tokenmill.formats.readers.lines import line_groups
 from tokenmill.formats.reading import Reading
-from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, excerpt, invalid_text
+from tokenmill.formats.records import DECODING_ERRORS, Block, Row, Rows, excerpt, invalid_text
 from tokenmill.schemas.batch import BadRow
 
 _whole_record = msgspec.json.Decoder(dict[str, Any]).decode
@@ -45,6 +45,10 @@ def read_json_lines(reading: Reading) -> Rows:
             yield texts
             continue
         decode = _whole_record if selector.wants_all else _record_decoder(*selector.wanted)
+        if selector.takes_blocks and not selector.wants_fields and (block := _block(lines, decode, reading)):
+            reading.lines += len(lines)
+            yield block
+            continue
         for line in lines:
             reading.lines += 1
             try:
@@ -69,6 +73,16 @@ def _plain_texts(lines: list[bytes], reading: Reading) -> list[str | None] | Non
     except _REFUSALS:
         return None
     return texts if any(texts) and sum(map(len, lines)) <= reading.limit else None
+
+
+def _block(lines: list[bytes], decode: Callable[[bytes], Any], reading: Reading) -> Block | None:
+    """The same, with ids or further columns."""
+    if sum(map(len, lines)) > reading.limit:
+        return None
+    try:
+        return reading.selector.block(reading.selector.values_in(list(map(decode, lines))))
+    except _REFUSALS:
+        return None
 
 
 def _unusual(line: bytes, reading: Reading) -> Row:

@@ -57,8 +57,16 @@ def read_parquet(reading: Reading) -> Rows:
 
 
 def _batches(file: pq.ParquetFile, group: int, paths: dict[str, list[str]], rows: int) -> Iterator[pa.RecordBatch]:
-    for batch in file.iter_batches(rows, [group], list(paths), use_threads=False):
-        yield columnar.picked(batch, paths)
+    batches = file.iter_batches(rows, [group], list(paths), use_threads=False)
+    for batch in batches:
+        # A large page allows only a few rows at once, and each column of each batch has a cost. Arrow cannot always
+        # join dictionaries.
+        held, size = [batch], batch.get_total_buffer_size()
+        is_joinable = len(paths) > 1 and "dictionary" not in str(batch.schema)
+        while is_joinable and size < columnar.BATCH_BYTES and (more := next(batches, None)) is not None:
+            held.append(more)
+            size += more.get_total_buffer_size()
+        yield columnar.picked(pa.concat_batches(held) if len(held) > 1 else batch, paths)
 
 
 def _rows_at_once(

@@ -20,7 +20,7 @@ from tokenmill.pipelines.runners.worker_wheel import worker_wheel
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
-from support import ROOT, build_from, digests, hub, make_texts, recipe_for, write
+from support import ROOT, build_from, choosing, digests, hub, make_texts, recipe_for, write
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,16 @@ def test_a_dry_run_gives_a_batch_job_that_passes_beams_checks(gcs, monkeypatch, 
     (environment,) = job.proto_pipeline.components.environments.values()
     assert f"python3.{sys.version_info.minor}_sdk:{beam.__version__}".encode() in environment.payload
     assert any(b"tokenmill-" in each.role_payload and b".whl" in each.role_payload for each in environment.dependencies)
+
+
+def test_a_worker_runs_a_function_whose_files_it_lacks(dataflow, cli, source, tmp_path, monkeypatch):
+    flags, dataflow.state = choosing(tmp_path / "code"), "JOB_STATE_RUNNING"
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    assert cli(*words(source, tmp_path / "local"), *flags)[0] == 0
+    assert cli(*words(source, tmp_path / "out"), *flags, "--no-wait", *dataflow.flags)[0] == 0
+    shutil.rmtree(tmp_path / "code")
+    subprocess.run([sys.executable, "-P", mock_dataflow.__file__, graph_of(dataflow.jobs[0])], check=True)
+    assert digests(tmp_path / "out") == digests(tmp_path / "local")
 
 
 def test_the_submitted_job_builds_the_local_files(dataflow, cli, source, tmp_path):

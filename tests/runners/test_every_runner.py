@@ -11,7 +11,7 @@ from tokenmill.pipelines.runners import spark
 from tokenmill.schemas import UsageError
 from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
-from support import TOKENMILL, build_from, digests, hub, make_texts, write
+from support import TOKENMILL, build_from, choosing, digests, hub, make_texts, write
 
 
 class Observing(BytesTokenizer):
@@ -54,7 +54,7 @@ def test_a_prism_that_does_not_start_is_reported(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path):
+def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path, monkeypatch):
     try:
         spark.check(Runner(name="spark"))
     except UsageError as error:
@@ -65,6 +65,8 @@ def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path)
         write(tmp_path / "in" / f"{number}.jsonl", [{"text": text, "padding": "x" * 1000} for text in texts])
     build = [TOKENMILL, "build", "in", "--tokenizer", hub("gpt2"), "--dedup", "--shuffle-seed=7", "--workers=2"]
     build += ["--decontaminate", write(tmp_path / "benchmark.jsonl", make_texts(5))]
+    build += choosing(tmp_path / "code")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
     fingerprints = set()
     for name in ("local", "DirectRunner", "prism", "spark"):
         command = [*(isolated if name == "prism" else ()), *build, "--shard-tokens=40000", "--out", name]

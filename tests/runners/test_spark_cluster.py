@@ -13,7 +13,7 @@ from tokenmill.pipelines import Runner
 from tokenmill.pipelines.runners.spark import find_installation
 from tokenmill.schemas import UsageError
 
-from support import ROOT, TOKENMILL, digests, hub, make_texts, write
+from support import ROOT, TOKENMILL, choosing, digests, hub, make_texts, write
 
 pytestmark = pytest.mark.slow
 SETTINGS = ("--dedup", "--shuffle-seed", "7", "--shard-tokens", "40000", "--validation-docs", "20")
@@ -98,9 +98,12 @@ def gone(processes):
     return not any(map(running, psutil.wait_procs(processes, timeout=3)[1]))
 
 
-def test_build_refresh_and_verify_on_a_cluster_give_the_local_files(cluster, cli, tmp_path):
+def test_build_refresh_and_verify_on_a_cluster_give_the_local_files(cluster, cli, tmp_path, monkeypatch):
     source, ours, theirs = corpus(tmp_path / "in"), tmp_path / "local", tmp_path / "spark"
-    build = ("build", source, "--tokenizer", hub("gpt2"), *SETTINGS, "--out")
+    build = ("build", source, "--tokenizer", hub("gpt2"), *SETTINGS, *choosing(tmp_path / "code"), "--out")
+    # The cluster is running already, so only launchers can import from this folder.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
+    monkeypatch.syspath_prepend(tmp_path / "code")
     addresses, workers = set(), set()
 
     def look(launcher):
