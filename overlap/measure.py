@@ -17,7 +17,7 @@ from tokenmill.schemas.tables import column
 from tokenmill.tokenization.accounting.kernel import kernel, read_only
 
 # With more shingles than either of these gives, the share is taken from a sample: those with the lowest hashes.
-_SAMPLE, _SAMPLE_PER_TEXT = 1 << 18, 64
+_SAMPLE, _SAMPLE_PER_TEXT = 1 << 16, 64
 _PAIRS = 5
 # A shingle that more texts share is boilerplate, and says nothing about which of them a document is closest to.
 _MOST_TEXTS = 16
