@@ -20,12 +20,13 @@ def run(bench: Bench) -> None:
         {
             "Bare loop": bare_loop(bench),
             "tokenmill": bench.build(bench.main_corpus),
+            "tokenmill, `--near-copies keep`": bench.build(bench.main_corpus, "--near-copies=keep"),
             "gigatoken 0.10": peer("gigatoken", 1, "gigatoken==0.10.0"),
             # datatrove fails with tokenizers 1.0.
-            "datatrove 0.10, every 8th file": peer(
-                "datatrove", 8, "datatrove[io]==0.10.1", "tokenizers==0.23.3", "regex"
+            "datatrove 0.10, every 16th file": peer(
+                "datatrove", 16, "datatrove[io]==0.10.1", "tokenizers==0.23.3", "regex"
             ),
         },
     )
-    _, ours, _, datatrove = results.values()
+    _, ours, *_, datatrove = results.values()
     print(f"\ntokenmill has {ours.rate / datatrove.rate:.1f} times datatrove's throughput.")

@@ -1,7 +1,7 @@
 """The same build on the local runner, DirectRunner and Prism.
 
 If TOKENMILL_BASELINE is the path of another installation's `tokenmill`, only the two local runners race. This one then
-keeps near copies, as release 0.1 does.
+keeps near copies and uses the reference engine, as release 0.1 does.
 Prism listens on every interface, so it runs in a network namespace. That needs Linux, with `unshare` and `ip`.
 """
 
@@ -15,7 +15,8 @@ ISOLATED = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo u
 
 def run(bench: Bench) -> None:
     if other := os.environ.get("TOKENMILL_BASELINE"):
-        baseline, local = bench.build(bench.main_corpus), bench.build(bench.main_corpus, "--near-copies=keep")
+        baseline = bench.build(bench.main_corpus)
+        local = bench.build(bench.main_corpus, "--near-copies=keep", "--engine=reference")
         baseline.command = [other, *baseline.command[1:]]
         bench.compare("The local runner beside the baseline's", {"baseline": baseline, "local": local})
         return

@@ -31,11 +31,16 @@ _CACHE_SECONDS = 3
 _SAMPLED_SHARE, _SAMPLED_AT_LEAST = 0.001, 2_000
 
 
+def form_of(codec: Codec) -> Form | None:
+    """The tokenizer as the fast engine runs it, or None if it is not on the allow-list."""
+    convert = _ALLOW_LIST.get(type(codec.tokenizer))
+    return convert(codec.tokenizer) if convert else None
+
+
 @cache
 def fast_engine(codec: Codec) -> "FastEngine | None":
     """The process's one fast engine for this tokenizer, or None if the tokenizer is not on the allow-list."""
-    form_of = _ALLOW_LIST.get(type(codec.tokenizer))
-    form = form_of(codec.tokenizer) if form_of else None
+    form = form_of(codec)
     return FastEngine(codec, form) if form else None
 
 
