@@ -28,7 +28,20 @@ def installed(requirement: str) -> Path:
 
 def with_old_tokenizers() -> dict[str, str]:
     """Environment variables under which Python finds tokenizers 0.23 in place of 1.x."""
-    return os.environ | {"PYTHONPATH": str(installed("tokenizers==0.23.3"))}
+    return _with("tokenizers==0.23.3")
+
+
+def with_transformers() -> dict[str, str]:
+    """The same for transformers, with the dependencies that .venv lacks or has in other versions."""
+    return _with("transformers==5.27.1", "tokenizers==0.23.3", "safetensors==0.8.0", "protobuf==7.37.1")
+
+
+def with_mistral_common() -> dict[str, str]:
+    return _with("mistral-common==1.13.1", "pydantic-extra-types==2.11.1", "pycountry==26.2.16")
+
+
+def _with(*requirements: str) -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": os.pathsep.join(str(installed(each)) for each in requirements)}
 
 
 def llama_models() -> Path:

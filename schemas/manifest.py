@@ -118,6 +118,8 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True):
     sha256: Hex
     revision: str | None = None
     probe_digest: Hex
+    unicode_digest: Hex | None = None
+    """None if no library's Unicode tables affect the ids, or if release 0.1 wrote this version."""
     vocab_size: Annotated[int, Meta(ge=1, le=2**32)]
     dtype: Literal["uint16", "uint32"]
     bos_id: Count

@@ -15,7 +15,7 @@ class Encode(Stage, frozen=True, kw_only=True):
     """Use the fast engine, if it is proven for this tokenizer."""
 
     def apply(self, batch: Batch) -> Batch:
-        codec, limit = self.tokenizer.load(), self.max_document_bytes
+        codec, limit = self.tokenizer.load_to_encode(), self.max_document_bytes
         for row, cause in codec.size_limit.refusals(batch.texts, batch.utf8, limit) if limit else ():
             raise InputError(f"{_place(batch, row)} {cause}")
         engine = fast_engine(codec) if self.fast else None

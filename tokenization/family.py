@@ -28,6 +28,10 @@ class Family:
     """Given a file's URL and content, returns the tokenizer's files, or None if it is another family's."""
     from_name: Callable[[str], Files | None] = lambda name: None
     """The same for a value of `--tokenizer` that is no path, such as "bytes"."""
+    settle: Callable[[Files], tuple[Files, list[str]]] = lambda files: (files, [])
+    """Applies the side files to what `from_file` gave. Returns the files to store, and notes on how they were read."""
+    stored_as: str = ""
+    """The family whose files `from_file` returns, if this one only converts another format."""
     description: str = ""
     """Its file in a few words, for the error that lists what tokenmill can read."""
     file_names: tuple[str, ...] = ()
@@ -42,6 +46,10 @@ class Family:
     """False if a loaded tokenizer does not work in a forked process. Each local worker then loads its own."""
     users_code: bool = False
     """True if no stored file defines the tokenizer. Its ids get stricter checks, and its vocabulary is hashed."""
+    unicode_library: str = ""
+    """The package whose Unicode tables can change the ids, if there is one. A dataset keeps to one set of tables."""
+    differs_from: Callable[[Files, str], bool] = lambda files, version: False
+    """Whether that version of the package is known to encode differently from the installed one."""
     notes: Callable[[], list[str]] = list
     """Returns advice to print after a build, such as that the installed library is a slow one."""
 

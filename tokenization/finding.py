@@ -4,7 +4,9 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.storage import files, urls
@@ -23,6 +25,8 @@ class TokenizerFiles:
     kind: str
     files: Files
     revision: str | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know of how the files were read, such as that another library would give other ids."""
 
     @property
     def family(self) -> Family:
@@ -69,8 +73,15 @@ def _from_file(url: str) -> TokenizerFiles:
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{url} is a Git LFS pointer, not the tokenizer itself. Run `git lfs pull`.")
     for kind in sorted(FAMILIES, key=lambda kind: FAMILIES[kind].tried_last):
-        if contents := FAMILIES[kind].from_file(url, data):
-            return TokenizerFiles(kind, contents)
+        try:
+            if contents := FAMILIES[kind].from_file(url, data):
+                contents, notes = FAMILIES[kind].settle(contents)
+                return TokenizerFiles(FAMILIES[kind].stored_as or kind, contents, notes=tuple(notes))
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
+            raise InputError(
+                f"{url} does not load: {type(error).__name__}: {str(error)[:500]}. It or a file beside it is damaged, "
+                "or of a form that tokenmill does not know. Download or save the tokenizer again."
+            ) from error
     *others, last = (family.description for family in FAMILIES.values() if family.description)
     raise InputError(f"{url} is not a tokenizer that tokenmill knows. Give {', '.join(others)}, or {last}.")
 
@@ -93,5 +104,5 @@ def _from_hub(repository: str, revision: str | None) -> TokenizerFiles:
                 f"it: {str(error).strip().splitlines()[0].rstrip('.')}. Check the name, or log in with `hf auth login`."
             ) from None
         if found := _from_folder(folder):
-            return TokenizerFiles(found.kind, found.files, urls.base_name(folder))
+            return replace(found, revision=urls.base_name(folder))
     raise InputError(f'"{repository}" on the Hugging Face Hub has none of {listed(_MODELS)}.')

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from importlib import metadata
 
 import msgspec
 
@@ -10,9 +11,11 @@ from tokenmill.schemas.errors import JobError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, TokenizerEntry
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.storage import urls
+from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import describe, read_listed
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import TokenizerFiles
+from tokenmill.tokenization.unicode_probe import unicode_digest
 
 SYNTHETIC_BOS = b"<|bos|>"
 VOCABULARY = "vocabulary.parquet"
@@ -65,6 +68,41 @@ class PinnedTokenizer(msgspec.Struct, frozen=True):
             )
         return codec
 
+    def load_to_encode(self) -> Codec:
+        """Like `load`, for ids that go into the dataset. The library must also have the dataset's Unicode tables."""
+        codec = self.load()
+        if self.entry.unicode_digest and self.entry.unicode_digest != unicode_digest(codec):
+            raise _other_tables(self.entry, "the version that the launcher has or, for a refresh, the one in runs/")
+        return codec
+
+
+def pinned_for_refresh(root: str, parent: Manifest) -> tuple[PinnedTokenizer, list[str]]:
+    """Refer to a dataset's tokenizer for its next version, and return notes for the user.
+
+    Release 0.1 stored no Unicode digest. Its record of the run says whether the library here may supply one.
+
+    Raises:
+        JobError: The recorded version of the library is known to give other ids than the one here.
+    """
+    tokenizer = PinnedTokenizer.of(root, parent)
+    if parent.tokenizer.unicode_digest or not (library := (found := tokenizer.read()).family.unicode_library):
+        return tokenizer, []
+    version, notes = history.recall_libraries(root, parent.version).get(library), []
+    if not version:
+        notes.append(f"runs/ does not say which {library} built this dataset. From now on it keeps to the one here.")
+    elif found.family.differs_from(found.files, version):
+        raise _other_tables(parent.tokenizer, f"the version that built it: pip install {library}=={version}")
+    entry = msgspec.structs.replace(parent.tokenizer, unicode_digest=unicode_digest(tokenizer.load()))
+    return msgspec.structs.replace(tokenizer, entry=entry), notes
+
+
+def _other_tables(entry: TokenizerEntry, wanted: str) -> JobError:
+    library = TokenizerFiles(entry.kind, {}).family.unicode_library
+    return JobError(
+        f"{library} {metadata.version(library)} has other Unicode tables than the version that started this dataset, "
+        f"which changes this tokenizer's ids for rare characters. A dataset never mixes the two. Install {wanted}."
+    )
+
 
 def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str, bytes]]:
     """The manifest's entry for a tokenizer, and the files that it lists, by their paths in a dataset."""
@@ -93,6 +131,7 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
         sha256=found.sha256,
         revision=found.revision,
         probe_digest=codec.probe_digest,
+        unicode_digest=unicode_digest(codec) if found.family.unicode_library else None,
         vocab_size=len(pieces),
         dtype="uint16" if len(pieces) <= 65536 else "uint32",
         bos_id=bos,

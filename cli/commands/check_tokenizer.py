@@ -36,6 +36,7 @@ def command(arguments: argparse.Namespace) -> int:
     recipe = recipes.checked(parse_recipe(settings))
     found = find_tokenizer(recipe.tokenizer)
     warm_up(found, recipe.allow_special)  # Refuses what a build would, such as a tokenizer that samples.
+    text.note(*found.notes)
     codec = open_codec(found, recipe.allow_special)
     results = {"awkward": diagnose(codec, awkward_texts())}
     if sources:

@@ -66,7 +66,7 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         root=recipe.out,
         manifest=manifest,
         input_bytes=job.input_bytes,
-        notes=engine_notes(entry, engine) + listing.notes() + update_exports(recipe, runner),
+        notes=[*found.notes, *engine_notes(entry, engine), *listing.notes(), *update_exports(recipe, runner)],
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
     )

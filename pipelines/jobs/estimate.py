@@ -144,7 +144,7 @@ def estimate(recipe: Recipe) -> Estimate:
     size = sum(source.tokens * (width + 2) + source.documents * _TABLE_ROW_BYTES for source in sources)
     parts = sum(count * (width + 1) + kept * _PART_ROW_BYTES for kept, count in unbudgeted)
     copies = 1 if recipe.shuffle_seed is None else 2
-    return Estimate(sources, size, round(size + copies * parts + put_down), listing.notes() + notes)
+    return Estimate(sources, size, round(size + copies * parts + put_down), [*found.notes, *listing.notes(), *notes])
 
 
 def _kept_share(batches: list[Batch]) -> float | None:

@@ -1,5 +1,6 @@
 """For a user's own pipeline: a tokenizer for its stages, and a dataset from its texts."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,8 +21,16 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import describe, versions
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.engines.choice import pin_with_engine
-from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.finding import TokenizerFiles, find_tokenizer
 from tokenmill.tokenization.pinning import PinnedTokenizer, pin
+
+
+def _found(recipe: Recipe) -> TokenizerFiles:
+    """A user's own pipeline has no outcome to carry the tokenizer's notes, so they are logged."""
+    found = find_tokenizer(recipe.tokenizer)
+    for note in found.notes:
+        logging.getLogger("tokenmill").warning(note)
+    return found
 
 
 def pin_tokenizer(
@@ -51,7 +60,7 @@ def pin_tokenizer(
     recipe = recipes.checked(
         parse_recipe(plain(settings | {"tokenizer": name, "out": folder, "allow_special": allow_special}))
     )
-    entry, contents = pin(find_tokenizer(recipe.tokenizer), recipe)
+    entry, contents = pin(_found(recipe), recipe)
     # Named by its content, so that jobs can share a folder and none of the user's files is overwritten.
     root = urls.join(recipe.out, f"tokenizer-{describe('', msgspec.json.encode(entry)).sha256[:16]}")
     for path, data in contents.items():
@@ -105,7 +114,7 @@ def write_dataset(
         refuse_local(runner, [recipe.out], "shared_paths=True")
     if versions(recipe.out):
         raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")
-    entry, contents, engine = pin_with_engine(find_tokenizer(recipe.tokenizer), recipe)
+    entry, contents, engine = pin_with_engine(_found(recipe), recipe)
     workspace = new_workspace(recipe.out, 1)
     with claiming(workspace, recipe, entry):
         tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")

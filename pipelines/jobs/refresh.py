@@ -33,7 +33,7 @@ from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.engines.choice import engine_notes, load_engine
 from tokenmill.tokenization.finding import find_tokenizer
-from tokenmill.tokenization.pinning import PinnedTokenizer
+from tokenmill.tokenization.pinning import pinned_for_refresh
 
 # What a refresh may change of a source that the dataset already has.
 _MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is", "apply_digest")
@@ -119,7 +119,8 @@ def refresh(
         removals = find_removals(recipe, parent, changes, drop_carried, known.added)
         return replace(outcome, removals=removals + excluded_documents(recipe, parent, changes, takedowns))
 
-    tokenizer, workspace = PinnedTokenizer.of(root, parent), new_workspace(root, parent.version + 1)
+    tokenizer, notes = pinned_for_refresh(root, parent)
+    workspace = new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
     with Launcher(runner, weight) as launcher, leaving_parts(workspace, runner.wait):
         engine = launcher.load(tokenizer.read(), load_engine, recipe, words=recipe.compares_words)
@@ -143,7 +144,7 @@ def refresh(
             exclusions=takedowns.exclusions,
         )
         manifest, job_id = submit(job, launcher, watcher)
-    outcome.notes.extend([*known.notes, *update_exports(recipe, runner)])
+    outcome.notes.extend([*notes, *known.notes, *update_exports(recipe, runner)])
     if takedowns.is_new or drop_carried:
         outcome.notes.append(
             f"older versions and exports still hold the text of removed documents. Run `tokenmill gc {root} --keep 1`, "

@@ -14,7 +14,7 @@ from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import STAMPS, parquet_bytes, parse_parquet, table_of
 from tokenmill.storage import files
 from tokenmill.storage.dataset.versions import read_manifest, read_page, version_url, versions
-from tokenmill.storage.urls import join
+from tokenmill.storage.urls import base_name, join
 from tokenmill.storage.work.workspace import Workspace
 
 
@@ -102,6 +102,15 @@ def recall_stamps(root: str) -> pa.Table:
     with suppress(MissingFileError, pa.ArrowException, OSError):
         return parse_parquet(files.read(join(root, "runs/stamps.parquet")))
     return STAMPS.empty_table()
+
+
+def recall_libraries(root: str, version: int) -> dict[str, str]:
+    """The libraries' versions in the run that made a version of the dataset. Empty if its record is gone."""
+    for entry in reversed(files.walk(join(root, "runs"), depth=1)):
+        if base_name(entry.url).startswith(f"{version:06d}-"):
+            with suppress(MissingFileError, msgspec.DecodeError, KeyError):
+                return dict(msgspec.json.decode(files.read(entry.url), type=dict[str, Any])["libraries"])
+    return {}
 
 
 def recall_settings(root: str) -> dict[str, Any]:

@@ -98,8 +98,9 @@ def test_a_hub_name_is_pinned_to_its_commit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("vocab.json", json.dumps({"a": 0, "model": 1}).encode(), "not a Hugging Face tokenizer.json"),
-        ("tekken.json", json.dumps({"vocab": []}).encode(), "not a Hugging Face tokenizer.json"),
+        ("words.json", json.dumps({"a": 0, "model": 1}).encode(), "not a Hugging Face tokenizer.json"),
+        ("vocab.json", json.dumps({"a": 0, "model": 1}).encode(), "Put its merges.txt beside it"),
+        ("tekken.json", json.dumps({"vocab": []}).encode(), "not a whole tekken.json: .*`config`"),
         ("cut.json", b'{"model": {"vo', "does not load: .*truncated"),
         ("empty.model", b"", "is empty"),
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

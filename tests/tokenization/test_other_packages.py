@@ -1,8 +1,10 @@
 """Against packages that are installed apart: tokenizers 0.23, and the models that Meta and Mistral publish."""
 
 import importlib
+import json
 import re
 import subprocess
+import sys
 
 import pytest
 from tokenization_support import codec_of, counted, library_of, path_of
@@ -27,9 +29,11 @@ def test_old_tokenizers_give_the_same_files_and_a_note_if_they_do_the_work(tmp_p
         [TOKENMILL, *words, tmp_path / "old"], env=overlays.with_old_tokenizers(), capture_output=True, text=True
     )
     assert old.returncode == 0, old.stderr
-    note = "note: tokenizers 0.23.3 gives the same dataset as 1.x, but many times more slowly.\n"
+    note = "note: tokenizers 0.23.3 encodes many times more slowly than 1.x.\n"
     assert old.stderr.count(note) == (name in ("minilm", "t5"))
-    assert digests(tmp_path / "old") == digests(tmp_path / "new")
+    differing = {path for path, _ in digests(tmp_path / "old").items() ^ digests(tmp_path / "new").items()}
+    # BERT's normalizer has other Unicode tables in each, which the manifest records.
+    assert differing == ({"manifest.json", "versions/000001.json"} if name == "minilm" else set())
 
 
 @pytest.mark.parametrize("name", ["gpt2", "pythia", "smollm2", "roberta", "xlm-r", "t5", "bert"])
@@ -67,6 +71,26 @@ def test_published_sentencepiece_models_build_and_verify(tmp_path, name):
     _, lengths, exact = counted(codec_of(path), "a b▁c")
     assert (sum(lengths), exact) == (7, False)
     assert verify(dataset.root, sources=True).problems == []
+
+
+_ASK_MISTRAL = """
+import json, sys
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+tekken = Tekkenizer.from_file(sys.argv[1])
+ids = [tekken.encode(text, bos=True, eos=True) for text in json.load(sys.stdin)]
+print(json.dumps([ids, {tekken.id_to_piece(index): index for index in tekken.special_ids}, tekken.n_words]))
+"""
+
+
+def test_tekken_has_the_ids_and_special_tokens_of_mistrals_own_code(tmp_path):
+    path, texts = overlays.mistral_model("tekken_240911.json"), [*TEXTS, "a<s>b[INST]"]
+    words, env = [sys.executable, "-c", _ASK_MISTRAL, path], overlays.with_mistral_common()
+    ids, special, size = json.loads(subprocess.check_output(words, input=json.dumps(texts), env=env, text=True))
+    dataset = build_texts(tmp_path, texts, tokenizer=str(path), eos=True)
+    assert [document.tokens.tolist() for document in dataset["train"]] == ids
+    assert (codec_of(path).special, dataset.manifest.tokenizer.vocab_size) == (special, size)
+    assert verify(dataset.root, sources=True, strict=True).problems == []
 
 
 def test_a_control_symbol_of_mistrals_can_be_allowed():

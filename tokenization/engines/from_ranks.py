@@ -2,7 +2,7 @@
 
 from tokenmill.tokenization.engines import form, patterns
 from tokenmill.tokenization.engines.form import Form
-from tokenmill.tokenization.families.hugging_face import TO_LATIN_1
+from tokenmill.tokenization.families.hugging_face_parts import TO_LATIN_1
 from tokenmill.tokenization.families.tik_token import TiktokenTokenizer
 
 _FROM_LATIN_1 = {value: code for code, value in TO_LATIN_1.items()}

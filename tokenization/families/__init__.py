@@ -12,6 +12,8 @@ FAMILIES: Registry[Family] = Registry(
         "sentencepiece": "sentence_piece:FAMILY",
         "tiktoken": "tik_token:FAMILY",
         "tokenmonster": "token_monster:FAMILY",
+        "tekken": "tekken:FAMILY",
+        "merges": "vocab_merges:FAMILY",
     },
 )
 """Each family by the name that manifests store as the tokenizer's `kind`. They are tried in this order."""

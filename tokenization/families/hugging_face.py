@@ -4,48 +4,47 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
-from typing import Any
 
-import msgspec
 import numpy as np
 
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.threads import ONE_THREAD
+from tokenmill.tokenization.families import hugging_face_versions
+from tokenmill.tokenization.families.hugging_face_parts import (
+    MODEL,
+    TO_LATIN_1,
+    Json,
+    added_ids,
+    components,
+    ids_of,
+    merges_of,
+    parse_model,
+)
 from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, pieces_by_id
 from tokenmill.tokenization.interface import Vocabulary
+from tokenmill.tokenization.side_files.settings import CONFIG, MODEL_CONFIG, ROLES, SIDE_FILES, parse
+from tokenmill.tokenization.side_files.tokenizer_json import SPELLINGS, settle
 from tokenmill.tokenization.size_limit import Costs
 
-Json = dict[str, Any]
-
-_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ALIAS = re.compile("\U0010ffff\\d+ \U0010fffe")
-
-# Byte-level vocabularies write a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
-_INVISIBLE = [value for value in range(256) if chr(value) == " " or not chr(value).isprintable()]
-TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 
 class HuggingFaceTokenizer:
     def __init__(self, files: Files, allowed: frozenset[str]) -> None:
-        library, config = import_extra("tokenizers"), _parse(files["tokenizer.json"])
-        self._legacy = library.__version__.startswith("0.")
-        if not isinstance(model := config.get("model"), dict) or "vocab" not in model:
-            raise InputError(
-                "this JSON file is not a Hugging Face tokenizer.json: it has no model with a vocabulary. "
-                "A fast tokenizer's save_pretrained() writes one."
-            )
+        library, config = import_extra("tokenizers"), parse_model(files[MODEL])
+        self._legacy, model = library.__version__.startswith("0."), config["model"]
         vocab = model["vocab"]
         # For each byte of text, encoding takes up to 440 bytes of memory on tokenizers 0.2x. On 1.x it takes up to 50,
         # but 90 within one word of a Unigram model.
         self.costs = Costs(text=5 if self._legacy else 1, word=2 if isinstance(vocab, list) else 1)
-        ids = dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
-        spell = _speller(config)
+        ids, spell = ids_of(model), _speller(config)
         pieces = {index: spell(token) for token, index in ids.items()}
 
         unknown = vocab[model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
-        added = config["added_tokens"] = [t for t in config.get("added_tokens") or [] if not _is_alphabet(t, ids)]
+        added = [t for t in config.get("added_tokens") or [] if t["content"] and not _is_alphabet(t, ids)]
+        config["added_tokens"] = added
         named = {name for role in ("bos", "eos") for name in _named(role, files, config)}
         special = {token["content"] for token in added if token.get("special") or token["content"] in named}
         special |= {unknown} & ids.keys()
@@ -55,20 +54,19 @@ class HuggingFaceTokenizer:
         self._hidden = {alias: token for token, alias in aliases.items()}
         _make_repeatable(config)
         understood = {key: value for key, value in config.items() if key != "role_to_token"}
-        self.definition = msgspec.json.encode(understood)
+        self._tokenizer, self.definition = hugging_face_versions.load(understood)
         """The tokenizer.json that the library runs, with every setting applied."""
-        self._tokenizer = library.Tokenizer.from_str(self.definition.decode())
+        self._added_ids = added_ids(self._tokenizer)
         if self._legacy:
             self._tokenizer.encode_special_tokens = True
-        else:
-            self._tokenizer = self._tokenizer.compile()
-            if ONE_THREAD in os.environ:  # 1.x ignores TOKENIZERS_PARALLELISM, and this limit is process-wide.
-                library.set_max_threads(1)
+        elif ONE_THREAD in os.environ:  # 1.x ignores TOKENIZERS_PARALLELISM, and this limit is process-wide.
+            library.set_max_threads(1)
 
-        marker = _space_marker(config) or " "
+        marker, spellings = _space_marker(config) or " ", parse(files, SPELLINGS)
         for token in (*own, *special):
-            ids[token] = self._tokenizer.token_to_id(aliases.get(token, token))
-            pieces[ids[token]] = (token if token in special else token.replace(marker, " ")).encode()
+            ids[token] = self.id_of(aliases.get(token, token))
+            text = token if token in special else spellings.get(token, token).replace(marker, " ")
+            pieces[ids[token]] = text.encode()
         special_ids = frozenset(ids[token] for token in special)
         bos, eos = (_declared(role, files, config, ids, special_ids) for role in ("bos", "eos"))
         self.vocabulary = Vocabulary(
@@ -83,7 +81,9 @@ class HuggingFaceTokenizer:
 
     def id_of(self, token: str) -> int:
         """The library's id for a token. For an added token it may differ from the one in the file."""
-        return int(self._tokenizer.token_to_id(token))
+        if (index := self._added_ids.get(token, self._tokenizer.token_to_id(token))) is None:
+            raise InputError(f"in {MODEL}, the added token {token!r} is another's twin once normalized. Remove one.")
+        return int(index)
 
     def decode(self, ids: Array) -> bytes:
         text: str = self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
@@ -98,31 +98,15 @@ def _is_alphabet(token: Json, ids: Json) -> bool:
     )
 
 
-def _parse(data: bytes) -> Json:
-    return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
-
-
-def _components(config: Json, *roles: str) -> Iterator[Json]:
-    """The components in these roles, with sequences flattened."""
-    pending = [config.get(role) for role in roles]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, list):
-            pending.extend(item)
-        elif isinstance(item, dict):
-            pending.extend(item.values() if item.get("type") == "Sequence" else [])
-            yield item
-
-
 def _text_components(config: Json) -> dict[str, Json]:
     roles = ("normalizer", "piece_normalizer", "pre_tokenizer", "decoder")
-    return {component.get("type", ""): component for component in _components(config, *roles)}
+    return {component.get("type", ""): component for component in components(config, *roles)}
 
 
 def _space_marker(config: Json) -> str | None:
     if metaspace := _text_components(config).get("Metaspace"):
         return str(metaspace.get("replacement", "▁"))
-    for component in _components(config, "normalizer", "piece_normalizer"):
+    for component in components(config, "normalizer", "piece_normalizer"):
         if component.get("pattern") == {"String": " "} and len(component.get("content", "")) == 1:
             return str(component["content"])
     return None
@@ -172,10 +156,10 @@ def _hide(config: Json, tokens: set[str]) -> dict[str, str]:
     if model.get("unk_token") in aliases:
         model["unk_token"] = aliases[model["unk_token"]]
     if model.get("merges"):
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-        model["merges"] = [pair for pair in pairs if tokens.isdisjoint((*pair, "".join(pair)))]
+        model["merges"] = [pair for pair in merges_of(model) if tokens.isdisjoint((*pair, "".join(pair)))]
     for token in config["added_tokens"]:
         token["special"] = token["content"] in aliases
+        token["normalized"] = token.get("normalized", False) and not token["special"]
         token["content"] = aliases.get(token["content"], token["content"])
     return aliases
 
@@ -185,14 +169,14 @@ def _make_repeatable(config: Json) -> None:
     config["padding"] = config["truncation"] = None
     for setting in ("dropout", "alpha", "nbest_size"):
         config["model"].pop(setting, None)
-    for decoder in _components(config, "decoder"):
+    for decoder in components(config, "decoder"):
         if "cleanup" in decoder:
             decoder["cleanup"] = False
 
 
 def _named(role: str, files: Files, config: Json) -> list[str]:
     """The spellings that the files give for the BOS or EOS."""
-    places = [_parse(files.get(name, b"{}")) for name in ("tokenizer_config.json", "special_tokens_map.json")]
+    places = [parse(files, name) for name in (CONFIG, ROLES)]
     tokens = (place.get(f"{role}_token") for place in (*places, config.get("role_to_token") or {}))
     return [token["content"] if isinstance(token, dict) else token for token in tokens if token]
 
@@ -202,14 +186,14 @@ def _declared(role: str, files: Files, config: Json, ids: Json, special: frozens
 
     def candidates() -> Iterator[object]:
         yield from map(ids.get, _named(role, files, config))
-        for processor in _components(config, "post_processor"):
+        for processor in components(config, "post_processor"):
             yield processor.get("cls" if role == "bos" else "sep", [None, None])[1]
             template = processor.get("single")
             if isinstance(template, list) and template and isinstance(template[0], dict):
                 edge = 0 if role == "bos" else -1
                 yield ids.get(template[edge].get("SpecialToken", {}).get("id"))
                 yield (template[edge].get("ids") or [None])[edge]  # As tokenizers 1.x saves it.
-        declared = _parse(files.get("config.json", b"{}")).get(f"{role}_token_id")
+        declared = parse(files, MODEL_CONFIG).get(f"{role}_token_id")
         yield declared[0] if isinstance(declared, list) and declared else declared
 
     return next((found for found in candidates() if isinstance(found, int) and found in special), None)
@@ -218,14 +202,12 @@ def _declared(role: str, files: Files, config: Json, ids: Json, special: frozens
 def _from_file(url: str, data: bytes) -> Files | None:
     if not url.lower().endswith(".json"):
         return None
-    return {"tokenizer.json": data} | (
-        files_beside(url, *_SIDE_FILES) if url.lower().endswith("/tokenizer.json") else {}
-    )
+    return {MODEL: data} | (files_beside(url, *SIDE_FILES) if url.lower().endswith(f"/{MODEL}") else {})
 
 
 def _notes() -> list[str]:
     if (version := metadata.version("tokenizers")).startswith("0."):
-        return [f"tokenizers {version} gives the same dataset as 1.x, but many times more slowly."]
+        return [f"tokenizers {version} encodes many times more slowly than 1.x."]
     return []
 
 
@@ -233,7 +215,11 @@ FAMILY = Family(
     load=HuggingFaceTokenizer,
     from_file=_from_file,
     description="a Hugging Face .json",
-    file_names=("tokenizer.json",),
-    side_files=_SIDE_FILES,
+    file_names=(MODEL,),
+    side_files=SIDE_FILES,
+    settle=settle,
+    tried_last=True,  # Other families have JSON files too.
+    unicode_library="tokenizers",
+    differs_from=hugging_face_versions.differs_from,
     notes=_notes,
 )

@@ -1,18 +1,22 @@
 """SentencePiece's .model files."""
 
-import re
 from collections.abc import Iterator
 
 from tokenmill.schemas.keys import Array
 from tokenmill.storage import urls
-from tokenmill.tokenization.family import Family, Files, import_extra
+from tokenmill.tokenization.families.sentence_piece_proto import CONTROL, MODEL, USER_DEFINED, parse_model
+from tokenmill.tokenization.family import Family, Files, files_beside, import_extra
 from tokenmill.tokenization.interface import Vocabulary
+from tokenmill.tokenization.side_files.sentence_piece_model import settle
+from tokenmill.tokenization.side_files.settings import SIDE_FILES
+
+_FILE_NAMES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
 class SentencePieceTokenizer:
     def __init__(self, files: Files, allowed: frozenset[str]) -> None:
         processor = import_extra("sentencepiece").SentencePieceProcessor
-        self._model = model = processor(model_proto=files["tokenizer.model"])
+        self._model = model = processor(model_proto=files[MODEL])
         ids = range(model.get_piece_size())
         special = frozenset(index for index in ids if model.is_control(index) or model.is_unknown(index))
 
@@ -28,7 +32,7 @@ class SentencePieceTokenizer:
             bos_id=model.bos_id() if model.bos_id() >= 0 else None,
             eos_id=model.eos_id() if model.eos_id() >= 0 else None,
         )
-        self.definition = _allowing(files["tokenizer.model"], allowed)
+        self.definition = _allowing(files[MODEL], allowed)
         """The model that the library runs. `encode` must add nothing to it, or a fast engine would miss that."""
         if allowed:
             self._model = processor(model_proto=self.definition)
@@ -46,21 +50,28 @@ class SentencePieceTokenizer:
 
 
 def _allowing(data: bytes, allowed: frozenset[str]) -> bytes:
-    """The model with these control symbols made user-defined ones, which it matches in text.
+    """The model with these control symbols made user-defined ones, which it matches in text."""
+    if not allowed:
+        return data
+    model = parse_model(data)
+    for piece in model.pieces:
+        if piece.piece in allowed and piece.type == CONTROL:
+            piece.type = USER_DEFINED
+    return bytes(model.SerializeToString())
 
-    The library's protobuf classes need a newer runtime than Beam allows, so this changes the one byte in place:
-    a piece is its length and text, perhaps a score (field 2), and its type (field 3), which is 3 for a control symbol.
-    """
-    for token in allowed:
-        piece = rb"(\n[\x80-\xff]*[\x00-\x7f]%s(?:\x15.{4})?\x18)\x03" % re.escape(token.encode())
-        data = re.sub(piece, b"\\g<1>\x04", data, count=1, flags=re.DOTALL)
-    return data
+
+def _from_file(url: str, data: bytes) -> Files | None:
+    if ".model" not in (name := urls.base_name(url).lower()):
+        return None
+    return {MODEL: data} | (files_beside(url, *SIDE_FILES) if name in _FILE_NAMES else {})
 
 
 FAMILY = Family(
     load=SentencePieceTokenizer,
-    from_file=lambda url, data: {"tokenizer.model": data} if ".model" in urls.base_name(url).lower() else None,
+    from_file=_from_file,
     description="a SentencePiece .model",
-    file_names=("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    file_names=_FILE_NAMES,
+    side_files=SIDE_FILES,
+    settle=settle,
     tried_last=True,  # Llama 3's tokenizer.model is a tiktoken rank file.
 )

@@ -93,5 +93,6 @@ FAMILY = Family(
     from_name=lambda name: _named_encoding(name.removeprefix("tiktoken:")) if name.startswith("tiktoken:") else None,
     description="a tiktoken rank file",
     file_names=(RANKS,),
+    unicode_library="tiktoken",
     short_names=r"[a-z]+\d+k_(base|edit|harmony)",
 )

@@ -1,0 +1,56 @@
+"""The parts of a tokenizer.json."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenmill.schemas.errors import InputError
+
+Json = dict[str, Any]
+
+MODEL = "tokenizer.json"
+
+# Byte-level vocabularies write a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
+_INVISIBLE = [value for value in range(256) if chr(value) == " " or not chr(value).isprintable()]
+TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
+
+
+def parse_model(data: bytes) -> Json:
+    """Parse a tokenizer.json, or raise an InputError if it is some other JSON object."""
+    config = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
+    if not isinstance(model := config.get("model"), dict) or "vocab" not in model:
+        raise InputError(
+            "this JSON file is not a Hugging Face tokenizer.json: it has no model with a vocabulary. "
+            "A fast tokenizer's save_pretrained() writes one."
+        )
+    return config
+
+
+def ids_of(model: Json) -> dict[str, int]:
+    """Return a new map from each of a model's own tokens to its id."""
+    vocab = model["vocab"]
+    return dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
+
+
+def merges_of(model: Json) -> Iterator[list[str]]:
+    """Yield a BPE model's merges as pairs, however the file writes them."""
+    return (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+
+
+def components(config: Json, *roles: str) -> Iterator[Json]:
+    """Yield the components in these roles, last first, with sequences flattened."""
+    pending = [config.get(role) for role in roles]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending.extend(item)
+        elif isinstance(item, dict):
+            pending.extend(item.values() if item.get("type") == "Sequence" else [])
+            yield item
+
+
+def added_ids(tokenizer: Any) -> dict[str, int]:
+    """Return the ids of a loaded tokenizer's added tokens. On 1.x, `token_to_id` misses normalized ones."""
+    tokens = tokenizer.added_tokens if hasattr(tokenizer, "added_tokens") else tokenizer.get_added_tokens_decoder()
+    return {token.content: index for index, token in tokens.items()}

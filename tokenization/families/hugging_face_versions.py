@@ -1,0 +1,103 @@
+"""Where tokenizers 1.x and 0.2x differ: the files that they load, and their Unicode tables."""
+
+import string
+import unicodedata
+from collections.abc import Callable
+from importlib import metadata
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from tokenmill.schemas.errors import InputError
+from tokenmill.tokenization.families.hugging_face_parts import MODEL, Json, components, merges_of, parse_model
+from tokenmill.tokenization.family import Files, import_extra
+
+# The components that give some code point other ids on 0.23 than on 1.0, found by trying every code point.
+_VERSIONED = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "BertNormalizer", "Digits", "Punctuation", "BertPreTokenizer"}
+
+
+def load(config: Json) -> tuple[Any, bytes]:
+    """Load a tokenizer.json, in an equivalent form if the installed library refuses it as it is.
+
+    Returns:
+        The library's tokenizer, ready to encode, and the text that it was made from.
+
+    Raises:
+        InputError: tokenizers 1.x refuses both forms.
+    """
+    library = import_extra("tokenizers")
+    text = msgspec.json.encode(config)
+    if library.__version__.startswith("0."):
+        return library.Tokenizer.from_str(text.decode()), text
+    try:
+        return library.Tokenizer.from_str(text.decode()).compile(), text
+    except ValueError:
+        text = msgspec.json.encode(_equivalent(config))
+    try:
+        return library.Tokenizer.from_str(text.decode()).compile(), text
+    except ValueError as error:
+        # The library's own advice is for those who build it.
+        cause = str(error).split(". Convert the config")[0].removeprefix("tokenizers v1 cannot load this tokenizer: ")
+        cause = cause.replace("the slim JSON reader", "it").replace(
+            "a `Metaspace` pre-tokenizer", "a `Metaspace` after another pre-tokenizer"
+        )
+        raise InputError(
+            f"tokenizers {library.__version__} does not load this {MODEL}: {cause[:300]}. If transformers loads it, "
+            'install the version that transformers uses, on which tokenmill also runs: pip install "tokenizers<1"'
+        ) from None
+
+
+def _equivalent(config: Json) -> Json:
+    """A tokenizer.json that gives the same ids, without those parts that 1.x refuses and can do without."""
+    model = dict(config["model"])
+    config = config | {"model": model, "post_processor": None}
+    for step in components(config, "normalizer"):
+        if step.get("type") == "BertNormalizer":
+            step.setdefault("strip_accents", None)
+    if model.get("byte_fallback") and "merges" in model and model.get("unk_token") not in model["vocab"]:
+        model["unk_token"] = None  # 1.x loads byte fallback only if it covers every character.
+    steps = [step for step in components(config, "pre_tokenizer") if step.get("type") != "Sequence"][::-1]
+    kinds = [step.get("type") for step in steps]
+    is_plain = not any(map(model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
+    if "ByteLevel" in kinds and "merges" in model and is_plain:
+        # To cut a word between two characters is the same as to have no merge that joins them.
+        cuts = list(filter(None, map(_cuts_of, steps[kinds.index("ByteLevel") + 1 :])))
+        unreachable = {t for t in model["vocab"] if any(cut(*two) for two in pairwise(t) for cut in cuts)}
+        model["merges"] = [pair for pair in merges_of(model) if "".join(pair) not in unreachable]
+        # 1.x keeps Digits in the middle of a sequence only if no token spans a cut.
+        unreachable -= {token["content"] for token in config["added_tokens"]} | {model.get("unk_token")}
+        model["vocab"] = {f"\U0010ffff{i}" if t in unreachable else t: i for t, i in model["vocab"].items()}
+        while _cuts_of(steps[-1]):
+            steps.pop()
+        config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps} if len(steps) > 1 else steps[0]
+    return config
+
+
+def _cuts_of(step: Json) -> Callable[[str, str], bool] | None:
+    """For a pre-tokenizer that removes nothing and looks no further, whether it cuts between two characters.
+
+    After ByteLevel the characters are all below U+0150, on which every version of Unicode since 6.1 agrees.
+    """
+    if step.get("type") == "Digits":
+        behavior = "Isolated" if step["individual_digits"] else "Contiguous"
+        chosen = {chr(code) for code in range(0x150) if unicodedata.category(chr(code))[0] == "N"}
+    elif step.get("type") == "Punctuation":
+        behavior = step.get("behavior", "Isolated")
+        chosen = {chr(code) for code in range(0x150) if unicodedata.category(chr(code))[0] == "P"}
+        chosen |= set(string.punctuation)
+    else:
+        return None
+    rules: dict[str, Callable[[str, str], bool]] = {
+        "Isolated": lambda left, right: left in chosen or right in chosen,
+        "Contiguous": lambda left, right: (left in chosen) != (right in chosen),
+    }
+    return rules.get(behavior)
+
+
+def differs_from(files: Files, version: str) -> bool:
+    """Whether that version of tokenizers is known to give this tokenizer other ids than the installed one."""
+    if version.startswith("0.") == metadata.version("tokenizers").startswith("0."):
+        return False
+    steps = components(parse_model(files[MODEL]), "normalizer", "pre_tokenizer")
+    return any(step.get("type") in _VERSIONED for step in steps)
