@@ -13,12 +13,14 @@ from typing import Any
 import apache_beam as beam
 
 from tokenmill.pipelines.job import Job
-from tokenmill.schemas.part import Part
+from tokenmill.schemas.part import DocumentRefs, Part
 from tokenmill.schemas.plan import Unit
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages
 from tokenmill.transforms.documents.fields import CheckOptionalFields, FindFieldsType
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
+from tokenmill.transforms.refresh.carried import TokenizeCarried
+from tokenmill.transforms.refresh.held_out import KeepHeldOut
 from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkExcluded, MarkHeldOut
 from tokenmill.transforms.select.near_copies import MarkNearCopies, MeasureOverlap, ProtectTexts
 from tokenmill.transforms.select.shuffle import Shuffle, levels_for
@@ -48,13 +50,18 @@ def MakeParts(units: PCollection[Unit], job: Job) -> PCollection[Part]:
 def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
     """The bottom row. Only keys and counts travel here, and the tokens stay in storage."""
     recipe, workspace = job.recipe, job.workspace
-    chosen, parts = parts | ChooseHeldOut(recipe, workspace, fanout=job.units // 1000)
+    carried = []
+    if recipe.validation_from:
+        chosen = parts | KeepHeldOut(workspace, drop_carried=False)
+        carried.append(chosen | TokenizeCarried(recipe, workspace, job.stages))
+    else:
+        chosen, parts = parts | ChooseHeldOut(recipe, workspace, fanout=job.units // 1000)
     held_out = chosen | AddIds(parts, recipe)
     parts, results = parts | ProtectHeldOut(job, held_out)
     selected = parts | SelectTrain(recipe, job.hash_buckets)
     if results:
         results["overlap"] = selected | MeasureOverlap(results["protected"])
-    return (results | (selected | WriteFiles(job, held_out))) | Commit(workspace)
+    return (results | (selected | WriteFiles(job, held_out, more_held_out=carried))) | Commit(workspace)
 
 
 @transform
@@ -79,13 +86,15 @@ def WriteFiles(
     held_out: PCollection[HeldOut],
     more_assigned: Sequence[PCollection[Assigned]] = (),
     more_drops: Sequence[PCollection[Drops]] = (),
+    more_held_out: Sequence[PCollection[tuple[str, DocumentRefs]]] = (),
 ) -> dict[str, PCollection[Any]]:
     """Write the shards and the ledger of dropped rows, and give what `Commit` takes."""
     recipe, workspace = job.recipe, job.workspace
     train, held, drops, tallies = parts | PartitionRows(held_out, recipe.shuffle_seed)
     if recipe.shuffle_seed is not None:
         train = train | Shuffle(workspace, levels_for(job.weight // 2), recipe.eos)
-    assigned = (train, held) | AssignShards(recipe.shard_tokens, job.first_shard)
+    documents: tuple[PCollection[Any], ...] = (train, held, *more_held_out)
+    assigned = documents | AssignShards(recipe.shard_tokens, job.first_shard)
     if more_drops:
         drops = (drops, *more_drops) | beam.Flatten() | beam.Reshuffle()
     typed = {"fields": parts | FindFieldsType(job.fields)} if job.fields else {}

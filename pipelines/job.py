@@ -16,6 +16,7 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.donor import Donor
 from tokenmill.pipelines.protected_texts import KnownTexts, known_texts
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.recipes import input_paths
@@ -30,7 +31,7 @@ from tokenmill.stages.registry import all_stages, digest
 from tokenmill.stages.stage import Stage
 from tokenmill.storage import urls
 from tokenmill.storage.dataset import history
-from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.listed_tables import read_exclusions, read_listed_table
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace
@@ -91,10 +92,11 @@ def _eos_spelling(tokenizer: PinnedTokenizer) -> bytes | None:
     return bytes(vocabulary["bytes"][eos].as_py())
 
 
-def _known_fields(recipe: Recipe, parent: Manifest | None) -> bytes | None:
-    names = sorted({name for source in recipe.sources for name in source.keep_field or ()})
+def _known_fields(recipe: Recipe, parent: Manifest | None, donor: Donor | None) -> bytes | None:
+    names = recipe.kept_fields
     kinds = [pa.struct([(name, pa.null()) for name in names])] * bool(names)
     kinds += [decode_type(parent.fields_schema)] if parent and parent.fields_schema else []
+    kinds += donor.fields(recipe) if donor and names else []
     return encode_type(common_type(kinds)) if kinds else None
 
 
@@ -116,10 +118,15 @@ def prepare(
     drop_carried: bool = False,
     known: KnownTexts | None = None,
     exclusions: Exclusions | None = None,
+    donor: Donor | None = None,
 ) -> Job:
     """Cut the files to read into units, and store the plan."""
     known, inherits_splits = known or known_texts(recipe), bool(parent and parent.splits.keys() - {TRAIN})
     words = recipe.compares_words or (recipe.near_copies == "drop" and inherits_splits)
+    texts, needs_train = known.texts, not parent and not any(split.is_named for split in recipe.held_out())
+    if donor:
+        exclusions, needs_train = read_exclusions(donor.root, donor.manifest), TRAIN in donor.manifest.splits
+        texts = pa.concat_tables([donor.texts(), texts]) if recipe.near_copies == "drop" else texts
     stages, to_read, stale = all_stages(recipe, tokenizer, words=words), changes.to_read(), changes.stale()
     # Nothing would tell that a file without a stamp has changed since an earlier run, so no part is reused then.
     run = None if all(file.stamp for _, file in to_read) else workspace.run
@@ -136,7 +143,8 @@ def prepare(
         tokenizer=tokenizer.entry,
         revisions=listing.revisions if listing else {},
         skipped=sorted((each.source, each.name, each.reason) for each in listing.skipped) if listing else [],
-        needs_train=not parent and not any(split.is_named for split in recipe.held_out()),
+        donor=(donor.root, donor.manifest.version) if donor else None,
+        needs_train=needs_train,
         max_removed=max_removed,
         environment={
             "started": time.time(),
@@ -152,7 +160,7 @@ def prepare(
         plans.write_units(workspace, planning.plan_units(changes.unread(), recipe.sources, digests), "unchanged")
     partly_read = {changes.files[number].source for number in np.flatnonzero(changes.unchanged)}
     return Job(
-        known_texts=save_table(known.texts, workspace.own("texts/known"), workspace.scratch) if words else None,
+        known_texts=save_table(texts, workspace.own("texts/known"), workspace.scratch) if words else None,
         added_texts=save_table(known.added, workspace.own("texts/added"), workspace.scratch)
         if len(known.added)
         else None,
@@ -169,7 +177,7 @@ def prepare(
         first_shard=history.next_shard_number(workspace.root, parent),
         has_stale=bool(len(stale)),
         drop_carried=drop_carried,
-        fields=_known_fields(recipe, parent),
+        fields=_known_fields(recipe, parent, donor),
         checked_sources=[name for name, reader in readers.items() if reader.optional and name not in partly_read],
         has_exclusions=bool(exclusions),
     )

@@ -19,7 +19,7 @@ from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN, Quota, Recipe
-from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, SHINGLES, TEXTS, column, distinct_texts, table_of
+from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, SHINGLES, TEXTS, column, distinct_texts, with_words
 from tokenmill.stages.registry import status_of, text_stages
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import shards_of
@@ -119,15 +119,12 @@ def add_held_out(known: KnownTexts, recipe: Recipe, parent: Manifest, files: lis
     own_files = [file for file in files if (file.source, file.name) in names]
     read = pa.concat_tables([TEXTS.empty_table(), *_read(recipe, own_files, wanted)])
 
-    at = pc.index_in(texts["hash"], read["hash"].combine_chunks()).fill_null(-1).to_numpy()
-    best = pa.concat_tables([texts, read]).take(np.where(at < 0, np.arange(len(texts)), len(texts) + at))
-    texts = table_of(TEXTS, {name: best[name] for name in ("words", "words_hash", "shingles")}, texts)
-    known.texts = pa.concat_tables([texts, known.texts])
+    known.texts = pa.concat_tables([with_words(texts, read), known.texts])
     known.notes.append(
         "only new and changed files were searched for near copies of the held-out texts. "
         f"`tokenmill overlap {root}` measures the rest of train."
     )
-    if lossy := int((~exact & (at < 0)).sum()):
+    if lossy := int((~exact & ~among(hashes, np.sort(column(read, "hash")))).sum()):
         known.notes.append(
             f"{counted(lossy, 'held-out text')} could be compared only as the tokenizer changed them: their tokens "
             "are lossy, and the sources no longer have them."

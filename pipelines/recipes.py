@@ -119,7 +119,7 @@ def _anchored(settings: dict[str, Any], base: str) -> dict[str, Any]:
             return sorted({urls.absolute(path, base) for path in value})
         if isinstance(value, list):
             return [anchor(key, item) for item in value]
-        if key == "out":
+        if key in ("out", "validation_from") and value:
             return urls.absolute(value, base)
         if key in ("tokenizer", "source_tokenizer") and value and value != "bytes":
             url = urls.absolute(value, base)

@@ -8,6 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from tokenmill.pipelines.changes import Changes
@@ -97,10 +98,10 @@ def _attributed(rows: list[Row], wanted: Exclusions) -> Iterator[Row]:
     entries = defaultdict(list)
     for each in wanted.table.to_pylist():
         entries[each["hash"]].append(each["entry"])
-        entries[each["source"], each["id"]].append(each["entry"])
+        entries[each["source"], each["id"].strip()].append(each["entry"])
     for row in rows:
         keys = [row["hash"]] if row["hash"] else []
-        keys += [key for id_ in (row["id"], row["first_id"]) if id_ for key in ((None, id_), (row["source"], id_))]
+        keys += product((None, row["source"]), (each.strip() for each in (row["id"], row["first_id"]) if each))
         for entry in {entry for key in keys for entry in entries.get(key, ())}:
             yield row | {"entry": entry, "found": True}
 

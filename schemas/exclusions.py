@@ -11,12 +11,17 @@ import pyarrow.compute as pc
 
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import Array, among
-from tokenmill.schemas.tables import EXCLUSIONS, HELD_OUT_IDS, column
+from tokenmill.schemas.tables import EXCLUSIONS, column
 
 
 def parse_hash(text: str) -> bytes | None:
     """The hash that 32 hex digits stand for, or None for any other text."""
     return bytes.fromhex(text) if re.fullmatch("[0-9a-fA-F]{32}", text) else None
+
+
+def _trimmed_ids(rows: pa.Table) -> pa.Table:
+    """Blanks around a line of a list mean nothing, so those around an id cannot count either."""
+    return pa.table({"source": rows["source"], "id": pc.utf8_trim_whitespace(rows["id"])})
 
 
 @dataclass
@@ -55,16 +60,16 @@ class Exclusions:
     @cached_property
     def _ids(self) -> tuple[pa.Array, HeldOutIds]:
         """Those that count in any source, and those that count in one."""
-        anywhere = self.table.filter(pc.field("source").is_null())["id"].drop_null().combine_chunks()
-        return anywhere, HeldOutIds(self.table.select(HELD_OUT_IDS.names).drop_null())
+        ids = _trimmed_ids(self.table)
+        return ids.filter(pc.field("source").is_null())["id"].drop_null().combine_chunks(), HeldOutIds(ids.drop_null())
 
     def matches(self, rows: pa.Table) -> Array:
         """Which of these rows, with `hash`, `source` and `id`, are barred."""
         if not (len(self) and len(rows)):
             return np.zeros(len(rows), bool)
-        anywhere, by_source = self._ids
+        (anywhere, by_source), ids = self._ids, _trimmed_ids(rows)
         found: Array = among(column(rows, "hash"), self._hashes) & rows["hash"].is_valid().to_numpy()
-        found |= pc.is_in(rows["id"], anywhere).to_numpy() | by_source.matches(rows)
+        found |= pc.is_in(ids["id"], anywhere).to_numpy() | by_source.matches(ids)
         return found
 
     @property

@@ -25,6 +25,11 @@ def decode_type(data: bytes) -> pa.DataType:
         raise DatasetError(f"the manifest's fields_schema is not an Arrow schema: {error}") from None
 
 
+def only_fields(kind: pa.DataType, names: Iterable[str]) -> pa.DataType:
+    """A struct type with those of these fields that it has."""
+    return pa.struct([kind.field(name) for name in names if name in kind.names])
+
+
 def check_keys(count: int, name: str) -> None:
     """Raise InputError if the objects in a field have too many different keys."""
     if count > MAX_KEYS:

@@ -111,6 +111,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     revisions: dict[str, str] = {}
     skipped: list[tuple[str, str, str]] = []
     """The source, name and reason of each file that the listing passed over."""
+    donor: tuple[str, int] | None = None
+    """The folder and version of the dataset whose held-out splits a build takes over."""
     needs_train: bool = True
     max_removed: float = 100
     environment: dict[str, Any] = {}

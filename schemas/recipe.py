@@ -233,6 +233,10 @@ class Recipe(Settings, frozen=True, kw_only=True):
         about("Mask the text after OPEN, through the next CLOSE. There may be several pairs.", ("OPEN", "CLOSE")),
     ] = None
     validation: Annotated[Quota, about("The validation split, for sources that have no quota of their own.")] = Quota()
+    validation_from: Annotated[
+        Word | None,
+        about("Hold out the same texts as this dataset, in all its splits, whatever the quotas.", "DIR[@N]"),
+    ] = None
     splits: Annotated[tuple[Split, ...], about("More held-out splits, chosen after validation, in order.")] = ()
     near_copies: Annotated[
         Literal["drop", "keep"], about("What to do with a train document that holds most of a held-out text.")
@@ -283,7 +287,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
     @property
     def compares_words(self) -> bool:
         """Whether any text's near copies are kept out of train."""
-        return bool(self.decontaminate or (self.near_copies == "drop" and self.held_out()))
+        return bool(self.decontaminate or (self.near_copies == "drop" and (self.held_out() or self.validation_from)))
 
     def held_out(self) -> list[Split]:
         """The quotas to fill, in the order in which they choose."""
@@ -299,6 +303,10 @@ class Recipe(Settings, frozen=True, kw_only=True):
     @property
     def sources_with_ids(self) -> list[str]:
         return [source.name for source in self.sources if source.id_field]
+
+    @property
+    def kept_fields(self) -> list[str]:
+        return sorted({name for source in self.sources for name in source.keep_field or ()})
 
     def sources_of(self, split: Split) -> list[Source]:
         """The sources that a quota draws from."""

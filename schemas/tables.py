@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.schemas.keys import HASH, Array, groups, hash_sum
@@ -155,6 +156,13 @@ def summarize(documents: pa.Table) -> Summary:
         summary.sources[sources.dictionary[index].as_py()] = totals
         summary.add(totals)
     return summary
+
+
+def with_words(texts: pa.Table, better: pa.Table) -> pa.Table:
+    """A table of TEXTS in which those that another has too have its words."""
+    at = pc.index_in(texts["hash"], better["hash"].combine_chunks()).fill_null(-1).to_numpy()
+    best = pa.concat_tables([texts, better]).take(np.where(at < 0, np.arange(len(texts)), len(texts) + at))
+    return table_of(TEXTS, {name: best[name] for name in ("words", "words_hash", "shingles")}, texts)
 
 
 def distinct_texts(texts: pa.Table) -> pa.Table:

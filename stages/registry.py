@@ -24,8 +24,8 @@ from tokenmill.stages.where import Where
 from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-_TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
-_STAGES: tuple[type[Stage], ...] = (Clean, Where, Apply, *FILTERS.values(), *_TOKEN_STAGES)
+TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
+_STAGES: tuple[type[Stage], ...] = (Clean, Where, Apply, *FILTERS.values(), *TOKEN_STAGES)
 _DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
 
 REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
@@ -49,7 +49,7 @@ def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
 
 def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> list[Stage]:
     settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer, "fast": recipe.engine == "auto"}
-    return [*text_stages(recipe, words=words), *(stage.of(settings) for stage in _TOKEN_STAGES)]
+    return [*text_stages(recipe, words=words), *(stage.of(settings) for stage in TOKEN_STAGES)]
 
 
 def apply_all(stages: Iterable[Stage], batch: Batch) -> Batch:

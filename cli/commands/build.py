@@ -46,6 +46,7 @@ def register(commands: flags.Commands) -> None:
         "splits and shards", "By default, validation is 1% of the documents, at most 50,000."
     )
     flags.add_settings(splits, Quota, Quota.__struct_fields__, prefix="validation_")
+    flags.add_settings(splits, Recipe, ("validation_from",))
     flags.add_settings(
         splits, Recipe, ("near_copies", "split_seed", "sample_seed", "shuffle_seed", "dedup", "shard_tokens")
     )

@@ -1,13 +1,12 @@
 """tokenmill info and tokenmill diff."""
 
 import argparse
-import re
 from typing import TYPE_CHECKING
 
 from tokenmill.cli import flags, text
 from tokenmill.schemas.errors import UsageError, listed, printable
 from tokenmill.storage import urls
-from tokenmill.storage.dataset.versions import read_manifest, versions
+from tokenmill.storage.dataset.versions import read_manifest, root_and_version, versions
 
 if TYPE_CHECKING:
     from tokenmill.reader import Dataset
@@ -55,8 +54,7 @@ def info(arguments: argparse.Namespace) -> None:
 def _open(name: str) -> "Dataset":
     from tokenmill.reader import Dataset
 
-    match = re.fullmatch(r"(.+)@(\d+)", name)
-    return Dataset.open(match[1], int(match[2])) if match else Dataset.open(name)
+    return Dataset.open(*root_and_version(name))
 
 
 def compare(arguments: argparse.Namespace) -> None:

@@ -11,6 +11,7 @@ from tokenmill.formats import planning
 from tokenmill.formats.listing import Listing, list_inputs
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes, find_changes
+from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.job import locations, operating_settings, prepare
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.launcher import Launcher, Watcher
@@ -51,6 +52,8 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     runner.check_reachable(locations(recipe))
     if versions(recipe.out):
         return replace(_already_built(recipe), notes=update_exports(recipe, runner))
+    if donor := find_donor(recipe):
+        runner.check_reachable([donor.root])
     listing = list_sources(recipe)
     with Launcher(runner, sum(map(planning.weight, listing.files))) as launcher:
         found = find_tokenizer(recipe.tokenizer)
@@ -59,14 +62,22 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         with claiming(workspace, recipe, entry, runner.wait):
             tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
             changes = Changes.from_nothing(listing.files)
-            job = prepare(recipe, workspace, tokenizer, changes, runner=runner.name, engine=engine, listing=listing)
+            job = prepare(
+                recipe, workspace, tokenizer, changes, runner=runner.name, engine=engine, listing=listing, donor=donor
+            )
             manifest, job_id = submit(job, launcher, watcher)
     return Outcome(
         status="committed" if manifest else "submitted",
         root=recipe.out,
         manifest=manifest,
         input_bytes=job.input_bytes,
-        notes=[*found.notes, *engine_notes(entry, engine), *listing.notes(), *update_exports(recipe, runner)],
+        notes=[
+            *found.notes,
+            *engine_notes(entry, engine),
+            *listing.notes(),
+            *(donor.notes(recipe) if donor else ()),
+            *update_exports(recipe, runner),
+        ],
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
     )

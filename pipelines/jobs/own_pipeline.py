@@ -10,6 +10,7 @@ import msgspec
 
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.changes import Changes
+from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.job import prepare
 from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.reading import copy_tokenizer
@@ -110,15 +111,16 @@ def write_dataset(
     if any(each.columns(recipe.sources[0]) for each in active_filters(recipe.filters)):
         raise UsageError("a PCollection of str has no fields for a filter to read. Filter it with beam.Filter.")
     runner = short_name(type(texts.pipeline.runner).__name__)
+    donor = find_donor(recipe)
     if not shared_paths and is_remote(runner, options.get):
-        refuse_local(runner, [recipe.out], "shared_paths=True")
+        refuse_local(runner, [recipe.out, *([donor.root] if donor else [])], "shared_paths=True")
     if versions(recipe.out):
         raise DatasetError(f"{recipe.out} already holds a dataset. Choose another folder.")
     entry, contents, engine = pin_with_engine(_found(recipe), recipe)
     workspace = new_workspace(recipe.out, 1)
     with claiming(workspace, recipe, entry):
         tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
-        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), runner=runner, engine=engine)
+        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), donor=donor, runner=runner, engine=engine)
     job = replace(job, units=groups, weight=groups << 28)
 
     @transform

@@ -209,9 +209,12 @@ def _notes(stored: Recipe, recipe: Recipe, changes: Changes) -> list[str]:
 
 
 def _unplaced(settings: Any) -> Any:
-    """Without the places of held-out files, which may move as sources do."""
+    """Without the places of held-out files and of a donor, which may move as sources do."""
     if isinstance(settings, dict):
-        return {key: bool(value) if key == "files" else _unplaced(value) for key, value in settings.items()}
+        return {
+            key: bool(value) if key in ("files", "validation_from") else _unplaced(value)
+            for key, value in settings.items()
+        }
     return list(map(_unplaced, settings)) if isinstance(settings, list) else settings
 
 

@@ -17,6 +17,12 @@ def version_url(root: str, version: int) -> str:
     return join(root, f"versions/{version:06d}.json")
 
 
+def root_and_version(name: str) -> tuple[str, int | None]:
+    """The parts of DIR or DIR@N."""
+    match = re.fullmatch(r"(.+?)/*@(\d+)", name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
 def oldest_marker(root: str, version: int) -> str:
     """The empty file by which `gc` says that no version below this one exists."""
     return join(root, f"versions/{version:06d}.oldest")

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 from manual.pages import runs
 
+from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
+from tokenmill.schemas import Quota
 
-from support import build_from, texts_of, write
+from support import build_from, make_texts, texts_of, write
 
 
 @pytest.mark.slow
@@ -23,3 +25,13 @@ def test_finding_a_document_and_taking_it_down(session, finding, takedown):
     write(Path("takedowns.txt"), b"https://example.org/copy\n")
     assert "2 excluded" in session.shell(takedown)
     assert texts_of(Dataset.open("data")) == ["Stays"]
+
+
+@pytest.mark.slow
+@runs("guides/validation.md", commands="--validation-from")
+def test_a_second_tokenizer_after_a_refresh(session, commands):
+    write(Path("corpus/a.jsonl"), make_texts(10))
+    build_from("corpus", "data", validation=Quota(docs=3))
+    write(Path("corpus/b.jsonl"), make_texts(50, seed=1))
+    refresh("data")
+    assert "both score the same bytes" in session.shell(commands)

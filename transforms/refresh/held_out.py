@@ -1,4 +1,7 @@
-"""Keep the held-out splits frozen but for takedowns, and follow their documents as input files change."""
+"""Keep the held-out splits frozen but for takedowns, and follow their documents as input files change.
+
+A build with `validation_from` takes its splits over from the donor in the same way, as if all files had changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,12 +13,14 @@ import pyarrow as pa
 
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import Array, among
+from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.tables import GROUPS, HELD_OUT, HELD_OUT_IDS, column, table_of
 from tokenmill.storage.dataset.history import parent_of
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.loss import check_not_emptied
+from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
@@ -34,11 +39,20 @@ def KeepHeldOut(parts: PCollection[Part], workspace: Workspace, drop_carried: bo
 
 
 @lru_cache(1)
+def holder_of(workspace: Workspace) -> tuple[str, Manifest]:
+    """The dataset and version whose held-out splits are kept: the parent, or the donor of a first version."""
+    if donor := plans.read_spec(workspace).donor:
+        return donor[0], read_manifest(*donor)
+    return workspace.root, parent_of(workspace)
+
+
+@lru_cache(1)
 def parent_held_out(workspace: Workspace) -> tuple[pa.Table, Array, Array]:
     """The parent's held-out documents; which of them have no row in an unchanged file; and their sorted hashes."""
-    table = read_listed_table(workspace.root, parent_of(workspace).ledger.held_out, HELD_OUT)
-    state = column(table, "state")
-    sought = (state == "carried") | ((state == "present") & plans.is_stale(workspace, table))
+    root, holder = holder_of(workspace)
+    table = read_listed_table(root, holder.ledger.held_out, HELD_OUT)
+    state, moved = column(table, "state"), plans.is_stale(workspace, table) | (workspace.version == 1)
+    sought = (state == "carried") | ((state == "present") & moved)
     return table, sought, np.sort(column(table, "hash")[sought])
 
 
@@ -46,19 +60,34 @@ def _find(part: Part, workspace: Workspace) -> Iterator[pa.Table]:
     table, status = rows_of(part)
     rows = np.flatnonzero((status == Status.TRAIN) & among(column(table, "hash"), parent_held_out(workspace)[2]))
     if len(rows):
-        yield candidates(part, rows, "")
+        yield candidates(part, rows, "", _distances(table.take(rows), workspace) if workspace.version == 1 else None)
+
+
+def _places(table: pa.Table) -> Iterator[tuple[object, ...]]:
+    return zip(*table.select(["hash", "source", "file", "row"]).to_pydict().values(), strict=True)
+
+
+@lru_cache(1)
+def _donors_places(workspace: Workspace) -> set[tuple[object, ...]]:
+    return {each for place in _places(parent_held_out(workspace)[0]) for each in (place, place[:2])}
+
+
+def _distances(rows: pa.Table, workspace: Workspace) -> Array:
+    """0 for the row that the donor holds out, 1 for a copy in its source, else 2. Scores by source then compare."""
+    known = _donors_places(workspace)
+    return np.array([2 - (place in known) - (place[:2] in known) for place in _places(rows)], np.uint64)
 
 
 def _first_copies(tables: list[pa.Table], workspace: Workspace) -> pa.Table:
     """The first rows with each text: as many as there are documents with that text to be found."""
-    table = pa.concat_tables(tables).sort_by([("hash", "ascending"), ("position", "ascending"), ("index", "ascending")])
+    table = pa.concat_tables(tables).sort_by([(name, "ascending") for name in ("hash", "key", "position", "index")])
     hashes, wanted = column(table, "hash"), parent_held_out(workspace)[2]
     earlier_copies = np.arange(len(hashes)) - np.searchsorted(hashes, hashes)
     return table.filter(earlier_copies < np.searchsorted(wanted, hashes, "right") - np.searchsorted(wanted, hashes))
 
 
 def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carried: bool) -> HeldOut:
-    parent, (table, sought, _) = parent_of(workspace), parent_held_out(workspace)
+    (root, parent), (table, sought, _) = holder_of(workspace), parent_held_out(workspace)
     rows_by_hash = defaultdict(list)
     for row in reversed(found[0].to_pylist() if found else []):
         rows_by_hash[row["hash"]].append(row)
@@ -67,15 +96,18 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carri
         document["state"] = "withdrawn" if drop_carried else "carried"
         if rows := rows_by_hash[document["hash"]]:
             row = rows.pop()
-            document |= {name: row[name] for name in ("source", "file", "row", "id", "state", "position", "index")}
+            document |= {name: value for name, value in row.items() if name != "split"}
     table = pa.Table.from_pylist(documents, CANDIDATES)
     excluded = plans.read_exclusions(workspace).matches(table)
     check_not_emptied(parent, table.filter((column(table, "state") != "withdrawn") | excluded))
     table = withdrawn(table, excluded)
-    ids = HeldOutIds(read_listed_table(workspace.root, parent.ledger.held_out_ids, HELD_OUT_IDS))
+    ids = HeldOutIds(read_listed_table(root, parent.ledger.held_out_ids, HELD_OUT_IDS))
     file = parent.ledger.held_out_groups
-    groups = read_listed_table(workspace.root, file, GROUPS) if file else GROUPS.empty_table()
-    return HeldOut(table, frozen=True, ids=ids, quotas=parent.quotas, groups=column(groups, "group"))
+    groups = column(read_listed_table(root, file, GROUPS) if file else GROUPS.empty_table(), "group")
+    if workspace.version == 1:
+        own = table["group"].drop_null().to_numpy()
+        groups = np.union1d(groups, own[own > 0])
+    return HeldOut(table, frozen=workspace.version > 1, ids=ids, quotas=parent.quotas, groups=groups)
 
 
 def withdrawn(documents: pa.Table, leaving: Array) -> pa.Table:

@@ -17,7 +17,7 @@ from tokenmill.schemas.manifest import File, SplitOverlap
 from tokenmill.schemas.part import Extent, Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.schemas.tables import SHINGLES, TEXTS, arrow, column, distinct_texts, parquet_bytes, table_of
+from tokenmill.schemas.tables import SHINGLES, TEXTS, arrow, column, distinct_texts, parquet_bytes, table_of, with_words
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.work.parts import rows_of, words_of_part
@@ -69,7 +69,10 @@ def _protect(_: object, saved: Iterable[Any], known: Extent, recipe: Recipe, wor
     named = pc.field("source").isin(pa.array([source.name for source in recipe.decontaminate], pa.string()))
     staying = stored.filter(pc.field("split").is_valid() | named)
     inherited = table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(staying))), staying)
-    texts = distinct_texts(pa.concat_tables([gather_texts(saved).sort_by("key"), load_table(known), inherited]))
+    read, given = gather_texts(saved).sort_by("key"), load_table(known)
+    # A donor has given all its held-out texts, but perhaps only as a lossy tokenizer spells them.
+    new = [with_words(given, read)] if recipe.validation_from else [read, given]
+    texts = distinct_texts(pa.concat_tables([*new, inherited]))
     is_held_out = pc.field("split").is_valid()
     texts = pa.concat_tables([texts.filter(is_held_out), texts.filter(~is_held_out)])
     active = whole = save_table(texts, workspace.own("texts/all"), workspace.scratch)

@@ -40,7 +40,7 @@ def SelectTrain(
             existing = (*existing, done[-1] | f"Kept before {number}" >> beam.FlatMap(kept_copies, buckets))
         if recipe.dedup:
             own = own | f"Deduplicate {number}" >> Deduplicate(buckets, existing)
-        own = own | f"Drop unusable {number}" >> beam.Map(_drop_unusable, recipe.lossy, recipe.eos)
+        own = own | f"Drop unusable {number}" >> beam.Map(drop_unusable, recipe.lossy, recipe.eos)
         if budgets := {source.name: source.token_budget for source in sources if source.token_budget is not None}:
             own = own | f"Fill budgets {number}" >> FillBudgets(budgets, recipe.sample_seed, spent)
         done.append(own)
@@ -60,7 +60,7 @@ def _is_from(part: Part, sources: list[str]) -> bool:
     return part.origin.source in sources
 
 
-def _drop_unusable(part: Part, lossy: str, eos: bool) -> Part:
+def drop_unusable(part: Part, lossy: str, eos: bool) -> Part:
     """Mark the train documents that have no tokens and, if asked, the lossy ones."""
     table, status = rows_of(part)
     tokenless, inexact = column(table, "tokens") == 1 + eos, ~column(table, "exact")

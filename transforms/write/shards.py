@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -26,16 +27,16 @@ Assigned = tuple[tuple[str, int], DocumentRefs]
 
 @transform
 def AssignShards(
-    documents: tuple[PCollection[DocumentRefs], PCollection[tuple[str, DocumentRefs]]],
+    documents: tuple[PCollection[Any], ...],
     shard_tokens: int,
     first_number: int,
 ) -> tuple[PCollection[Assigned], PCollection[Assigned]]:
     """Takes the train documents, and the held-out ones by split, whose keys are their ranks in it."""
-    train, held_out = documents
+    train, held_out = documents[0], documents[1:]
     before = prefix_sums(train, "tokens", attrgetter("size"))
     return (
         train | beam.FlatMap(_assign_train, before, shard_tokens, first_number),
-        held_out | beam.GroupByKey() | beam.FlatMap(_assign_held_out, shard_tokens),
+        held_out | GroupAll() | beam.FlatMap(_assign_held_out, shard_tokens),
     )
 
 
