@@ -55,10 +55,11 @@ def known_texts(recipe: Recipe, parent: Manifest | None = None) -> KnownTexts:
 
 def listed_texts(recipe: Recipe, codec: Codec | None = None) -> pa.Table:
     """The texts of `decontaminate`. With a `codec`, their words are those that its tokens spell."""
-    if not recipe.decontaminate:
+    # Of texts that came from memory, only the ledger's shingles are left.
+    if not (sources := tuple(source for source in recipe.decontaminate if not source.is_spooled)):
         return TEXTS.empty_table()
     unset = {"decontaminate": (), "splits": (), "filters": {}, "validation": Quota(docs=0), "max_bad_rows": 0}
-    own = msgspec.structs.replace(recipe, sources=recipe.decontaminate, **unset)
+    own = msgspec.structs.replace(recipe, sources=sources, **unset)
     listing = list_inputs(own)
     if listing.unmatched:
         raise InputError(f"there is no file at {listed(listing.unmatched, 3)}, to keep out of train. Check the path.")

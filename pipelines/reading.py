@@ -30,7 +30,7 @@ def copy_tokenizer(
 
 def _source_tokenizer(source: Source, workspace: Workspace, name: str) -> PinnedTokenizer | None:
     """The tokenizer of a source that holds token ids."""
-    if source.paths and (root := split_files.tokenmill_root(source)):
+    if source.paths and not source.is_spooled and (root := split_files.tokenmill_root(source)):
         return PinnedTokenizer.of(root, read_manifest(root))
     if not source.source_tokenizer:
         return None

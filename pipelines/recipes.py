@@ -11,7 +11,7 @@ from tokenmill.formats.globs import Glob, literal_parts
 from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe, parse_recipe, plain, upgraded
+from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, check_no_data, parse_recipe, plain, upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.stages.apply import with_digest
 from tokenmill.stages.filters import active_filters
@@ -39,6 +39,7 @@ def load_recipe(path: str | os.PathLike[str], **overrides: Any) -> Recipe:
 
 def checked(recipe: Recipe) -> Recipe:
     """A recipe made in Python, held to the rules of one from a file."""
+    check_no_data(recipe)
     recipe = parse_recipe(_anchored(plain(parse_recipe(plain(recipe))), "."))
     paths = input_paths(recipe)
     literal = {part for part in recipe.literal_paths if any(f"{path}/".startswith(f"{part}/") for path in paths)}
@@ -53,7 +54,8 @@ def checked(recipe: Recipe) -> Recipe:
 def input_paths(recipe: Recipe) -> list[str]:
     """The files, folders and globs of the sources and of the held-out splits."""
     held_out = [path for split in recipe.held_out() for path in split.files]
-    return [*(path for source in (*recipe.sources, *recipe.decontaminate) for path in source.paths), *held_out]
+    sources = [source for source in (*recipe.sources, *recipe.decontaminate) if not source.is_spooled]
+    return [*(path for source in sources for path in source.paths), *held_out]
 
 
 def stored_recipe(root: str, manifest: Manifest, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -116,7 +118,7 @@ def _anchored(settings: dict[str, Any], base: str) -> dict[str, Any]:
         if isinstance(value, dict):
             return {name: anchor(name, item) for name, item in value.items()}
         if key in ("paths", "files", "literal_paths"):
-            return sorted({urls.absolute(path, base) for path in value})
+            return sorted({path if (key, path) == ("paths", STREAM) else urls.absolute(path, base) for path in value})
         if isinstance(value, list):
             return [anchor(key, item) for item in value]
         if key in ("out", "validation_from") and value:

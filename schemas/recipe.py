@@ -17,6 +17,7 @@ from tokenmill.schemas.registry import EXPORT_FORMATS, INPUT_FORMATS
 TRAIN = "train"
 VALIDATION = "validation"
 COLLECTION = "<PCollection>"
+STREAM = "-"
 _RESERVED_FOLDERS = (TRAIN, "versions", "tokenizer", "ledger", "runs", "work")
 
 if TYPE_CHECKING:
@@ -85,7 +86,12 @@ class Source(Settings, frozen=True, kw_only=True):
     """A named corpus, and how to get texts out of it."""
 
     name: Annotated[Word, about("The source's name in the manifest and the document tables.")]
-    paths: Annotated[tuple[Word, ...], about("Files, folders or globs, as paths or fsspec URLs.")] = ()
+    paths: Annotated[tuple[Word, ...], about("Files, folders or globs, as paths or fsspec URLs; - for stdin.")] = ()
+    data: Annotated[
+        Any,
+        Meta(extra_json_schema={"not": {}}),
+        about("In Python, in place of paths: an iterable of strings or dicts, a frame, a table or a `Dataset`."),
+    ] = msgspec.UNSET
     dataset: Annotated[Word | None, about("A dataset on the Hugging Face Hub, in place of paths.", "NAME")] = None
     config: Annotated[Word | None, about("The Hub dataset's configuration.", "NAME")] = None
     revision: Annotated[Word | None, about("The Hub dataset's branch, tag or commit.", "REV")] = None
@@ -131,8 +137,10 @@ class Source(Settings, frozen=True, kw_only=True):
             raise UsageError(f'source "{self.name}": paths takes a list, such as ["corpus/"].')
         if self.dataset and not re.fullmatch(rf"[\w.-]+/[\w.-]+|{COLLECTION}", self.dataset):
             raise UsageError("a Hub dataset is named as OWNER/NAME, without a URL or a revision.")
-        if bool(self.paths) == bool(self.dataset):
-            raise UsageError(f'source "{self.name}" needs either paths or a dataset.')
+        if bool(self.paths) + bool(self.dataset) + (self.data is not msgspec.UNSET) != 1:
+            raise UsageError(f'source "{self.name}" needs either paths or a dataset or, in Python, data.')
+        if STREAM in self.paths and len(self.paths) > 1:
+            raise UsageError(f'source "{self.name}": "{STREAM}" is standard input, which needs a source of its own.')
         if self.paths and (self.config or self.revision):
             raise UsageError(f'source "{self.name}": config and revision apply to a Hub dataset only.')
         self._check_choice_of_files()
@@ -170,6 +178,11 @@ class Source(Settings, frozen=True, kw_only=True):
     def is_collection(self) -> bool:
         """Whether the texts came from a user's own pipeline."""
         return self.dataset == COLLECTION
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether the texts come from standard input or from memory, and so cannot be read again."""
+        return STREAM in self.paths
 
     def reading_only(self, **changes: Any) -> "Source":
         """Without what has no bearing on how a file is read. A long list of paths would also swell a job's graph."""
@@ -363,9 +376,17 @@ _TABLES: dict[str, tuple[type[Settings], str]] = {
 }
 
 
+def check_no_data(recipe: Recipe) -> None:
+    """Raise UsageError for data in memory, which only `build` takes, and takes out before it does anything else."""
+    for source in (*recipe.sources, *recipe.decontaminate):
+        if getattr(source, "data", msgspec.UNSET) is not msgspec.UNSET:
+            raise UsageError(f'source "{source.name}" has data, which only a Recipe for `build` can. Name its files.')
+
+
 def parse_recipe(settings: dict[str, Any], place: str = "the recipe") -> Recipe:
     try:
         recipe = msgspec.convert(settings, Recipe)
+        check_no_data(recipe)
         plain(recipe)
     except msgspec.ValidationError as error:
         raise UsageError(f"{place}{_explained(str(error))}") from None

@@ -53,6 +53,8 @@ def commands() -> dict[str, argparse.ArgumentParser]:
 
 
 def type_name(schema: dict[str, Any]) -> str:
+    if "not" in schema:
+        return "object"
     if "anyOf" in schema:
         return type_name(next(option for option in schema["anyOf"] if option.get("type") != "null"))
     if "anyOf" in schema.get("items", ()):
@@ -71,7 +73,7 @@ def setting_rows(kind: type[Settings]) -> Iterator[Sequence[str]]:
             continue
         # A filter that is not given does not run.
         required = field.required and kind not in FILTERS.values()
-        unset = field.default is msgspec.NODEFAULT or isinstance(field.default, Quota | tuple | None)
+        unset = field.default in (msgspec.NODEFAULT, msgspec.UNSET) or isinstance(field.default, Quota | tuple | None)
         yield (
             f"`{field.name}`",
             "".join(f"`{flag}`" for flag in flags.get(f"{kind.__name__}.{field.name}", ())),

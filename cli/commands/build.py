@@ -11,7 +11,7 @@ from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import UsageError, counted
-from tokenmill.schemas.recipe import Quota, Recipe, Source, parse_recipe
+from tokenmill.schemas.recipe import STREAM, Quota, Recipe, Source, parse_recipe
 from tokenmill.stages.filters import FILTERS
 from tokenmill.storage import files, urls
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.pipelines import Outcome
 
 SOURCE_FLAGS = [
-    name for name in Source.__struct_fields__ if name not in ("name", "paths", "validation", "apply_digest")
+    name for name in Source.__struct_fields__ if name not in ("name", "paths", "data", "validation", "apply_digest")
 ]
 READING_FLAGS = [name for name in SOURCE_FLAGS if name not in ("token_budget", "id_field", "group_field", "keep_field")]
 _TOKEN_FLAGS = ("nul", "bos_token", "synthetic_bos", "eos", "eos_token", "allow_special", "lossy", "unscored_span")
@@ -30,7 +30,9 @@ def register(commands: flags.Commands) -> None:
     parser.usage = (
         "%(prog)s (INPUT... | --dataset NAME | --recipe FILE) --tokenizer T --out DIR [options] [-- BEAM_OPTIONS]"
     )
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="Files, folders or globs, as paths or fsspec URLs.")
+    parser.add_argument(
+        "inputs", nargs="*", metavar="INPUT", help="Files, folders or globs, as paths or fsspec URLs; - for stdin."
+    )
     flags.add_settings(parser, Recipe, ("tokenizer", "out"))
     parser.add_argument("--recipe", metavar="FILE", help="Settings and named sources, in TOML. Flags go over it.")
     parser.add_argument("--dry-run", action="store_true", help="List what would be read, and estimate tokens and disk.")
@@ -76,12 +78,12 @@ def sources_of(inputs: Sequence[str], settings: dict[str, Any]) -> list[dict[str
             raise UsageError("give input files or --dataset, not both. A --recipe can mix them.")
         return [{"name": urls.base_name(dataset), **settings}]
     paths: dict[str | None, list[str]] = {}
-    for url in map(urls.absolute, inputs):
-        paths.setdefault(None if files.stat(url) else url, []).append(url)
+    for url in (each if each == STREAM else urls.absolute(each) for each in inputs):
+        paths.setdefault(None if url != STREAM and files.stat(url) else url, []).append(url)
     sources: dict[str, dict[str, Any]] = {}
     repeats: Counter[str] = Counter()
     for place, own in paths.items():
-        name = stem = urls.base_name(files.fixed_part(place or "")) or "files"
+        name = stem = "stdin" if place == STREAM else urls.base_name(files.fixed_part(place or "")) or "files"
         while name in sources:
             repeats[stem] += 1
             name = f"{stem}-{repeats[stem] + 1}"

@@ -27,6 +27,7 @@ def command(arguments: argparse.Namespace) -> int:
     from tokenmill.pipelines import recipes
     from tokenmill.pipelines.jobs.build import list_sources
     from tokenmill.pipelines.jobs.estimate import sample, thinned
+    from tokenmill.pipelines.spooling import spooled_for_now
     from tokenmill.tokenization.diagnosis import awkward_texts, diagnose
     from tokenmill.tokenization.finding import find_tokenizer
     from tokenmill.tokenization.pinning import open_codec, warm_up
@@ -40,7 +41,8 @@ def command(arguments: argparse.Namespace) -> int:
     codec = open_codec(found, recipe.allow_special)
     results = {"awkward": diagnose(codec, awkward_texts())}
     if sources:
-        batches = [batch for own in sample(recipe, list_sources(recipe).files).values() for batch in own]
+        with spooled_for_now(recipe) as readable:
+            batches = [batch for own in sample(readable, list_sources(readable).files).values() for batch in own]
         texts = [t.replace("\0", "") for batch in batches for t in thinned(batch, _SAMPLED_CHARACTERS // len(batches))]
         results["sampled"] = diagnose(codec, texts)
     exact = not any(result.lossy for result in results.values())

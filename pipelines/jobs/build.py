@@ -15,8 +15,10 @@ from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.job import locations, operating_settings, prepare
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.launcher import Launcher, Watcher
+from tokenmill.pipelines.protected_texts import known_texts
 from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.spooling import Data, detached, spool
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
 from tokenmill.schemas.manifest import TokenizerEntry
@@ -34,7 +36,8 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     """Build a dataset, or resume its unfinished build. Into a finished one of the same inputs, do nothing.
 
     Args:
-        recipe: The sources, the tokenizer, the folder and all other settings.
+        recipe: The sources, the tokenizer, the folder and all other settings. A source's `data` is read once, in
+            order, and written to the dataset's `work/`.
         runner: Where the job runs. By default on this machine.
         watcher: Called now and then with the progress.
 
@@ -47,23 +50,37 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         DatasetError: The folder holds something else.
         JobError: The runner or a worker failed. The same call resumes.
     """
+    recipe, data = detached(recipe)
     recipe, runner = recipes.checked(recipe), runner or Runner()
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
     if versions(recipe.out):
-        return replace(_already_built(recipe), notes=update_exports(recipe, runner))
+        return replace(_already_built(recipe, data), notes=update_exports(recipe, runner))
     if donor := find_donor(recipe):
         runner.check_reachable([donor.root])
-    listing = list_sources(recipe)
+    workspace, readable = new_workspace(recipe.out, 1), recipe
+    if data:
+        # A stream can be read only once, so the tokenizer and the folder are checked first.
+        with claiming(workspace, recipe, pin(find_tokenizer(recipe.tokenizer), recipe)[0]):
+            listing = list_sources(readable := spool(recipe, data, workspace))
+    else:
+        listing = list_sources(recipe)
     with Launcher(runner, sum(map(planning.weight, listing.files))) as launcher:
         found = find_tokenizer(recipe.tokenizer)
         entry, contents, engine = launcher.load(found, pin_with_engine, recipe, words=recipe.compares_words)
-        workspace = new_workspace(recipe.out, 1)
         with claiming(workspace, recipe, entry, runner.wait):
             tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
             changes = Changes.from_nothing(listing.files)
             job = prepare(
-                recipe, workspace, tokenizer, changes, runner=runner.name, engine=engine, listing=listing, donor=donor
+                recipe,
+                workspace,
+                tokenizer,
+                changes,
+                runner=runner.name,
+                engine=engine,
+                listing=listing,
+                known=known_texts(readable),
+                donor=donor,
             )
             manifest, job_id = submit(job, launcher, watcher)
     return Outcome(
@@ -144,11 +161,10 @@ def leaving_parts(workspace: Workspace, wait: bool) -> Iterator[None]:
         raise
 
 
-def _already_built(recipe: Recipe) -> Outcome:
+def _already_built(recipe: Recipe, data: Data) -> Outcome:
     root, manifest = recipe.out, read_manifest(recipe.out)
     before = recipes.stored_recipe(root, manifest)
     recipe, stored = parse_recipe(recipes.read_as_before(plain(recipe), plain(before))), before.deciding()
-    listing = list_sources(recipe)
     entry, _ = pin(find_tokenizer(recipe.tokenizer), recipe)
     if found := list(differences(identity(stored, manifest.tokenizer), identity(recipe.deciding(), entry))):
         if entry.sha256 != manifest.tokenizer.sha256 and stored["tokenizer"] != recipe.tokenizer:
@@ -157,7 +173,16 @@ def _already_built(recipe: Recipe) -> Outcome:
             f"{root} holds a dataset with other settings: {listed(found, 5, width=500)}. Choose another --out; "
             "or, to add sources, run `tokenmill refresh --recipe`."
         )
-    changes = find_changes(recipe, manifest, listing.files)
+    workspace = new_workspace(root, 1)
+    try:
+        readable = spool(recipe, data, workspace)
+        changes = find_changes(recipe, manifest, list_sources(readable).files)
+        has_new_texts = bool(data and len(known_texts(readable, manifest).added))
+    finally:
+        if data:
+            workspace.clear()
+    if has_new_texts or (any(source.is_spooled for source in recipe.sources) and any(changes.names().values())):
+        raise DatasetError(f"{root} was built from other data, and cannot be refreshed. Choose another --out.")
     if changes.missing:
         raise DatasetError(f"{root} lacks all or part of {listed(changes.missing, 3)}. Run `tokenmill refresh {root}`.")
     names = changes.names()

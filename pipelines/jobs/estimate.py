@@ -8,9 +8,10 @@ import msgspec
 
 from tokenmill.formats import planning
 from tokenmill.formats.input_format import FORMATS
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.reading import unit_readers
+from tokenmill.pipelines.spooling import spooled_for_now
 from tokenmill.schemas.batch import WHOLE_RECORD, Batch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
@@ -99,7 +100,12 @@ def thinned(batch: Batch, characters: int) -> list[str]:
 
 
 def estimate(recipe: Recipe) -> Estimate:
-    recipe = recipes.checked(recipe)
+    with spooled_for_now(recipe) as readable:
+        return _estimate(readable)
+
+
+def _estimate(recipe: Recipe) -> Estimate:
+    find_donor(recipe)
     listing, found = list_sources(recipe), find_tokenizer(recipe.tokenizer)
     entry, _ = pin(found, recipe)
     units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)

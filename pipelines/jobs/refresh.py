@@ -232,6 +232,15 @@ def _check_names(stored: Recipe, recipe: Recipe, parent: Manifest) -> None:
 def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokenizer: str | None) -> None:
     if any(source.is_collection for source in stored.sources):
         raise DatasetError(f"{stored.out} was written from a PCollection, which cannot be read again.")
+    for source in (source for source in stored.sources if source.is_spooled):
+        raise DatasetError(
+            f'{stored.out} cannot be refreshed: source "{source.name}" came from memory or standard input, and cannot '
+            "be read again. Build anew, with --validation-from to keep the held-out splits."
+        )
+    kept_out = {source.name for source in stored.decontaminate if source.is_spooled}
+    for source in (*recipe.sources, *(each for each in recipe.decontaminate if each.name not in kept_out)):
+        if source.is_spooled:
+            raise UsageError(f'a refresh does not read standard input. Write "{source.name}" to a file.')
     if limited := [source.name for source in recipe.sources if source.limit_docs]:
         raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
     _check_names(stored, recipe, parent)

@@ -125,6 +125,10 @@ def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Run
     recipe = recipes.stored_recipe(root, manifest)
     if any(source.is_collection for source in recipe.sources):
         raise DatasetError(f"{root} was written from a PCollection, so there are no sources to read again.")
+    for source in (source for source in recipe.sources if source.is_spooled):
+        raise DatasetError(
+            f'source "{source.name}" came from memory or standard input, and cannot be read again. Leave out --sources.'
+        )
     ledger = read_listed_table(root, manifest.ledger.files, FILES)
     known = set(zip(ledger["source"].to_pylist(), ledger["file"].to_pylist(), strict=True))
     found = [file for file in list_inputs(recipe, manifest.revisions).files if (file.source, file.name) in known]

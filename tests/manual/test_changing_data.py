@@ -1,5 +1,7 @@
 """The guides' takedowns, second tokenizer and data in memory."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 
-from support import build_from, make_texts, texts_of, write
+from support import TOKENMILL, build_from, make_texts, texts_of, write
 
 
 @pytest.mark.slow
@@ -35,3 +37,16 @@ def test_a_second_tokenizer_after_a_refresh(session, commands):
     write(Path("corpus/b.jsonl"), make_texts(50, seed=1))
     refresh("data")
     assert "both score the same bytes" in session.shell(commands)
+
+
+@pytest.mark.slow
+@runs("guides/build.md", frame="pd.DataFrame", pipe="from-pipe")
+def test_a_frame_and_a_pipe(session, frame, pipe):
+    session.python(frame)
+    assert {each.id for split in Dataset.open("from-memory").splits.values() for each in split} == {"a", "b"}
+    write(Path("corpus.jsonl"), [{"text": text, "lang": text[:2]} for text in ("en one", "xx two", "en three")])
+    session.used.add(pipe)
+    path = f"{Path(TOKENMILL).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(pipe.find()[1], shell=True, check=True, env=os.environ | {"PATH": path})
+    dataset = Dataset.open("from-pipe")
+    assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == ["en one", "en three"]

@@ -1,0 +1,81 @@
+"""Sources in memory and on standard input. They are written to the workspace first, so that every runner can read them.
+
+A recipe gives such a source the path "-". Only the listing of its files sees where it was spooled.
+"""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+import xxhash
+
+from tokenmill.formats.spool import MixedColumn, Writer, writers
+from tokenmill.pipelines.recipes import checked
+from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, Source
+from tokenmill.storage import files
+from tokenmill.storage.work.workspace import Workspace, new_workspace
+
+Data = dict[tuple[str, str], tuple[str, list[Writer]]]
+"""By the recipe's table and the source's name: the stem of its file, and the ways to write that."""
+
+
+def detached(recipe: Recipe) -> tuple[Recipe, Data]:
+    """The recipe as it can be stored, and the data that it held or takes from standard input.
+
+    Raises:
+        UsageError: The data is of no kind that can be read, or standard input is a terminal or is named twice.
+    """
+    data: Data = {}
+
+    def without_data(table: str, source: Any) -> Any:
+        if not isinstance(source, Source):  # `recipes.checked` converts or refuses it.
+            return source
+        if source.data is not msgspec.UNSET:
+            data[table, source.name] = "data", writers(source.data, source)
+            return msgspec.structs.replace(source, data=msgspec.UNSET, paths=(STREAM,))
+        if source.is_spooled:
+            if any(stem == "stdin" for stem, _ in data.values()):
+                raise UsageError("standard input can be read only once, and two sources name it.")
+            if not sys.stdin or sys.stdin.isatty():
+                raise UsageError('"-" stands for standard input. Pipe the corpus in, or name its files.')
+            data[table, source.name] = "stdin", writers(sys.stdin.buffer, source)
+        return source
+
+    tables = {table: tuple(without_data(table, each) for each in getattr(recipe, table)) for table in SOURCE_TABLES}
+    return msgspec.structs.replace(recipe, **tables), data
+
+
+def spool(recipe: Recipe, data: Data, workspace: Workspace) -> Recipe:
+    """Write the data, and return the recipe with the paths of its files."""
+    paths = {key: (_write(*each, str(number), workspace),) for number, (key, each) in enumerate(data.items())}
+
+    def placed(table: str, source: Source) -> Source:
+        return msgspec.structs.replace(source, paths=paths.get((table, source.name), source.paths))
+
+    tables = {table: tuple(placed(table, each) for each in getattr(recipe, table)) for table in SOURCE_TABLES}
+    return msgspec.structs.replace(recipe, **tables)
+
+
+def _write(stem: str, ways: list[Writer], folder: str, workspace: Workspace) -> str:
+    """A file is named by its content and never replaced, so that a rerun on the same data finds its parts."""
+    for write in ways:
+        with suppress(MixedColumn), files.Draft(workspace.scratch, xxhash.xxh3_128) as draft:
+            extension = write(draft)
+            url = workspace.url(f"spool/{folder}-{draft.checksum}/{stem}{extension}")
+            if not files.stat(url):
+                with suppress(FileExistsError):
+                    draft.publish(url, create_only=True)
+            break
+    return url
+
+
+@contextmanager
+def spooled_for_now(recipe: Recipe) -> Iterator[Recipe]:
+    """For a command that writes no dataset: the checked recipe, with its data in temporary files."""
+    recipe, data = detached(recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        yield spool(checked(recipe), data, new_workspace(folder, 1))
