@@ -65,7 +65,7 @@ def test_building_from_python(session, program):
 
 
 @runs("guides/validation.md", build="--validation-docs", take_down="--drop-carried")
-@runs("guides/refresh.md", refresh="refresh data", collect="tokenmill gc")
+@runs("guides/refresh.md", refresh="refresh data --dry-run", collect="--keep 2")
 def test_holding_out_refreshing_and_taking_down(session, build, refresh, collect, take_down):
     texts = [f"text {number:03d}" for number in range(130)]
     write(Path("corpus/a.jsonl"), texts[:120])
@@ -112,7 +112,7 @@ def test_evaluating_and_reading_a_document(session, data, evaluate, document):
     assert session.python(document) == f"corpus a.jsonl 0 {TEXTS[0].encode()}\n"
 
 
-@runs("guides/inspect.md", check="tokenmill verify", commands="tokenmill show")
+@runs("guides/inspect.md", check="tokenmill verify", commands="--document 12")
 def test_looking_at_data(session, data, check, commands):
     assert "version 1 is sound" in session.shell(check)
     printed = session.shell(commands)
