@@ -18,12 +18,15 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import InputFile, Origin, Piece, PieceTally, Unit
 from tokenmill.schemas.recipe import Source
 from tokenmill.storage import files
+from tokenmill.storage.input_stream import read_small
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # A batch becomes a part, so these bound a worker's memory and the work that a crash loses.
 # The characters are those of texts, ids and further columns, and of bad rows' causes and excerpts.
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
+# Files of at most this size are read whole, this many at a time.
+_SMALL_BYTES, _SMALL_FILES = 1 << 17, 128
 
 
 def bad_row_error(place: str, cause: str, allowed: int) -> InputError:
@@ -89,22 +92,23 @@ class UnitReader:
         columns = tuple(dict.fromkeys((*self.columns, *self.optional)))
         optional = tuple(name for name in self.optional if name not in self.columns)
         batcher = _Batcher(unit, self.source.limit_docs, self.max_bad_rows, columns)
+
+        def opened(piece: Piece) -> Reading:
+            limit, marks = self.max_document_bytes, self.end_marks
+            return Reading(piece, self.source, limit, self.tokenizer, marks, columns, optional, self.peers)
+
+        is_all_wanted = not (columns or self.source.limit_docs) and unit.only_rows is None
+        whole_texts = _whole_texts(unit.pieces, opened(unit.pieces[0])) if is_all_wanted else repeat(None)
         for index, piece in enumerate(unit.pieces):
             if self.columns and not FORMATS[piece.file.format].has_fields:
                 raise InputError(
                     f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a filter or "
                     f'the group field needs the field "{columns[0]}". Leave out that setting, or give --format.'
                 )
-            reading = Reading(
-                piece,
-                self.source,
-                self.max_document_bytes,
-                self.tokenizer,
-                self.end_marks,
-                columns,
-                optional,
-                self.peers,
-            )
+            if whole := next(whole_texts):
+                yield from batcher.add_whole(piece, index, *whole)
+                continue
+            reading = opened(piece)
             try:
                 yield from batcher.read(reading, index)
             except InputError:
@@ -116,6 +120,25 @@ class UnitReader:
             if not batcher.rows_left:
                 break
         yield batcher.finished(unit.size, last=True)
+
+
+def _whole_texts(pieces: list[Piece], reading: Reading) -> Iterator[tuple[str, str] | None]:
+    """For each piece, its one text and its digest, or None if it needs its format's reader.
+
+    Setting a reader up takes several times as long as a small file does. From a bucket, these are read side by side.
+    """
+    short_cuts = {name: FORMATS[name].whole_text for name in {piece.file.format for piece in pieces}}
+
+    def read(piece: Piece) -> tuple[str, str] | None:
+        file = piece.file
+        if not (whole_text := short_cuts[file.format]) or file.compression or not 0 < file.size <= _SMALL_BYTES:
+            return None
+        data, digest = read_small(file)
+        return (text, digest) if (text := whole_text(data, reading)) else None
+
+    for start in range(0, len(pieces), _SMALL_FILES):
+        some = pieces[start : start + _SMALL_FILES]
+        yield from files.map_requests(some[0].file.url, read, some) if any(short_cuts.values()) else map(read, some)
 
 
 class _Batcher:
@@ -179,6 +202,21 @@ class _Batcher:
                 PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking, absent, only_nulls)
             )
             check_fields(self._tallies[-1:] if piece.is_whole else [])
+
+    def add_whole(self, piece: Piece, index: int, text: str, digest: str) -> list[Batch]:
+        """As `read`, for a file that is this one text."""
+        self._batch.files.append((len(self._batch.texts), index, piece.file.name))
+        self._bytes_done += piece.stop
+        full = []
+        if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
+            full.append(self.finished(self._bytes_done))
+            self._batch.files.append((0, index, piece.file.name))
+        self._batch.texts.append(text)
+        self._batch.ids.append(None)
+        self._batch.rows.append(0)
+        self._size += len(text)
+        self._tallies.append(PieceTally(piece.number, piece.file.url, 1, 0, digest, True, {}))
+        return full
 
     def _note_types(self, reading: Reading, index: int) -> None:
         if types := {name: kind for name, kind in reading.selector.types.items() if name in self._columns}:

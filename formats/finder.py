@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
@@ -57,6 +58,8 @@ class Finder:
         self._folders: list[tuple[str, list[Entry]]] = []
         """Each folder or glob that was listed, with its files."""
         self._hidden: set[str] = set()
+        self._suited: set[str] = set()
+        """The formats that the source's settings have been found to suit."""
         is_sampled = source.token_budget is not None or source.limit_docs
         self.way_of_reading = source.name if is_sampled else source.reading_only(name="-")
         """Equal for two sources that would make the same documents of a file."""
@@ -93,8 +96,10 @@ class Finder:
 
     def check_splits(self, train: list[InputFile]) -> None:
         """Refuse a folder or glob that would put a corpus's test or validation split into train."""
+        if self._source.as_is or not any("train" in file.url.lower() for file in train):
+            return
         is_document = {file.url: FORMATS[file.format].is_free_text and not self._source.separator for file in train}
-        for folder, entries in () if self._source.as_is else self._folders:
+        for folder, entries in self._folders:
             names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
             held = held_out_names(names)
             # A test.py beside a train.py is no split.
@@ -127,18 +132,25 @@ class Finder:
         parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
         for url in () if self._source.as_is else set(dead_files(parquet, self._hidden, unsearched)):
             self.skip(found.pop(url).url, "not_in_table")
+        if not self._source.as_is:
+            self._links.survey(found)
         return sorted(found.values())
 
     def _walk(self, folder: str, depth: int | None = None, wanted: Callable[[str], bool] = bool) -> list[Entry]:
         """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""
         hidden: set[str] = set()
 
+        @cache
+        def is_hidden(path: str) -> bool:
+            return any(map(_HIDDEN.fullmatch, path.split("/")))
+
         def skip(url: str) -> bool:
             if f"{url}/".startswith(self._outputs):
                 return True
-            names = url.removeprefix(folder).split("/")
-            if not any(map(_HIDDEN.fullmatch, names)):
+            parent, _, name = url.removeprefix(folder).rpartition("/")
+            if not (is_hidden(parent) or _HIDDEN.fullmatch(name)):
                 return False
+            names = url.removeprefix(folder).split("/")
             # A bucket lists each file of a hidden folder, and a disk only the folder.
             plain = list(takewhile(lambda name: not _HIDDEN.fullmatch(name), names))
             hidden.add(folder + "/".join(names[: len(plain) + 1]))
@@ -177,7 +189,9 @@ class Finder:
         kind, compression = format_and_compression(entry.url)
         if not (kind := source.format or dataset_format or kind):
             raise InputError(f"the extension of {entry.url} does not tell its format. Give --format.")
-        check_settings(kind, entry.url, source)
+        if kind not in self._suited:
+            check_settings(kind, entry.url, source)
+            self._suited.add(kind)
         if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
             raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
         return InputFile(

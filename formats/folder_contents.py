@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
+from functools import lru_cache
 from typing import Literal
 
 from tokenmill.formats.input_format import FORMATS, extension_and_compression, formats_by_extension
@@ -25,7 +26,7 @@ _CONTAINERS = extension_set(
 Reason = Literal["unknown_extension", "description"]
 
 
-class _Kind(Enum):
+class _Kind(IntEnum):
     RECORDS = auto()
     PLAIN_TEXT = auto()
     SOURCE = auto()
@@ -38,18 +39,23 @@ class _Kind(Enum):
 
 
 def _kind(url: str) -> _Kind:
-    extension, compression = extension_and_compression(url)
+    kind = _kind_of_extension(*(endings := extension_and_compression(url)))
+    if kind is _Kind.SOURCE and endings[0] in MARKUP and _ABOUT.fullmatch(urls.base_name(url)):
+        return _Kind.DESCRIPTION
+    return _Kind.HUB_METADATA if kind is _Kind.RECORDS and url.endswith(_HUB_METADATA) else kind
+
+
+@lru_cache(1024)
+def _kind_of_extension(extension: str, compression: str | None) -> _Kind:
     if not (name := formats_by_extension().get(extension)):
         return _Kind.CONTAINER if compression or extension in _CONTAINERS else _Kind.UNKNOWN
-    if extension in SETTINGS or (extension in MARKUP and _ABOUT.fullmatch(urls.base_name(url))):
+    if extension in SETTINGS:
         return _Kind.DESCRIPTION
     if extension in MARKUP or extension in CODE:
         return _Kind.SOURCE
     if (declared := FORMATS[name]).is_free_text:
         return _Kind.PLAIN_TEXT
-    if declared.token_ids == "always":
-        return _Kind.TOKEN_IDS
-    return _Kind.HUB_METADATA if url.endswith(_HUB_METADATA) else _Kind.RECORDS
+    return _Kind.TOKEN_IDS if declared.token_ids == "always" else _Kind.RECORDS
 
 
 def _by_kind(entries: Iterable[Entry]) -> dict[_Kind, list[Entry]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 from tokenmill.formats.compression import SUFFIXES
@@ -36,6 +36,11 @@ class InputFormat:
     """Whether its documents are token ids, which --source-tokenizer decodes."""
     compression_ratio: int = 1
     """About how many bytes of text one byte of a file holds. It only balances the work."""
+    whole_text: Callable[[bytes, Reading], str | None] | None = None
+    """A short cut for many small files: the one text that `read` would give for these bytes, or None if in doubt.
+
+    The Reading gives the settings only, and may be that of another file.
+    """
     block_size: Callable[[InputFile, bool], int] | None = None
     """For a format that can be cut between blocks, such as row groups: a file's average bytes for each block.
 
@@ -56,7 +61,13 @@ def formats_by_extension() -> dict[str, str]:
 
 def extension_and_compression(url: str) -> tuple[str, str | None]:
     """A file's extension in lower case, or "", and the compression that a further one names: (".jsonl", "gzip")."""
-    stem, dot, suffix = url.rpartition("/")[2].lower().rpartition(".")
+    _, dot, endings = url.rpartition("/")[2].partition(".")
+    return _parse_endings(dot + endings)
+
+
+@lru_cache(1024)
+def _parse_endings(endings: str) -> tuple[str, str | None]:
+    stem, dot, suffix = endings.lower().rpartition(".")
     if compression := SUFFIXES.get(dot + suffix):
         stem, dot, suffix = stem.rpartition(".")
     return dot and dot + suffix, compression

@@ -1,8 +1,13 @@
 """Where local paths lead through symbolic links."""
 
 import os
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 
 from tokenmill.storage import urls
+
+_MANY_FILES = 16
 
 
 class Links:
@@ -11,9 +16,18 @@ class Links:
     def __init__(self) -> None:
         self._resolved: dict[str, tuple[str, int]] = {"/": ("/", 0)}
 
+    def survey(self, paths: Iterable[str]) -> None:
+        """Learn which of many files are no links from their folders' listings, which spares a request for each."""
+        for folder, count in Counter(map(urls.parent, paths)).items():
+            if count >= _MANY_FILES and folder.startswith("/"):
+                target, links = self._resolve(folder)
+                with suppress(OSError), os.scandir(folder) as children:
+                    plain = (child for child in children if not child.is_symlink())
+                    self._resolved |= {child.path: (urls.join(target, child.name), links) for child in plain}
+
     def target(self, url: str) -> str:
         """The path without links. Any other URL is its own target."""
-        return self._resolve(url)[0]
+        return (self._resolved.get(url) or self._resolve(url))[0]
 
     def count(self, url: str) -> int:
         """How many of the path's names are links."""

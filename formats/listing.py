@@ -82,13 +82,13 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
     kept: dict[str, list[InputFile]] = {name: [] for name in finders}
     for name, finder in finders.items():
         for file in train[name]:
-            if not (takers := taken.get(finder.target(file.url)) or taken.get(file.url, {})):
+            if not (taken and (takers := taken.get(finder.target(file.url)) or taken.get(file.url, {}))):
                 kept[name].append(file)
             elif file.url not in takers.values():
                 finder.skip(file.url, "link")
-    unique = set(_once([file for own in kept.values() for file in own], finders, links))
+    unique = set(map(id, _once([file for own in kept.values() for file in own], finders, links)))
     for name, finder in finders.items():
-        own = [file for file in kept[name] if file in unique]
+        own = [file for file in kept[name] if id(file) in unique]
         if kept[name] and not (own or held[name]):
             raise InputError(
                 f'through links, source "{name}" has only files that another source reads, such as '
@@ -96,7 +96,8 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
             )
         finder.check_splits(own)
         for found in (own, *held[name].values()):
-            for link_files in filter(None, {FORMATS[file.format].link_files for file in found}):
+            formats = {file.format for file in found}
+            for link_files in filter(None, {FORMATS[each].link_files for each in formats}):
                 found = link_files(found)
             listing.files += found
         listing.skipped |= finder.skipped
@@ -108,6 +109,8 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
 
 def _once(found: list[InputFile], finders: dict[str, Finder], links: Links) -> list[InputFile]:
     """Keep one path to each file that links would have read twice in the same way: the one with the fewest links."""
+    if all(finders[file.source].target(file.url) == file.url for file in found):
+        return found
     paths: dict[tuple[object, str], list[InputFile]] = {}
     for file in found:
         paths.setdefault((finders[file.source].way_of_reading, finders[file.source].target(file.url)), []).append(file)

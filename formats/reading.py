@@ -78,6 +78,10 @@ class Reading:
         stream: Any = _Watched(self.unmarked(), watch) if watch else self.unmarked()
         return io.TextIOWrapper(stream, self._encoding, DECODING_ERRORS, newline="")
 
+    @cached_property
+    def is_utf8(self) -> bool:
+        return self.source.is_utf8
+
     @property
     def _encoding(self) -> str:
         return codecs.lookup(self.source.encoding).name.removesuffix("-sig")

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.overlap.shingles import FACTOR, SHINGLE_FACTOR, SHINGLE_WORDS
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
 
 # A hash's lowest bits are its weakest, so slots are taken from above them.
 _SLOT_SHIFT = 20
+_SHORT_WORDS = 32
 
 
 class Index(NamedTuple):
@@ -82,6 +84,29 @@ def look_up(index: Index, shingles: Array, seen: Array, document: int) -> Array:
             seen[slots[slot] - 1], found[count] = document, slots[slot] - 1
             count += np.uint64(1)
     return found[:count]
+
+
+@kernel
+def worth_looking_up(bloom: Array, words: Array, offsets: Array, rows: Array) -> Array:
+    """These rows, without the short documents of which an index's Bloom filter rules out all of `shingles_of`.
+
+    It allocates nothing for a row, whereas setting up `look_up` takes longer than a short document does.
+    """
+    u: Any = np.uint64
+    prefix, kept, count = np.zeros(_SHORT_WORDS + 1, np.uint64), np.empty(len(rows) + 1, np.int64), 0
+    last = u(len(bloom) - 1)
+    for row in rows:
+        start, size = offsets[row], offsets[row + 1] - offsets[row]
+        is_likely = size > _SHORT_WORDS
+        if not is_likely:
+            for at in range(size):
+                prefix[at + 1] = (prefix[at] + u(words[start + at])) * u(FACTOR)
+            for end in range(min(SHINGLE_WORDS, size + 1), size + 2):
+                key = ~prefix[size] if end > size else prefix[end] - prefix[end - SHINGLE_WORDS] * u(SHINGLE_FACTOR)
+                is_likely |= bloom[key >> u(_SLOT_SHIFT) & last] & _bits(key) == _bits(key)
+        kept[count] = row
+        count += is_likely
+    return kept[:count]
 
 
 @kernel

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.overlap.index import Index, holds, look_up, make_index, make_set
+from tokenmill.overlap.index import Index, holds, look_up, make_index, make_set, worth_looking_up
 from tokenmill.overlap.shingles import FACTOR, flat_shingles, prefix_hashes, shingles_of
 from tokenmill.overlap.words import Words
 from tokenmill.schemas.batch import Batch
@@ -52,6 +52,8 @@ class Matcher:
     def find(self, words: Words, rows: Array, most: int = _UNLIMITED) -> Array:
         """Rows of: one of these documents, and a text of which it is a near copy. At most `most` for a document."""
         words, rows = Words(*map(read_only, words)), read_only(rows.astype(np.int64))
+        if len(words.offsets):
+            rows = read_only(worth_looking_up(self._index.bloom, *words, rows))
         return np.array(_find(self._index, self._texts, self._hits_needed, words, rows, most), np.int64).reshape(-1, 2)
 
     def in_batch(self, batch: Batch) -> Array:

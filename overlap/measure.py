@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.overlap.index import Index, look_up, make_index
+from tokenmill.overlap.index import Index, look_up, make_index, worth_looking_up
 from tokenmill.overlap.matcher import Matcher
 from tokenmill.overlap.shingles import describe_texts, flat_shingles, prefix_hashes, shingles_of
 from tokenmill.overlap.words import Words, words_of
@@ -74,10 +74,11 @@ class Meter:
         """The findings in these rows of a table of train documents. `matches` are a Matcher's pairs for them."""
         found = np.zeros(len(self._index.keys), np.int32)
         hashes, offsets = map(read_only, words)
+        rows = worth_looking_up(self._index.bloom, hashes, offsets, read_only(rows.astype(np.int64)))
         closest, shares = _measure(self._index, self._limit, self._sizes, hashes, offsets, rows, found)
+        rows, closest, shares = (each[shares > 0] for each in (rows, closest, shares))
         pairs = []
         order = np.lexsort((column(documents, "hash")[rows], closest, -shares))
-        order = order[shares[order] > 0]
         order = order[np.sort(np.unique(closest[order], return_index=True)[1])]
         for split in range(len(self._names)):
             for at in order[self._splits[closest[order]] == split][:_PAIRS]:

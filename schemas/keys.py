@@ -57,6 +57,8 @@ def bucket_of(keys: Array, buckets: int) -> Array:
 
 def among(values: Array, ordered: Array) -> Array:
     """Which hashes occur in a sorted array of them. Unlike numpy.isin, this does not sort that array again."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
     # Searching for strings is slow, and a table of their first bits rules out nearly all.
     seen = np.zeros(16 * len(ordered) + 1, bool)
     seen[bucket_of(halves(ordered)[0], len(seen))] = True
@@ -64,6 +66,16 @@ def among(values: Array, ordered: Array) -> Array:
     likely = values[found]
     found[found] = ordered.take(np.searchsorted(ordered, likely), mode="clip") == likely
     return found
+
+
+def places_of(keys: Array, ordered: Array) -> Array:
+    """Each key's place in a sorted array of distinct keys, or that array's length if it is not there."""
+    places = np.full(len(keys), len(ordered))
+    # A quota wants the lowest keys, so this rules out nearly all.
+    likely = np.flatnonzero(keys <= ordered[-1]) if len(ordered) else places[:0]
+    found = np.searchsorted(ordered, keys[likely])
+    places[likely] = np.where(ordered[found] == keys[likely], found, len(ordered))
+    return places
 
 
 def groups(labels: Array) -> Iterable[tuple[int, Array]]:

@@ -44,7 +44,18 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
         return self.start == 0 and self.stop == self.file.size
 
 
-class Unit(msgspec.Struct, frozen=True, kw_only=True):
+class Packed(msgspec.Struct, frozen=True):
+    """Is pickled as MessagePack, which takes a tenth of the time where it holds a struct for each of many files."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (type(self), msgspec.msgpack.encode(self))
+
+
+def _unpack(kind: type[Packed], data: bytes) -> Packed:
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+class Unit(Packed, frozen=True, kw_only=True):
     """What one worker reads in one go: a piece of a large file, or some small files of one source."""
 
     number: int
@@ -63,7 +74,7 @@ class Unit(msgspec.Struct, frozen=True, kw_only=True):
         return sum(piece.stop - piece.start for piece in self.pieces)
 
 
-class PieceTally(msgspec.Struct, frozen=True, gc=False):
+class PieceTally(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What a reader found in a piece."""
 
     number: int
@@ -82,7 +93,7 @@ class PieceTally(msgspec.Struct, frozen=True, gc=False):
     """Whether the source's other files show that the text was left out for being null."""
 
 
-class Origin(msgspec.Struct, frozen=True, kw_only=True):
+class Origin(Packed, frozen=True, kw_only=True):
     """Where a batch, and the part made of it, comes from."""
 
     unit: int

@@ -23,20 +23,20 @@ class Registry(Mapping[str, T]):
     """
 
     def __init__(self, package: str, entries: Mapping[str, str]) -> None:
-        self._package, self._entries = package, entries
+        self._places = {name: f"{package}.{place}" for name, place in entries.items()}
 
     def __getitem__(self, name: str) -> T:
-        found: T = _resolve(f"{self._package}.{self._entries[name]}")
+        found: T = _resolve(self._places[name])
         return found
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._places)
 
 
 INPUT_FORMATS: Registry[Any] = Registry(

@@ -104,7 +104,9 @@ STAMPS = pa.schema([("source", pa.string()), ("file", pa.string()), ("stamp", pa
 
 def column(table: pa.Table, name: str) -> Array:
     """A column as NumPy. A null hash reads as zeros."""
-    values = table[name].combine_chunks()
+    values = table[name]
+    # combine_chunks copies even a single one.
+    values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if values.type != _HASH:
         array: Array = values.to_numpy(zero_copy_only=False)
         return array
@@ -167,6 +169,8 @@ def with_words(texts: pa.Table, better: pa.Table) -> pa.Table:
 
 def distinct_texts(texts: pa.Table) -> pa.Table:
     """A table of TEXTS without the rows that repeat an earlier one's hash, split and source."""
+    if len(texts["hash"].unique()) == len(texts):
+        return texts
     keys = zip(*texts.select(["hash", "split", "source"]).to_pydict().values(), strict=True)
     firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
     return texts if len(firsts) == len(texts) else texts.take(sorted(firsts.values()))

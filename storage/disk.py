@@ -28,6 +28,14 @@ class Disk:
             file.seek(start, os.SEEK_END if start < 0 else os.SEEK_SET)
             return file.read(-1 if stop is None else stop - start)
 
+    def read_with_entry(self, url: str, size: int) -> tuple[bytes, Entry | None]:
+        # Python's file objects would take most of the time for a small file.
+        descriptor = os.open(url, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size), _entry(url, os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+
     def read_into(self, url: str, ranges: Sequence[tuple[int, memoryview]]) -> bool:
         with open(url, "rb") as file:
             return all(file.seek(start) == start and file.readinto(buffer) == len(buffer) for start, buffer in ranges)
@@ -36,7 +44,7 @@ class Disk:
         return os.path.exists(url)
 
     def stat(self, url: str) -> Entry | None:
-        return None if os.path.isdir(url) else _entry(url)
+        return None if os.path.isdir(url) else _entry(url, os.stat(url))
 
     def times(self, url: str) -> tuple[float, float]:
         status = os.stat(url)
@@ -56,8 +64,10 @@ class Disk:
                     elif child.is_symlink() and not os.path.exists(child.path):
                         raise StorageError(f"cannot read {child.path}: it links to a file that does not exist.")
                     elif child.is_file():
-                        with suppress(FileNotFoundError):
-                            yield _entry(child.path)
+                        try:
+                            yield _entry(child.path, child.stat())
+                        except FileNotFoundError:
+                            continue
 
         return below(folder, ())
 
@@ -114,6 +124,5 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-def _entry(path: str) -> Entry:
-    status = os.stat(path)
+def _entry(path: str, status: os.stat_result) -> Entry:
     return Entry(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")

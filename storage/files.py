@@ -61,6 +61,11 @@ def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
     return b"" if stop == start else attempt("read", url, lambda: backend(url).read(url, start, stop))
 
 
+def read_with_entry(url: str, size: int) -> tuple[bytes, Entry | None]:
+    """At most `size` bytes from the start of a small file, and what `stat` gives once they have been read."""
+    return attempt("read", url, lambda: backend(url).read_with_entry(url, size))
+
+
 def read_into(url: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
     """Fill each buffer with the bytes at its offset."""
     if not attempt("read", url, lambda: backend(url).read_into(url, ranges)):

@@ -20,6 +20,22 @@ def changed(file: InputFile) -> InputError:
     return InputError(f"{file.url} changed while it was being read. Run the same command again once it is stable.")
 
 
+def read_small(file: InputFile) -> tuple[bytes, str]:
+    """All of a file of at most one block, and its digest. Raises InputError if it has changed since its listing."""
+    try:
+        data, entry = files.read_with_entry(file.url, file.size)
+    except MissingFileError:
+        raise changed(file) from None
+    except StorageError:
+        InputStream(Piece(0, file, 0, 0)).check_unchanged()
+        raise
+    if entry != (file.url, file.size, file.stamp):
+        raise changed(file)
+    if len(data) < file.size:  # A network mount may give a file in several reads.
+        data = io.BufferedReader(InputStream(Piece(0, file, 0, 0))).read()
+    return data, xxhash.xxh3_128_hexdigest(data)
+
+
 class InputStream(io.RawIOBase):
     """The whole file, seekable. The blocks of one piece are digested as they pass."""
 

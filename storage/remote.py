@@ -50,6 +50,9 @@ class Remote:
             )
         return data
 
+    def read_with_entry(self, url: str, size: int) -> tuple[bytes, Entry | None]:
+        return self.read(url, 0, size), self.stat(url)
+
     def read_into(self, url: str, ranges: Sequence[tuple[int, memoryview]]) -> bool:
         fs, path = locate(url)
         starts, stops = [start for start, _ in ranges], [start + len(buffer) for start, buffer in ranges]

@@ -8,7 +8,7 @@ from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.readers.lines import check_line_ends, line_groups
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, invalid_text
-from tokenmill.formats.signatures import NotText
+from tokenmill.formats.signatures import NotText, mark_size
 from tokenmill.formats.source_files import CODE, MARKUP, SETTINGS
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
@@ -48,6 +48,19 @@ def read_text(reading: Reading) -> Rows:
             raise
         # Here the file is the row, so it can be set aside like one.
         yield Row(BadRow(None, str(error)))
+
+
+def _whole_text(data: bytes, reading: Reading) -> str | None:
+    if reading.source.separator or not reading.is_utf8 or len(data) > reading.limit or 0 in data:
+        return None
+    try:
+        text = data[mark_size(data, "utf-8") :].decode()
+    except (NotText, UnicodeDecodeError):
+        return None
+    for mark in reading.end_marks:
+        if text.count(mark) >= _MANY_END_MARKS:
+            return None
+    return text
 
 
 def _pattern(separator: str) -> re.Pattern[str]:
@@ -104,6 +117,10 @@ def _check_one_document(text: str, reading: Reading) -> None:
 
 
 TEXT = InputFormat(
-    read=read_text, extensions=(".txt", ".text", *sorted(MARKUP | CODE | SETTINGS)), has_fields=False, is_free_text=True
+    read=read_text,
+    extensions=(".txt", ".text", *sorted(MARKUP | CODE | SETTINGS)),
+    has_fields=False,
+    is_free_text=True,
+    whole_text=_whole_text,
 )
 LINES = InputFormat(read=read_text_lines, has_fields=False, has_lines=True)

@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import msgspec
@@ -62,9 +62,10 @@ def write_shard(
                 drafts[name].write(piece.astype(dtypes[name], copy=False))
 
         tables, start = io.BytesIO(), 0
-        with pq.ParquetWriter(
-            tables, pending[0].schema, compression="zstd", use_dictionary=["source", "file"]
-        ) as writer:
+        writer = pq.ParquetWriter(tables, pending[0].schema, compression="zstd", use_dictionary=["source", "file"])
+        # With short documents, encoding their table takes as long as all the rest, so it goes on meanwhile.
+        with writer, ThreadPoolExecutor(1) as encoder:
+            encoded: Future[None] = encoder.submit(lambda: None)
             for refs in chunks:
                 gather = Gather(refs, eos)
                 appended = [threads.submit(append, name, gather) for name in dtypes]
@@ -73,12 +74,14 @@ def write_shard(
                 start += refs.size
                 if sum(map(len, pending)) >= _ROW_GROUP or refs is chunks[-1]:
                     table, pending = pa.concat_tables(pending).combine_chunks(), []
-                    writer.write_table(table)
+                    encoded.result()
+                    encoded = encoder.submit(writer.write_table, table)
                     summary.include(summarize(table))
                     hashes.update(column(table, "hash").tobytes())
                 for future in appended:
                     future.result()
                 workspace.beat(shard_tokens=refs.size)
+            encoded.result()
         drafts["documents"].write(tables.getbuffer())
 
         content = hashlib.sha256(" ".join(draft.checksum for draft in drafts.values()).encode()).hexdigest()

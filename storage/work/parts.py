@@ -60,7 +60,12 @@ def finished_part(workspace: Workspace, name: str, sequence: int) -> Part | None
 
 
 # Fused stages take the same part one after another.
-_read_table = lru_cache(1)(read_table)
+_downloaded_table = lru_cache(1)(read_table)
+
+
+def _read_table(segment: Segment) -> pa.Table:
+    """On a disk the table is mapped, which costs little and must not outlast its file."""
+    return read_table(segment) if files.backend(segment.documents.url).is_disk else _downloaded_table(segment)
 
 
 def rows_of(part: Part) -> tuple[pa.Table, Array]:

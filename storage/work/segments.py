@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -74,8 +75,12 @@ def append_segment(draft: files.Draft, url: str, documents: Documents) -> Segmen
 def read_table(segment: Segment) -> pa.Table:
     """A segment's table, with rows and lines counted from the start of their file."""
     extent = segment.documents
-    data = files.read(extent.url, extent.offset, extent.offset + extent.size)
-    table = parse_parquet(data) if extent.kind == "parquet" else pa.ipc.open_stream(data).read_all()
+    # Most steps want a few of a part's columns, and a mapped table reads only those. Arrow needs them aligned.
+    if extent.kind == "arrow" and not extent.offset:
+        table = load_table(msgspec.structs.replace(extent, kind="u1"))
+    else:
+        data = files.read(extent.url, extent.offset, extent.offset + extent.size)
+        table = parse_parquet(data) if extent.kind == "parquet" else pa.ipc.open_stream(data).read_all()
     for name, first in (("row", segment.first_row), ("line", segment.first_line)):
         if first:
             table = table.set_column(table.schema.get_field_index(name), name, pc.add(table[name], first))

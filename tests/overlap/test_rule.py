@@ -108,3 +108,14 @@ def test_matches_are_exactly_those_of_plain_python(seed):
     pairs = ((row, number) for row in range(len(documents)) for number in range(len(texts)))
     expected = {(row, number) for row, number in pairs if model.is_near_copy(documents[row], texts[number], named)}
     assert expected and matches(documents, texts, named) == expected
+
+
+def test_texts_of_every_length_have_their_distinct_shingles_in_order_and_find_their_copies():
+    rng = random.Random(0)
+    texts = [rng.choices(["a", "b", f"c{length}"], [9, 9, 1], k=length) for length in range(70)]
+    joined = list(map(" ".join, texts))
+    for text, described in zip(texts, table(joined).to_pylist(), strict=True):
+        hashes = list(map(word_hash, text))
+        assert described["shingles"] == sorted({sequence_hash(hashes[at : at + 5]) for at in range(len(text) - 4)})
+        assert (described["words"], described["words_hash"]) == (len(text), sequence_hash(hashes))
+    assert {(row, row) for row in range(1, 70)} <= matches(joined, joined)

@@ -25,6 +25,21 @@ def test_ids_are_the_librarys_and_every_byte_counts_once(name, texts):
     check_properties(codec_of(name), library_of(name), texts)
 
 
+@pytest.mark.parametrize("name", ["bytes", *SMALL])
+def test_many_short_texts_are_compared_as_a_few_are(name):
+    codec, texts = codec_of(name), [*FRAGMENTS, ""]
+    spelt = [text.encode() for text in texts]
+    # The second half has the tokens of other texts of the same size.
+    texts, spelt = texts * 2, spelt + [text.swapcase() for text in spelt]
+    found = []
+    for times in (1, 300):
+        ids, offsets = codec.encode(texts * times)
+        lengths = np.empty(len(ids), codec.spelling.lengths_type)
+        found.append(codec.spelling.compare(ids, offsets, spelt * times, codec.dummy_prefix, lengths).tolist())
+    assert found[1] == found[0] * 300
+    assert not all(found[0])
+
+
 def check_properties(codec, library, texts):
     ids, offsets = codec.encode(texts)
     lengths, exact = codec.measure(ids, offsets, [text.encode() for text in texts])

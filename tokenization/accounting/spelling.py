@@ -19,6 +19,8 @@ UNKNOWN = 0xFF
 _LENGTH, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
 # Bytes of text to decode in one call. Few enough that they are still in the CPU's cache when they are compared.
 _GROUP_BYTES = 1 << 18
+# From this many texts in such a group, joining them for a kernel is faster than comparing them one by one.
+_MANY_TEXTS = 256
 
 Tables = tuple[Array, Array, Array, Array]
 """What kernels read: the rows, all pieces joined, each piece's offset in those, and each id's byte length."""
@@ -60,6 +62,13 @@ class Spelling:
         A document that does not decode to its entry in `sizes` yields the one byte UNKNOWN. Each token's byte length
         is written to `lengths`, and is right only in exact documents.
         """
+        for _, spelt, spans in self._spell_groups(ids, starts, stops, sizes, prefix, lengths):
+            yield from _slices(spelt, spans)
+
+    def _spell_groups(
+        self, ids: Array, starts: Array, stops: Array, sizes: Array, prefix: bool, lengths: Array
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield some documents' rows, their bytes in one array, and where each starts and stops in that."""
         # A text that starts with an allowed special token may get no dummy space.
         spaced = prefix & (stops > starts)
         spaced[spaced] = self.tables[0][::ROW_BYTES][ids[starts[spaced]]] == ord(" ")
@@ -71,15 +80,38 @@ class Spelling:
             fits = _spell_each(ids, starts[rows], stops[rows], ends, self.tables, spelt, lengths)
             lengths[starts[rows][fits & spaced[rows]]] -= 1
             spelt[-1] = UNKNOWN
-            firsts, lasts = np.where(fits, [ends[:-1] + spaced[rows], ends[1:]], [[-1], [len(spelt)]]).tolist()
-            yield from map(spelt.data.__getitem__, map(slice, firsts, lasts))
+            yield rows, spelt, np.where(fits, [ends[:-1] + spaced[rows], ends[1:]], [[-1], [len(spelt)]])
 
     def compare(self, ids: Array, offsets: Array, texts: list[bytes], prefix: bool, lengths: Array) -> Array:
         """Return which documents are exact, and write their tokens' byte lengths to `lengths`."""
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        spelt = self.documents(ids, offsets[:-1], offsets[1:], sizes, prefix, lengths)
-        # With equal sizes startswith tests equality, and is much faster than == on a memoryview.
-        return np.fromiter(map(bytes.startswith, texts, spelt), bool, len(texts))
+        exact = np.empty(len(texts), bool)
+        for rows, spelt, spans in self._spell_groups(ids, offsets[:-1], offsets[1:], sizes, prefix, lengths):
+            if rows.stop - rows.start >= _MANY_TEXTS:
+                exact[rows] = _equal_each(np.frombuffer(b"".join(texts[rows]), np.uint8), sizes[rows], spelt, spans[0])
+            else:
+                # With equal sizes startswith tests equality, and is much faster than == on a memoryview.
+                exact[rows] = list(map(bytes.startswith, texts[rows], _slices(spelt, spans)))
+        return exact
+
+
+def _slices(spelt: Array, spans: Array) -> Iterator[memoryview]:
+    return map(spelt.data.__getitem__, map(slice, *spans.tolist()))
+
+
+@kernel
+def _equal_each(texts: Array, sizes: Array, spelt: Array, firsts: Array) -> Array:
+    """Which of these texts, end to end, stand in `spelt` at their place in `firsts`. None stands at -1."""
+    u: Any = np.uint64
+    equal, start = np.zeros(len(sizes), np.bool_), u(0)
+    for row in range(len(sizes)):
+        if firsts[row] >= 0:
+            first, differing = u(firsts[row]), np.uint8(0)
+            for at in range(sizes[row]):
+                differing |= texts[start + u(at)] ^ spelt[first + u(at)]
+            equal[row] = differing == 0
+        start += u(sizes[row])
+    return equal
 
 
 @kernel

@@ -38,7 +38,8 @@ class BatchCoder(beam.coders.Coder):
         return pickle.loads(data)
 
     def estimate_size(self, batch: Batch) -> int:
-        return sum(map(len, filter(None, batch.texts))) + batch.tokens.nbytes
+        size = batch.text_bytes.sum() if len(batch.text_bytes) else sum(map(len, filter(None, batch.texts)))
+        return int(size) + batch.tokens.nbytes
 
 
 beam.coders.registry.register_coder(Batch, BatchCoder)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tokenmill.schemas.errors import InputError, counted
 from tokenmill.schemas.ids import HeldOutIds
-from tokenmill.schemas.keys import Array, among, groups
+from tokenmill.schemas.keys import Array, among, groups, places_of
 from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
@@ -122,7 +122,7 @@ def _find(
         yield candidates(part, rows, split.name)
     for choice in choices:
         table, rows, keys = free_rows(part, seed, taken)
-        wanted = np.isin(keys, choice.keys)
+        wanted = places_of(keys, choice.keys) < len(choice.keys)
         if choice.groups is not None:
             wanted &= np.isin(group_keys(table, rows, keys, seed), choice.groups)
         chosen = np.flatnonzero(wanted)

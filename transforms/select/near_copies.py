@@ -135,7 +135,7 @@ def _mark(part: Part, protected: Protected) -> Iterator[Any]:
     table, status = rows_of(part)
     trains = np.flatnonzero(status == Status.TRAIN)
     if part.suspects is not None and not protected.has_named:
-        trains = np.intersect1d(trains, part.suspects)
+        trains = part.suspects[status[part.suspects] == Status.TRAIN]
     pairs, counts = _matches(protected.active, words_of_part(part), column(table, "hash"), trains)
     if len(pairs):
         rows, matched = pairs.T

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.ids import id_hashes
-from tokenmill.schemas.keys import Array, summed
+from tokenmill.schemas.keys import Array, places_of, summed
 from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Extent, Part
 from tokenmill.schemas.recipe import Recipe, Split
@@ -36,6 +36,7 @@ SEARCHED_FACTOR, SEARCHED_SPARE_BYTES = 2, 4_000_000
 @dataclass(frozen=True)
 class Choice:
     keys: Array
+    """Sorted."""
     groups: Array | None
     """The keys of the groups that the texts are taken from, if there are groups."""
     result: QuotaResult | None
@@ -145,7 +146,7 @@ def _save_candidates(
 ) -> Iterator[tuple[int, Extent]]:
     for wanted in searched:
         _, rows, keys = free_rows(part, seed, taken)
-        chosen = np.flatnonzero(np.isin(keys, wanted))
+        chosen = np.flatnonzero(places_of(keys, wanted) < len(wanted))
         distinct, first = np.unique(keys[chosen], return_index=True)
         if len(distinct):
             columns = {"key": distinct, "named": np.zeros(len(distinct), bool)}

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.keys import Array, Purpose, among, mix, seeded_keys, summed
+from tokenmill.schemas.keys import Array, Purpose, among, mix, places_of, seeded_keys, summed
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe, Split
@@ -48,8 +48,7 @@ class Window:
 
     def index(self, keys: Array) -> Array:
         """Each key's place in the window, or the window's length if it is outside."""
-        places = np.searchsorted(self.keys, keys)
-        return np.where(self.keys.take(places, mode="clip") == keys, places, len(self.keys))
+        return places_of(keys, self.keys)
 
     def sizes(self, split: Split) -> Array:
         """What each text adds to the quota."""

@@ -31,10 +31,13 @@ def file_ledger(
         for name, absent in (("rows", 0), ("train_documents", 0), ("first_shard", _NONE), ("last_shard", -1))
     )
     digests = inputs["digest"].to_pylist()
-    for piece in (piece for tally in tallies for piece in tally.pieces):
-        rows[piece.number] += piece.rows
-        digests[piece.number] = piece.digest and add_digests(digests[piece.number] or "0", piece.digest)
-        known[piece.number] = True
+    pieces = [piece for tally in tallies for piece in tally.pieces]
+    for piece in pieces:
+        before = digests[piece.number]
+        digests[piece.number] = add_digests(before, piece.digest) if before and piece.digest else piece.digest
+    read = np.array([piece.number for piece in pieces], np.int64)
+    np.add.at(rows, read, np.array([piece.rows for piece in pieces], np.int64))
+    known[read] = True
 
     if len(inputs) and tallies:
         by_file = np.concatenate([tally.by_file for tally in tallies])

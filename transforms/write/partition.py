@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import apache_beam as beam
+import msgspec
 import numpy as np
 
 from tokenmill.schemas.keys import Array, Purpose, seeded_keys
@@ -30,6 +31,14 @@ class PartTally:
     pieces: list[PieceTally]
     by_file: Array
     """For each file: its number; its train documents, tokens and bytes; its rows and bytes dropped on purpose."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle is slow with a struct for each of many files."""
+        return _unpack, (self.position, self.rows, msgspec.msgpack.encode(self.pieces), self.by_file)
+
+
+def _unpack(position: int, rows: int, pieces: bytes, by_file: Array) -> PartTally:
+    return PartTally(position, rows, msgspec.msgpack.decode(pieces, type=list[PieceTally]), by_file)
 
 
 @transform
