@@ -12,7 +12,7 @@ from tokenmill.exports.state import State, check_owner, place_of, read_state
 from tokenmill.exports.turn import Turn
 from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import differences
+from tokenmill.schemas.stored_recipe import differences
 from tokenmill.storage import files, urls
 from tokenmill.storage.outputs import EXPORT_STATE
 from tokenmill.storage.work.workspace import Workspace

@@ -11,7 +11,8 @@ from tokenmill.formats.globs import Glob, literal_parts
 from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, check_no_data, parse_recipe, plain, upgraded
+from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, check_no_data, parse_recipe, plain
+from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.stages.apply import with_digest
 from tokenmill.stages.filters import active_filters

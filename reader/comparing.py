@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.schemas.manifest import SplitEntry
-from tokenmill.schemas.recipe import TRAIN, differences, upgraded
+from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.stored_recipe import differences, upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import shards_of

@@ -14,7 +14,8 @@ from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.rows import Packs, Rows, Stretch, Windows
 from tokenmill.schemas.errors import UsageError, listed, suggestion
 from tokenmill.schemas.keys import Array, groups
-from tokenmill.schemas.recipe import TRAIN, VALIDATION, differences
+from tokenmill.schemas.recipe import TRAIN, VALIDATION
+from tokenmill.schemas.stored_recipe import differences
 
 Packing = Literal["concatenate", "documents"]
 _ROWS: dict[str, type[Rows]] = {"concatenate": Windows, "documents": Packs}

@@ -5,7 +5,7 @@ import re
 import string
 import typing
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
@@ -336,28 +336,6 @@ class Recipe(Settings, frozen=True, kw_only=True):
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
 OPERATING = ("max_bad_rows", "max_document_bytes", "engine", "exports", "literal_paths")
 SOURCE_TABLES = ("sources", "decontaminate")
-_FIRST_EXTENSIONS = (
-    ".arrow .arrows .bin .csv .feather .ipc .jl .json .jsonl .jsonlines .ndjson .parquet .pq .text .tsv .txt"
-)
-
-
-def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored recipe in today's form, in which each source is read as it always was.
-
-    One from before `as_is` had no checks, and one from before `extensions` knew no WET, Markdown or source files.
-    """
-
-    def source_now(source: Any) -> Any:
-        if not isinstance(source, dict):
-            return source
-        if "extensions" not in source and source.get("paths") and not source.get("format"):
-            source = source | {"extensions": _FIRST_EXTENSIONS.split()}
-        if "as_is" in source:
-            return source
-        return source | {"as_is": True} | ({"quoting": None} if source.get("quoting") == "double" else {})
-
-    tables = (key for key in SOURCE_TABLES if isinstance(stored.get(key), list))
-    return stored | {key: list(map(source_now, stored[key])) for key in tables}
 
 
 def plain(value: object) -> Any:
@@ -420,21 +398,3 @@ def choices(kind: Any) -> list[str]:
     if typing.get_origin(kind) is Literal:
         return list(typing.get_args(kind))
     return [choice for inner in typing.get_args(kind) for choice in choices(inner)]
-
-
-def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """Each setting that differs between two stored recipes, in words."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, (before, after) in enumerate(zip(old, new, strict=True)):
-            yield from differences(before, after, f"{path}[{index}]")
-    elif old != new:
-        yield f"{path} was {_brief(old)}, and is now {_brief(new)}"
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, list):
-        value = [item.get("name", item) if isinstance(item, dict) else item for item in value]
-    return "unset" if value is None else msgspec.json.encode(value).decode()[:200]

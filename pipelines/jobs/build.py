@@ -22,7 +22,8 @@ from tokenmill.pipelines.spooling import Data, detached, spool
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
 from tokenmill.schemas.manifest import TokenizerEntry
-from tokenmill.schemas.recipe import Recipe, differences, parse_recipe, plain, upgraded
+from tokenmill.schemas.recipe import Recipe, parse_recipe, plain
+from tokenmill.schemas.stored_recipe import differences, upgraded
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import read_manifest, versions
