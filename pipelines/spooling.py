@@ -5,7 +5,7 @@ A recipe gives such a source the path "-". Only the listing of its files sees wh
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -49,9 +49,23 @@ def detached(recipe: Recipe) -> tuple[Recipe, Data]:
     return msgspec.structs.replace(recipe, **tables), data
 
 
-def spool(recipe: Recipe, data: Data, workspace: Workspace) -> Recipe:
-    """Write the data, and return the recipe with the paths of its files."""
-    paths = {key: (_write(*each, str(number), workspace),) for number, (key, each) in enumerate(data.items())}
+def given_again(recipe: Recipe, data: Mapping[str, Any]) -> Data:
+    """The data of a stored recipe's spooled sources, by their names. Raises UsageError unless each has its own."""
+    spooled = {source.name: source for source in recipe.sources if source.is_spooled}
+    for name in sorted(data.keys() - spooled.keys()):
+        raise UsageError(f'{recipe.out} has no source "{name}" that came from memory or standard input.')
+    for name in sorted(spooled.keys() - data.keys()):
+        raise UsageError(
+            f'source "{name}" came from memory or standard input. Give its rows again, with --stdin or in Python as '
+            "data, or leave out --sources."
+        )
+    return {("sources", name): ("data", writers(data[name], source)) for name, source in spooled.items()}
+
+
+def spool(recipe: Recipe, data: Data, workspace: Workspace, *, shared: bool = True) -> Recipe:
+    """Write the data, and return the recipe with the paths of its files. Unless `shared`, they end with this run."""
+    folder = workspace.url("spool") if shared else workspace.own("spool")
+    paths = {key: (_write(*each, f"{folder}/{at}", workspace.scratch),) for at, (key, each) in enumerate(data.items())}
 
     def placed(table: str, source: Source) -> Source:
         return msgspec.structs.replace(source, paths=paths.get((table, source.name), source.paths))
@@ -60,12 +74,12 @@ def spool(recipe: Recipe, data: Data, workspace: Workspace) -> Recipe:
     return msgspec.structs.replace(recipe, **tables)
 
 
-def _write(stem: str, ways: list[Writer], folder: str, workspace: Workspace) -> str:
+def _write(stem: str, ways: list[Writer], prefix: str, scratch: str) -> str:
     """A file is named by its content and never replaced, so that a rerun on the same data finds its parts."""
     for write in ways:
-        with suppress(MixedColumn), files.Draft(workspace.scratch, xxhash.xxh3_128) as draft:
+        with suppress(MixedColumn), files.Draft(scratch, xxhash.xxh3_128) as draft:
             extension = write(draft)
-            url = workspace.url(f"spool/{folder}-{draft.checksum}/{stem}{extension}")
+            url = f"{prefix}-{draft.checksum}/{stem}{extension}"
             if not files.stat(url):
                 with suppress(FileExistsError):
                     draft.publish(url, create_only=True)

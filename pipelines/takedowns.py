@@ -1,11 +1,11 @@
 """A refresh's takedowns: from the ids and hashes that a user gives to all that has to stay out.
 
-An entry also bars the texts and the ids of the rows that it finds, so that a document returns neither under another
-id nor as an edit. That is not taken further: a removed page soon reads "Not found", as many others do.
+An entry also bars the texts and the ids of the rows that it finds and of their copies, so that a document returns
+neither under another id nor as an edit. Later rows add nothing: a removed page soon reads "Not found", as others do.
 """
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -21,6 +21,7 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.listed_tables import read_exclusions
 
 Row = dict[str, Any]
+_MOST_IDS = 100
 
 
 @dataclass
@@ -72,14 +73,12 @@ def find_takedowns(
         rest, unread = Exclusions.parse(missing, with_ids), [file for _, file in changes.to_read()]
         found += _attributed(find_in_sources(recipe, unread, changes.files, rest).to_pylist(), rest)
     notes = list(_ambiguities(found))
-    # The other texts under the id of a text that was named by its hash are edits of it.
-    if ids_of_hashes := [
-        row | {"hash": None} for row in found if row["id"] and row["hash"] == parse_hash(row["entry"])
-    ]:
-        edits = Exclusions.of(ids_of_hashes)
-        found += _attributed(find_rows(recipe, parent, edits).to_pylist(), edits)
+    if with_ids and found:
+        # An id's text may have copies under other ids, and a text's id may have other texts.
+        reached = _barred(found)
+        found += _attributed(find_rows(recipe, parent, reached).to_pylist(), reached)
 
-    exclusions = before.adding(wanted.table, Exclusions.of(found).table)
+    exclusions = before.adding(wanted.table, _barred(found).table)
     matched = exclusions.found
     if unmatched := [entry for entry in given if entry not in matched]:
         notes.append(
@@ -89,16 +88,22 @@ def find_takedowns(
     return Takedowns(exclusions, len(exclusions) > len(before), unmatched, notes)
 
 
+def _barred(found: list[Row]) -> Exclusions:
+    """The hashes and ids of these rows. A text with very many ids is boilerplate, which says nothing about them."""
+    ids = Counter(text_hash for text_hash, *_ in {(row["hash"], row["source"], row["id"]) for row in found})
+    return Exclusions.of(row if ids[row["hash"]] <= _MOST_IDS else row | {"source": None, "id": None} for row in found)
+
+
 def _entry(value: object) -> str:
     return value.hex() if isinstance(value, bytes) else str(value).strip()
 
 
 def _attributed(rows: list[Row], wanted: Exclusions) -> Iterator[Row]:
     """Each of the rows that `wanted` has found, once for each entry that it matches."""
-    entries = defaultdict(list)
+    entries = defaultdict(set)
     for each in wanted.table.to_pylist():
-        entries[each["hash"]].append(each["entry"])
-        entries[each["source"], each["id"].strip()].append(each["entry"])
+        entries[each["hash"]].add(each["entry"])
+        entries[each["source"], (each["id"] or "").strip() or None].add(each["entry"])
     for row in rows:
         keys = [row["hash"]] if row["hash"] else []
         keys += product((None, row["source"]), (each.strip() for each in (row["id"], row["first_id"]) if each))

@@ -162,3 +162,24 @@ def test_kept_fields_open_with_each_versions_type_and_refresh(tmp_path, sources)
     assert refresh(out).added == ["golden/third.jsonl"]
     assert Dataset.open(out)["train"][2].fields == {"meta": None, "score": 4}
     assert_sound(out, sources=True)
+
+
+# Format 1 with takedowns, and with the ids of dropped rows.
+TAKEN_DOWN = ROOT / "tests" / "golden" / "format-1-takedowns"
+WITH_IDS = [{"text": text, "url": url} for url, text in enumerate(["held", "gone", "secret", "secret", "stays"])]
+
+
+def make_taken_down(out, add):
+    add("first.jsonl", WITH_IDS)
+    source = Source(name="golden", paths=("memory://golden",), id_field="url")
+    build(Recipe(sources=(source,), tokenizer="bytes", out=str(out), validation=Quota(first=2), dedup=True))
+    refresh(out, exclude=["1", "3", "9"])
+    gc(out, 1)
+
+
+def test_stored_takedowns_still_keep_documents_out(tmp_path, sources):
+    out = shutil.copytree(TAKEN_DOWN, tmp_path / "out")
+    sources("first.jsonl", WITH_IDS)
+    sources("second.jsonl", [{"text": text, "url": url} for url, text in ((2, "edit"), (7, "secret"), (9, "awaited"))])
+    assert refresh(out).manifest.counts.dropped == {"excluded": 6}
+    assert [texts_of(Dataset.open(out), name) for name in ("train", "validation")] == [["stays"], ["held"]]

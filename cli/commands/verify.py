@@ -6,8 +6,11 @@ import sys
 from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import counted, printable
+from tokenmill.schemas.errors import UsageError, counted, printable
+from tokenmill.schemas.recipe import STREAM
 from tokenmill.schemas.verdict import Audit
+from tokenmill.storage import urls
+from tokenmill.storage.dataset.versions import read_manifest
 
 
 def register(commands: flags.Commands) -> None:
@@ -19,16 +22,27 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument(
         "--skip-ids", action="store_true", help="With --sources: do not encode, which is slow with some libraries."
     )
+    parser.add_argument("--stdin", action="store_true", help="With --sources: take the source that was piped in again.")
     parser.add_argument("--strict", action="store_true", help="Fail on documents that are recorded as lossy, too.")
     parser.add_argument("--scratch", metavar="DIR", help="Where remote workers report. Default: the dataset's work/.")
     flags.add_json(parser)
     add_runner(parser)
 
 
+def _piped_source(arguments: argparse.Namespace) -> str:
+    stored = read_manifest(urls.absolute(arguments.root), arguments.version).recipe["sources"]
+    names = [source["name"] for source in stored if source.get("paths") == [STREAM]]
+    if len(names) != 1 or not arguments.sources:
+        raise UsageError("--stdin goes with --sources, on a dataset with one source from standard input or memory.")
+    return str(names[0])
+
+
 def command(arguments: argparse.Namespace) -> int:
     from tokenmill.pipelines import verify
 
     options = {name: getattr(arguments, name) for name in ("version", "sources", "skip_ids", "strict", "scratch")}
+    if arguments.stdin:
+        options["data"] = {_piped_source(arguments): sys.stdin.buffer}
     with Progress("verifying") as progress:
         verdict = verify(arguments.root, runner_of(arguments), watcher=progress, **options)
     if arguments.json:

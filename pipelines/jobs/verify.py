@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.spooling import given_again, spool
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
 from tokenmill.schemas.plan import JobSpec
@@ -48,6 +49,7 @@ def verify(
     *,
     version: int | None = None,
     sources: bool = False,
+    data: Mapping[str, Any] | None = None,
     skip_ids: bool = False,
     strict: bool = False,
     scratch: str | os.PathLike[str] | None = None,
@@ -60,6 +62,7 @@ def verify(
         runner: Where the job runs. By default on this machine.
         version: By default the current one.
         sources: Also read the sources again, and compare every row with what the dataset made of it.
+        data: For `sources`: the rows of each source that came from memory or standard input, by its name.
         skip_ids: With `sources`, save the time of encoding every text with the tokenizer's own library.
         strict: Count lossy documents as a problem too.
         scratch: Where workers on other machines report. By default the dataset's `work/`.
@@ -90,7 +93,7 @@ def verify(
         workspace = new_workspace(urls.absolute(folder), 0)
         runner.check_reachable([root, workspace.root])
         stack.callback(workspace.end_run)
-        audit = _plan_audit(root, manifest, workspace, runner) if sources else None
+        audit = _plan_audit(root, manifest, data or {}, workspace, runner) if sources else None
         with watching(workspace, size + (audit.size if audit else 0), watcher):
             launcher.run(partial(_graph, manifest.version, root, workspace, audit, not skip_ids))
         verdict.add(msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict))
@@ -120,18 +123,23 @@ def _graph(version: int, root: str, workspace: Workspace, sources: _Sources | No
     tuple(verdicts) | ReportVerdict(workspace)
 
 
-def _plan_audit(root: str, manifest: Manifest, workspace: Workspace, runner: Runner) -> _Sources:
+def _plan_audit(
+    root: str, manifest: Manifest, data: Mapping[str, Any], workspace: Workspace, runner: Runner
+) -> _Sources:
     """Plan to read the files that the version was made of. Files that came since are no part of it."""
     recipe = recipes.stored_recipe(root, manifest)
     if any(source.is_collection for source in recipe.sources):
         raise DatasetError(f"{root} was written from a PCollection, so there are no sources to read again.")
-    for source in (source for source in recipe.sources if source.is_spooled):
-        raise DatasetError(
-            f'source "{source.name}" came from memory or standard input, and cannot be read again. Leave out --sources.'
-        )
     ledger = read_listed_table(root, manifest.ledger.files, FILES)
     known = set(zip(ledger["source"].to_pylist(), ledger["file"].to_pylist(), strict=True))
-    found = [file for file in list_inputs(recipe, manifest.revisions).files if (file.source, file.name) in known]
+    readable = spool(recipe, given_again(recipe, data), workspace, shared=False)
+    # Data that is given again may be of another kind, and so have been spooled under another name.
+    names = {row["source"]: row["file"] for row in ledger.to_pylist() if not row["split"]} if data else {}
+    found = [
+        msgspec.structs.replace(file, name=names[file.source]) if file.source in data and not file.split else file
+        for file in list_inputs(readable, manifest.revisions).files
+    ]
+    found = [file for file in found if (file.source, file.name) in known]
     runner.check_reachable([file.url for file in found])
     units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
     spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)

@@ -124,15 +124,18 @@ def test_a_build_resumes_and_equals_one_from_a_file(tmp_path):
     manifest = build(recipe(TEXTS, max_bad_rows=1), Runner(workers=2)).manifest
     assert manifest.fingerprint == build_texts(tmp_path, TEXTS, validation=Quota(docs=5)).manifest.fingerprint
     assert all(TEXTS[each.row].encode() == bytes(each.tokens[1:].tolist()) for each in Dataset.open(out)["train"])
-    assert_sound(out)
+    assert_sound(out, sources=True, data={"corpus": TEXTS})
 
     assert build(recipe(TEXTS, max_bad_rows=1)).status == "unchanged"
     with pytest.raises(DatasetError, match="built from other data"):
         build(recipe(TEXTS[::-1], max_bad_rows=1))
     assert not (out / "work").exists()
-    for command in (refresh, lambda root: verify(root, sources=True)):
-        with pytest.raises(DatasetError, match="came from memory or standard input"):
-            command(out)
+    with pytest.raises(DatasetError, match="came from memory or standard input"):
+        refresh(out)
+    with pytest.raises(UsageError, match="Give its rows again"):
+        verify(out, sources=True)
+    problems = verify(out, sources=True, data={"corpus": [*TEXTS[:-1], "Another"]}).problems
+    assert len(problems) == 1 and "1 row in the dataset, and absent or different in the source" in problems[0]
 
 
 @pytest.mark.slow

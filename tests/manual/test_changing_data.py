@@ -1,5 +1,6 @@
 """The guides' takedowns, second tokenizer and data in memory."""
 
+import io
 import os
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 
-from support import TOKENMILL, build_from, make_texts, texts_of, write
+from support import TOKENMILL, build_from, jsonl, make_texts, texts_of, write
 
 
 @pytest.mark.slow
@@ -41,7 +42,7 @@ def test_a_second_tokenizer_after_a_refresh(session, commands):
 
 @pytest.mark.slow
 @runs("guides/build.md", frame="pd.DataFrame", pipe="from-pipe")
-def test_a_frame_and_a_pipe(session, frame, pipe):
+def test_a_frame_and_a_pipe(session, cli, monkeypatch, frame, pipe):
     session.python(frame)
     assert {each.id for split in Dataset.open("from-memory").splits.values() for each in split} == {"a", "b"}
     write(Path("corpus.jsonl"), [{"text": text, "lang": text[:2]} for text in ("en one", "xx two", "en three")])
@@ -50,3 +51,5 @@ def test_a_frame_and_a_pipe(session, frame, pipe):
     subprocess.run(pipe.find()[1], shell=True, check=True, env=os.environ | {"PATH": path})
     dataset = Dataset.open("from-pipe")
     assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == ["en one", "en three"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(jsonl(["en one", "en three"]))))
+    assert cli("verify", "from-pipe", "--sources", "--stdin")[0] == 0

@@ -66,6 +66,9 @@ def test_documents_leave_every_split_and_stay_out(tmp_path, cli):
     counts = refresh(out).manifest.counts
     assert splits(out) == {"train": ["Not found", "Stays"], "validation": ["Also held out"]}
     assert (counts.dropped["excluded"], counts.dropped["near_copy"]) == (8, 1)
+    write(tmp_path / "in" / "renamed.jsonl", [first[0], *first[2:]])
+    with pytest.raises(InputError, match="would remove all 1 documents"):
+        refresh(out, drop_carried=True)
     gc(out, 1)
     assert len(list((tmp_path / "out" / "ledger").glob("exclusions-*"))) == 1
     assert not any(b"S\0e\0c\0r\0e\0t" in file.read_bytes() for file in (tmp_path / "out").rglob("*.npy"))
@@ -92,7 +95,7 @@ def test_an_id_of_several_sources_a_new_file_and_a_split_that_loses_all(tmp_path
     assert refresh(out).manifest.counts.kept == 4
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_random_histories_never_bring_a_document_back(tmp_path):
     rng, texts = random.Random(0), [f"text {n}" for n in range(30)]
 
@@ -130,6 +133,14 @@ def test_verify_finds_a_document_that_was_taken_down(tmp_path):
     manifest["ledger"]["exclusions"] = {"path": file.path, "bytes": file.bytes, "sha256": file.sha256}
     path.write_text(json.dumps(manifest))
     assert "1 documents that were taken down" in verify(tmp_path / "copy").problems[0]
+
+
+@pytest.mark.slow
+def test_boilerplate_does_not_bar_the_ids_that_share_it(tmp_path):
+    pages = [{"url": str(n), "text": text} for n in range(101) for text in ("Not found", f"Page {n}")]
+    out = build_texts(tmp_path, pages, source={"id_field": "url"}).root
+    refresh(out, exclude=["0"])
+    assert splits(out) == {"train": [f"Page {n}" for n in range(1, 101)]}
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

@@ -1,6 +1,7 @@
 """The runners that need only this machine give the same dataset."""
 
 import json
+import shutil
 import subprocess
 
 import psutil
@@ -8,10 +9,10 @@ import pytest
 
 from tokenmill.pipelines import Runner
 from tokenmill.pipelines.runners import spark
-from tokenmill.schemas import UsageError
+from tokenmill.schemas import Quota, UsageError
 from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 
-from support import TOKENMILL, build_from, choosing, digests, hub, make_texts, write
+from support import TOKENMILL, build_from, choosing, digests, hub, jsonl, make_texts, write
 
 
 class Observing(BytesTokenizer):
@@ -76,3 +77,22 @@ def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path,
         fingerprints.add(manifest["fingerprint"])
         assert digests(tmp_path / name) == digests(tmp_path / "local"), name
     assert len(fingerprints) == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["prism", "spark"])
+def test_a_takedown_and_a_second_build_from_a_pipe_give_the_local_files(isolated, tmp_path, name):
+    rows = [{"text": text, "url": str(n)} for n, text in enumerate([*make_texts(200), *make_texts(20)])]
+    write(tmp_path / "takedowns.txt", b"0\n205\n50\n")
+    for runner in ("local", name):
+        corpus, first = write(tmp_path / "a.jsonl", rows), tmp_path / f"{runner}-first"
+        build_from(corpus, first, source={"id_field": "url"}, validation=Quota(first=10), dedup=True)
+        start, end = [*(isolated if runner == "prism" else ()), TOKENMILL], ["--workers=2", "--runner", runner]
+        subprocess.run([*start, "refresh", first, "--exclude=takedowns.txt", *end], cwd=tmp_path, check=True)
+        second = [*start, "build", "-", "--tokenizer", hub("gpt2"), "--out", runner, "--validation-from=donor", *end]
+        shutil.copytree(first, tmp_path / "donor", dirs_exist_ok=True)
+        subprocess.run(second, input=jsonl(rows[4:200]), cwd=tmp_path, check=True)
+    counts = json.loads((tmp_path / name / "manifest.json").read_text())["counts"]
+    assert (counts["carried"], counts["dropped"]["excluded"]) == (3, 2)
+    assert digests(tmp_path / f"{name}-first") == digests(tmp_path / "local-first")
+    assert digests(tmp_path / name) == digests(tmp_path / "local")

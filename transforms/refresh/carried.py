@@ -29,7 +29,7 @@ from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages, of_batches
-from tokenmill.transforms.refresh.held_out import holder_of
+from tokenmill.transforms.refresh.held_out import holder_of, parent_held_out
 from tokenmill.transforms.select.hold_out import HeldOut
 from tokenmill.transforms.select.train import drop_unusable
 from tokenmill.transforms.write.parts import WriteParts
@@ -53,10 +53,12 @@ def _carried(held_out: HeldOut) -> Array:
     return ranks[np.lexsort((column(table, "source")[ranks], column(table, "split")[ranks]))]
 
 
-def _documents(held_out: HeldOut, dataset: Dataset) -> Iterator[tuple[dict[str, Any], Document, str]]:
+def _documents(
+    held_out: HeldOut, dataset: Dataset, workspace: Workspace
+) -> Iterator[tuple[dict[str, Any], Document, str]]:
     """Each carried document's row of the ledger, with the donor's document and its text."""
     table, ranks = held_out.table, _carried(held_out)
-    splits, is_stored = column(table, "split"), column(table, "state") != "withdrawn"
+    splits, is_stored = column(table, "split"), column(parent_held_out(workspace)[0], "state") != "withdrawn"
     indices = {name: np.cumsum(is_stored & (splits == name)) - 1 for name in set(splits)}
     manifest, lost = dataset.manifest, []
     for rank, row in zip(ranks, table.select(HELD_OUT.names).take(ranks).to_pylist(), strict=True):
@@ -83,7 +85,9 @@ def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterat
     dataset, first = Dataset(*holder_of(workspace)), 0
     schema = dataset.manifest.fields_schema
     kind = only_fields(decode_type(schema), kept) if schema else None
-    for _, documents in groupby(_documents(held_out, dataset), lambda each: (each[0]["split"], each[0]["source"])):
+    for _, documents in groupby(
+        _documents(held_out, dataset, workspace), lambda each: (each[0]["split"], each[0]["source"])
+    ):
         for some in _bounded(documents):
             rows, stored, texts = zip(*some, strict=True)
             name = xxhash.xxh3_128_hexdigest(f"{workspace.run} {first}".encode())

@@ -97,8 +97,9 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], drop_carri
         if rows := rows_by_hash[document["hash"]]:
             row = rows.pop()
             document |= {name: value for name, value in row.items() if name != "split"}
-    table = pa.Table.from_pylist(documents, CANDIDATES)
-    excluded = plans.read_exclusions(workspace).matches(table)
+    was_stored, table = column(table, "state") != "withdrawn", pa.Table.from_pylist(documents, CANDIDATES)
+    # Only a takedown may empty a split.
+    excluded = plans.read_exclusions(workspace).matches(table) & was_stored
     check_not_emptied(parent, table.filter((column(table, "state") != "withdrawn") | excluded))
     table = withdrawn(table, excluded)
     ids = HeldOutIds(read_listed_table(root, parent.ledger.held_out_ids, HELD_OUT_IDS))
