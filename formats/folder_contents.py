@@ -133,7 +133,8 @@ def _mixed(folder: str, records: list[Entry], sources: list[Entry]) -> InputErro
     return InputError(
         f"{folder} holds records, such as {records[0].url}, and source files, such as {sources[0].url}. Say which "
         f"to read: --extensions {_endings(records)} for the records, or --extensions {_endings(sources)} for the "
-        "source files. A glob does so too, and with --format text any file is read as a text."
+        "source files. A glob does so too, and with --format text any file is read as a text. A refresh takes "
+        "`extensions` from its --recipe."
     )
 
 
