@@ -64,7 +64,8 @@ class HuggingFaceTokenizer:
 
         marker, spellings = _space_marker(config) or " ", parse(files, SPELLINGS)
         for token in (*own, *special):
-            ids[token] = self.id_of(aliases.get(token, token))
+            if token not in ids:
+                ids[token] = self.id_of(aliases.get(token, token))
             text = token if token in special else spellings.get(token, token).replace(marker, " ")
             pieces[ids[token]] = text.encode()
         special_ids = frozenset(ids[token] for token in special)

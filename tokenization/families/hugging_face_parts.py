@@ -18,7 +18,11 @@ TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
 
 def parse_model(data: bytes) -> Json:
     """Parse a tokenizer.json, or raise an InputError if it is some other JSON object."""
-    config = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
+    return checked(msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any]))
+
+
+def checked(config: Json) -> Json:
+    """Return a parsed file, or raise an InputError if it is not a tokenizer.json."""
     if not isinstance(model := config.get("model"), dict) or "vocab" not in model:
         raise InputError(
             "this JSON file is not a Hugging Face tokenizer.json: it has no model with a vocabulary. "

@@ -55,6 +55,8 @@ def _equivalent(config: Json) -> Json:
     for step in components(config, "normalizer"):
         if step.get("type") == "BertNormalizer":
             step.setdefault("strip_accents", None)
+    if "merges" in model:
+        model["merges"] = [pair for pair in merges_of(model) if not pair[0].startswith("#version:")]
     if model.get("byte_fallback") and "merges" in model and model.get("unk_token") not in model["vocab"]:
         model["unk_token"] = None  # 1.x loads byte fallback only if it covers every character.
     steps = [step for step in components(config, "pre_tokenizer") if step.get("type") != "Sequence"][::-1]

@@ -1,11 +1,12 @@
 """Writes the side files' settings into a tokenizer.json, and says where transformers would give other ids."""
 
+import codecs
 from typing import Any
 
 import msgspec
 
 from tokenmill.schemas.errors import listed
-from tokenmill.tokenization.families.hugging_face_parts import MODEL, added_ids, components, ids_of, parse_model
+from tokenmill.tokenization.families.hugging_face_parts import MODEL, added_ids, checked, components, ids_of
 from tokenmill.tokenization.family import Files, import_extra
 from tokenmill.tokenization.side_files.classes import CLASSES, GENERIC, MISTRAL_TYPES, Class, class_name
 from tokenmill.tokenization.side_files.settings import Json, Settings, is_marker, ordinary_boundary, with_roles
@@ -22,7 +23,7 @@ _FOR_EITHER = (
 
 def settle(files: Files) -> tuple[Files, list[str]]:
     """Return the files to store and notes for the user. A tokenizer.json that needs no change keeps its bytes."""
-    config, settings = parse_model(files[MODEL]), Settings.of(files)
+    config, settings = _parse_lazily(files[MODEL]), Settings.of(files)
     before = dict(config)
     name = class_name(settings, any(step.get("type") == "ByteLevel" for step in components(config, "pre_tokenizer")))
     known = CLASSES.get(name)
@@ -40,6 +41,24 @@ def settle(files: Files) -> tuple[Files, list[str]]:
     return with_roles(files, roles), notes
 
 
+def _parse_lazily(data: bytes) -> Json:
+    """A tokenizer.json with its vocabulary and merges left as text. Few changes need them, and a build waits."""
+
+    def split(text: bytes | msgspec.Raw) -> Json:
+        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        return {
+            key: raw if key in ("model", "vocab", "merges") else msgspec.json.decode(raw) for key, raw in parts.items()
+        }
+
+    config = split(data.removeprefix(codecs.BOM_UTF8))
+    is_object = isinstance(config.get("model"), msgspec.Raw) and memoryview(config["model"])[:1] == b"{"
+    return checked(config | {"model": split(config["model"]) if is_object else None})
+
+
+def _vocab(config: Json) -> Any:
+    return msgspec.json.decode(config["model"]["vocab"])
+
+
 def _declares_boundaries(config: Json, settings: Settings) -> bool:
     keys = {"bos_token", "eos_token"} & settings.values.keys() or {
         "bos_token_id",
@@ -50,7 +69,7 @@ def _declares_boundaries(config: Json, settings: Settings) -> bool:
 
 def _model_type(model: Json) -> str:
     """Old files leave the type out."""
-    guess = "Unigram" if isinstance(model["vocab"], list) else "BPE" if "merges" in model else "WordPiece"
+    guess = "Unigram" if memoryview(model["vocab"])[:1] == b"[" else "BPE" if "merges" in model else "WordPiece"
     return str(model.get("type", guess))
 
 
@@ -127,23 +146,27 @@ def _differences(config: Json, parts: Json, settings: Settings) -> list[str]:
 
 def _lacks_tekken_pattern(config: Json, settings: Settings) -> bool:
     """Some of Mistral's repositories hold a tokenizer.json with Llama 3's pattern in place of their own."""
-    is_mistral = settings.model.get("model_type") in MISTRAL_TYPES.split() and len(config["model"]["vocab"]) == 1 << 17
+    is_mistral = settings.model.get("model_type") in MISTRAL_TYPES.split() and len(_vocab(config)) == 1 << 17
     return is_mistral and not any("{Lu}" in str(step.get("pattern")) for step in components(config, "pre_tokenizer"))
 
 
 def _add_tokens(config: Json, settings: Settings, known: Class | None) -> list[str]:
     """Add the tokens that only the side files have, with the ids that the library gives them."""
-    ids = ids_of(config["model"])
     tokens = {token["content"]: token for token in config.get("added_tokens") or []}
     # Without added_tokens_decoder, transformers takes the flags from tokenizer.json.
     overrides = "added_tokens_decoder" in settings.values
-    wanted = [(token, overrides) for _, token in sorted(settings.numbered.items())]
-    named = settings.named(known.roles if known else {})
-    wanted += [(token, False) for token in named if token["content"] not in ids or is_marker(token["content"])]
-    next_id, changed = len(config["model"]["vocab"]) + len(tokens.keys() - ids.keys()), []
-    for token, overrides in wanted:
-        text = token["content"]
-        if not text or (text in tokens and not (overrides and tokens[text] | token != tokens[text])):
+    numbered = {token["content"]: token for _, token in sorted(settings.numbered.items())}
+    wanted = {
+        text: new for text, new in numbered.items() if not (old := tokens.get(text)) or (overrides and old | new != old)
+    }
+    for token in settings.named(known.roles if known else {}):
+        if token["content"] not in tokens:
+            wanted.setdefault(token["content"], token)
+    vocab = _vocab(config) if wanted else {}
+    ids, changed = ids_of({"vocab": vocab}), []
+    next_id = len(vocab) + len(tokens.keys() - ids.keys())
+    for text, token in wanted.items():
+        if not text or (text in ids and text not in numbered and not is_marker(text)):
             continue
         index = tokens[text]["id"] if text in tokens else ids.get(text, next_id)
         next_id += text not in tokens and text not in ids
