@@ -82,6 +82,7 @@ AGREED = {
     "then-punctuation": (like_gpt2(pre_tokenizer=steps(BYTE_LEVEL, PUNCTUATION, DIGITS)), GENERIC),
     "then-each-mark": (like_gpt2(pre_tokenizer=steps(BYTE_LEVEL, {"type": "Punctuation"})), GENERIC),
     "falcon": (like_gpt2(pre_tokenizer=steps(PUNCTUATION, BYTE_LEVEL, RUNS, THREES)), GENERIC),
+    "threes-first": (like_gpt2(pre_tokenizer=steps(BYTE_LEVEL, THREES, PUNCTUATION, RUNS)), GENERIC),
     "no-processors": (like_gpt2(post_processor={"type": "Sequence", "processors": []}), GENERIC),
     "unlisted-unknown": (like_gpt2(model=like_gpt2()["model"] | {"unk_token": END}, added_tokens=[]), GENERIC),
     "header-in-merges": (like_gpt2(model=like_gpt2()["model"] | {"merges": ["#version: 0.2", *MERGES]}), GENERIC),

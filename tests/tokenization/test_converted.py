@@ -49,7 +49,7 @@ def test_markers_that_no_merge_makes_are_special(tmp_path):
     ("side", "message"),
     [
         (pair(merges=[*MERGES, "x y"]), r"line 17 of .*merges.txt, 'x y', is not a merge"),
-        (pair(VOCAB | {f"a{n}": NEXT + n for n in range(20)}), "has no merge for 20 of the vocabulary's tokens"),
+        (pair(merges=MERGES[:-1]), "has no merge for 1 of the vocabulary's tokens, such as 'ĠĠ'"),
         (pair({"a": 0, "b</w>": 1, "ab</w>": 2}, ["a b</w>"]), "is not of a byte-level BPE.*save_pretrained"),
         (pair() | {"config.json": {"tokenizer_class": "XLMTokenizer"}}, "how transformers' XLMTokenizer does it"),
         (pair(b'{"cut": 1, "sh'), "is not a JSON object of tokens and ids"),

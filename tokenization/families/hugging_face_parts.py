@@ -1,5 +1,6 @@
 """The parts of a tokenizer.json."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,11 @@ MODEL = "tokenizer.json"
 # Byte-level vocabularies write a visible Latin-1 byte as itself, and the other bytes as U+0100 onwards.
 _INVISIBLE = [value for value in range(256) if chr(value) == " " or not chr(value).isprintable()]
 TO_LATIN_1 = {256 + index: value for index, value in enumerate(_INVISIBLE)}
+
+
+def has_model(data: bytes) -> bool:
+    """Whether a JSON file is a tokenizer.json, whatever its name suggests."""
+    return bool(re.search(rb'"model"\s*:\s*\{', data))
 
 
 def parse_model(data: bytes) -> Json:

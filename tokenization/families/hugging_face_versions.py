@@ -1,5 +1,6 @@
 """Where tokenizers 1.x and 0.2x differ: the files that they load, and their Unicode tables."""
 
+import re
 import string
 import unicodedata
 from collections.abc import Callable
@@ -63,17 +64,23 @@ def _equivalent(config: Json) -> Json:
     kinds = [step.get("type") for step in steps]
     is_plain = not any(map(model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
     if "ByteLevel" in kinds and "merges" in model and is_plain:
+        first = len(steps)
+        while _cuts_of(steps[first - 1]) or _groups_digits(steps[first - 1]):
+            first -= 1
         # To cut a word between two characters is the same as to have no merge that joins them.
-        cuts = list(filter(None, map(_cuts_of, steps[kinds.index("ByteLevel") + 1 :])))
-        unreachable = {t for t in model["vocab"] if any(cut(*two) for two in pairwise(t) for cut in cuts)}
-        model["merges"] = [pair for pair in merges_of(model) if "".join(pair) not in unreachable]
-        # 1.x keeps Digits in the middle of a sequence only if no token spans a cut.
-        unreachable -= {token["content"] for token in config["added_tokens"]} | {model.get("unk_token")}
-        model["vocab"] = {f"\U0010ffff{i}" if t in unreachable else t: i for t, i in model["vocab"].items()}
-        while _cuts_of(steps[-1]):
-            steps.pop()
+        cuts = list(filter(None, map(_cuts_of, steps[first:])))
+        joined = ((pair, pairwise("".join(pair))) for pair in model["merges"])
+        model["merges"] = [pair for pair, twos in joined if not any(cut(*two) for two in twos for cut in cuts)]
+        steps[first:] = filter(_groups_digits, steps[first:])
         config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps} if len(steps) > 1 else steps[0]
     return config
+
+
+def _groups_digits(step: Json) -> bool:
+    """Whether a step only cuts runs of ASCII digits, as Falcon's last does. The cuts of `_cuts_of` do not move those."""
+    pattern = step.get("pattern", {}).get("Regex", "")
+    is_plain = step.get("behavior") == "Isolated" and not step.get("invert")
+    return is_plain and bool(re.fullmatch(r"(\[0-9\](\{\d(,\d)?\})?)+", pattern))
 
 
 def _cuts_of(step: Json) -> Callable[[str, str], bool] | None:

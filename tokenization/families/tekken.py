@@ -7,6 +7,7 @@ import msgspec
 from tokenmill.schemas.errors import InputError
 from tokenmill.storage import urls
 from tokenmill.tokenization.families import tik_token
+from tokenmill.tokenization.families.hugging_face_parts import has_model
 from tokenmill.tokenization.family import Family, Files
 
 # The special tokens of files up to version 7, which do not list them.
@@ -41,7 +42,7 @@ class _Tekken(msgspec.Struct):
 
 def _from_file(url: str, data: bytes) -> Files | None:
     name = urls.base_name(url).lower()
-    is_named = "tekken" in name and not re.search(rb'"model"\s*:\s*\{', data)
+    is_named = "tekken" in name and not has_model(data)
     if not name.endswith(".json") or not (is_named or b'"default_num_special_tokens"' in data[:4096]):
         return None
     try:

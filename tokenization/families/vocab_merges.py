@@ -7,7 +7,7 @@ import msgspec
 from tokenmill.schemas.errors import InputError
 from tokenmill.storage import files, urls
 from tokenmill.tokenization.families import hugging_face
-from tokenmill.tokenization.families.hugging_face_parts import MODEL
+from tokenmill.tokenization.families.hugging_face_parts import MODEL, has_model
 from tokenmill.tokenization.family import Family, Files, files_beside
 from tokenmill.tokenization.side_files.classes import CLASSES, GENERIC, class_name
 from tokenmill.tokenization.side_files.settings import SIDE_FILES, Settings, added_token, is_marker, with_roles
@@ -22,7 +22,7 @@ _CURE = "Give the tokenizer.json that AutoTokenizer's save_pretrained() writes."
 def _from_file(url: str, data: bytes) -> Files | None:
     for vocab_end, merges_end in _PAIRS.items():
         is_merges = url.endswith(merges_end)
-        if not is_merges and not (url.endswith(vocab_end) and _vocabulary(data)):
+        if not is_merges and not (url.endswith(vocab_end) and not has_model(data)):
             continue
         stem = url.removesuffix(merges_end if is_merges else vocab_end)
         other = stem + (vocab_end if is_merges else merges_end)
@@ -66,13 +66,20 @@ def _converted(vocab_data: bytes, merges_data: bytes, url: str, side: Files) -> 
     if "Ġ" not in vocab or any(right.endswith("</w>") for _, right in merges[:100]):
         raise InputError(f"{url} is not of a byte-level BPE such as GPT-2's, and does not say how to split. {_CURE}")
     unreached = vocab.keys() - {"".join(pair) for pair in merges}
+    unreached -= {token["content"] for token in settings.numbered.values()}
     # Merges that are cut short still spell every text, with the wrong ids.
-    numbered = {token["content"] for token in settings.numbered.values()}
-    lost = [token for token in unreached - numbered if len(token) > 1 and not is_marker(token)]
-    if len(lost) > max(16, len(vocab) // 100):
-        raise InputError(f"{url} has no merge for {len(lost):,} of the vocabulary's tokens. Check that it is whole.")
+    lost = [
+        t
+        for t in unreached
+        if not is_marker(t) and any(t[:n] in vocab and t[n:] in vocab for n in range(1, min(len(t), 256)))
+    ]
+    if lost:
+        raise InputError(
+            f"{url} has no merge for {len(lost):,} of the vocabulary's tokens, such as {min(lost)!r}, so it seems "
+            "cut short. Download it again, or give the tokenizer.json that save_pretrained() writes."
+        )
     roles = known.roles if name != GENERIC or _END in vocab else {}
-    markers = sorted(filter(is_marker, unreached - numbered), key=vocab.__getitem__)
+    markers = sorted(filter(is_marker, unreached), key=vocab.__getitem__)
     config = {
         "version": "1.0",
         "added_tokens": [{"id": vocab[token], **added_token(token, special=True)} for token in markers],
