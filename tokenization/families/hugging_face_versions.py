@@ -77,7 +77,7 @@ def _equivalent(config: Json) -> Json:
 
 
 def _groups_digits(step: Json) -> bool:
-    """Whether a step only cuts runs of ASCII digits, as Falcon's last does. The cuts of `_cuts_of` do not move those."""
+    """Whether a step only cuts runs of ASCII digits, as Falcon's last does. `_cuts_of` moves none of its cuts."""
     pattern = step.get("pattern", {}).get("Regex", "")
     is_plain = step.get("behavior") == "Isolated" and not step.get("invert")
     return is_plain and bool(re.fullmatch(r"(\[0-9\](\{\d(,\d)?\})?)+", pattern))

@@ -97,5 +97,5 @@ FAMILY = Family(
     from_file=_from_file,
     description="a vocab.json with its merges.txt",
     file_names=("vocab.json", "gpt2-vocab.json", "encoder.json"),
-    side_files=(*_PAIRS.values(), *SIDE_FILES),
+    side_files=(*_PAIRS.values(), "gpt2-merges.txt", *SIDE_FILES),
 )

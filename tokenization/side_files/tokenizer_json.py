@@ -51,7 +51,7 @@ def _parse_lazily(data: bytes) -> Json:
         }
 
     config = split(data.removeprefix(codecs.BOM_UTF8))
-    is_object = isinstance(config.get("model"), msgspec.Raw) and memoryview(config["model"])[:1] == b"{"
+    is_object = isinstance(config.get("model"), msgspec.Raw) and memoryview(config["model"])[0] == ord("{")
     return checked(config | {"model": split(config["model"]) if is_object else None})
 
 
@@ -69,7 +69,7 @@ def _declares_boundaries(config: Json, settings: Settings) -> bool:
 
 def _model_type(model: Json) -> str:
     """Old files leave the type out."""
-    guess = "Unigram" if memoryview(model["vocab"])[:1] == b"[" else "BPE" if "merges" in model else "WordPiece"
+    guess = "Unigram" if memoryview(model["vocab"])[0] == ord("[") else "BPE" if "merges" in model else "WordPiece"
     return str(model.get("type", guess))
 
 
