@@ -34,6 +34,14 @@ PROBES = (
     "x<|endoftext|>y <s></s> <unk> [CLS] <0x41>",
 )
 
+Encoded = tuple[Sequence[Sequence[int] | Array], list[int]]
+"""Some texts' ids, in any number of stretches, and how many ids each text has."""
+
+
+def with_sizes(ids_of_each: Iterable[Sequence[int] | Array]) -> Encoded:
+    stretches = list(ids_of_each)
+    return stretches, list(map(len, stretches))
+
 
 class Codec:
     """Encodes texts with any family's tokenizer, checks the ids, and finds how many bytes each token stands for.
@@ -87,18 +95,16 @@ class Codec:
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """Return all the texts' ids in one array, and the offset at which each text's ids start and end."""
-        return self.encode_with(self.tokenizer.encode, texts)
+        return self.encode_with(lambda group: with_sizes(self.tokenizer.encode(group)), texts)
 
-    def encode_with(
-        self, encode: Callable[[list[AnyStr]], Iterable[Sequence[int] | Array]], texts: list[AnyStr]
-    ) -> tuple[Array, Array]:
+    def encode_with(self, encode: Callable[[list[AnyStr]], Encoded], texts: list[AnyStr]) -> tuple[Array, Array]:
         """Like `encode`, with another engine for the same tokenizer."""
         tokens, filled = np.empty(sum(map(len, texts)) * 2 // 3, self.dtype), 0
         sizes: list[int] = []
         for group in _groups(texts):
             with _reporting("the tokenizer failed"):
-                encoded = list(encode(group))
-                sizes += map(len, encoded)
+                encoded, own_sizes = encode(group)
+                sizes += own_sizes
                 found = list(filter(len, encoded)) or [tokens[:0]]
                 if self._users_code:
                     found = [self._checked(np.concatenate(found))]
@@ -107,8 +113,8 @@ class Codec:
                     tokens = np.concatenate([tokens[:filled], np.empty(stop, self.dtype)])
                 # The libraries' ids always fit, and are checked faster once they are narrow.
                 self._checked(np.concatenate(found, out=tokens[filled:stop], casting="unsafe"))
-            if len(encoded) != len(group):
-                raise InputError(f"the tokenizer gave {len(encoded)} results for {len(group)} texts.")
+            if len(own_sizes) != len(group):
+                raise InputError(f"the tokenizer gave {len(own_sizes)} results for {len(group)} texts.")
             filled = stop
         counts = np.zeros(len(texts), np.int64)
         counts[np.fromiter(map(bool, texts), bool, len(texts))] = sizes

@@ -41,8 +41,12 @@ def taken_characters(codec):
 def test_each_allowed_shape_gives_its_librarys_ids(shape):
     codec = codec_of(path_of_shape(shape))
     texts, codes = random_texts(2000), taken_characters(codec)
-    assert sum(fast_engine(codec).takes(text.encode()) for text in texts) > 1000
-    assert differing(codec, texts + in_contexts(codes[:256] + codes[::499])) == []
+    taken = [
+        text for text in texts + in_contexts(codes[:256] + codes[::499]) if fast_engine(codec).takes(text.encode())
+    ]
+    assert len(taken) > 5000
+    # The first are encoded one by one, as some are not taken, and the second many in one call.
+    assert differing(codec, texts) == differing(codec, taken) == []
 
 
 @pytest.mark.exhaustive
@@ -177,7 +181,7 @@ def test_the_engine_changes_no_byte_and_the_record_names_it(tmp_path):
 
 
 def test_a_build_stops_when_the_engine_gives_other_ids_and_the_cure_works(tmp_path, cli, monkeypatch):
-    backend = SimpleNamespace(encode=lambda text: np.frombuffer(text, np.uint8))  # Spells every text, with no merges.
+    backend = SimpleNamespace(encode=lambda text: np.frombuffer(text, np.uint8), vocab_size=300)  # It never merges.
     library = SimpleNamespace(Tokenizer=SimpleNamespace(from_json=lambda _: SimpleNamespace(backend=backend)))
     monkeypatch.setitem(sys.modules, "gigatoken", library)
     tokenizer = ranks_with(patterns.O200K, tmp_path / "tokenizer", RANKS)

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.codec import Codec
+from tokenmill.tokenization.codec import Codec, Encoded, with_sizes
 from tokenmill.tokenization.engines import from_json, from_ranks, from_sentence_piece
-from tokenmill.tokenization.engines.form import Form
+from tokenmill.tokenization.engines.form import SEPARATOR, Form
 from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
 from tokenmill.tokenization.families.sentence_piece import SentencePieceTokenizer
 from tokenmill.tokenization.families.tik_token import TiktokenTokenizer
@@ -28,6 +28,8 @@ _ALLOW_LIST: dict[type, Callable[[Any], Form | None]] = {
 # gigatoken caches every word for ever, and does not say how many it holds. But each new word takes time, so the cache
 # grows by at most about 170 MB for each second of encoding. It is loaded afresh after this many seconds.
 _CACHE_SECONDS = 3
+# A call costs as much as some 400 bytes do, so a group of this many texts is encoded in one.
+_MANY_TEXTS = 200
 _SAMPLED_SHARE, _SAMPLED_AT_LEAST = 0.001, 2_000
 
 
@@ -59,26 +61,37 @@ class FastEngine:
     def _load(self) -> None:
         import gigatoken
 
-        self._encode = gigatoken.Tokenizer.from_json(self._form.definition).backend.encode
-        self._seconds = 0.0
+        backend = gigatoken.Tokenizer.from_json(self._form.definition).backend
+        self._encode, self._separator, self._seconds = backend.encode, backend.vocab_size - 1, 0.0
 
     def encode(self, texts: list[bytes]) -> tuple[Array, Array]:
         """Encode texts of UTF-8, with the results and errors of `Codec.encode`."""
         return self._codec.encode_with(self._encode_group, texts)
 
-    def _encode_group(self, texts: list[bytes]) -> Sequence[Sequence[int] | Array]:
+    def _encode_group(self, texts: list[bytes]) -> Encoded:
         if self._seconds > _CACHE_SECONDS:
             self._load()
-        if self.takes(b"\n".join(texts)):
-            return self._encode_taken(texts)
+        if not self.takes(b"\n".join(texts)):
+            return with_sizes(self._encode_apart(texts))
+        prepared = self._prepared(texts)
+        if len(texts) < _MANY_TEXTS:
+            return with_sizes(self._run(prepared))
+        (ids,) = self._run([SEPARATOR.encode().join(prepared)])
+        is_text = ids != self._separator
+        return [ids[is_text]], (np.diff(np.flatnonzero(~is_text), prepend=-1, append=len(ids)) - 1).tolist()
+
+    def _encode_apart(self, texts: list[bytes]) -> list[Sequence[int] | Array]:
+        """Give each text to the engine that takes it."""
         taken = list(map(self.takes, texts))
-        ours = iter(self._encode_taken([text for text, take in zip(texts, taken, strict=True) if take]))
+        ours = iter(self._run(self._prepared([text for text, take in zip(texts, taken, strict=True) if take])))
         others = [text.decode() for text, take in zip(texts, taken, strict=True) if not take]
         theirs = iter(self._codec.tokenizer.encode(others))
         return [next(ours if take else theirs) for take in taken]
 
-    def _encode_taken(self, texts: list[bytes]) -> list[Array]:
-        prepared = list(map(self._form.prepare, texts)) if self._form.prepare else texts
+    def _prepared(self, texts: list[bytes]) -> list[bytes]:
+        return list(map(self._form.prepare, texts)) if self._form.prepare else texts
+
+    def _run(self, prepared: list[bytes]) -> list[Array]:
         started = time.thread_time()
         encoded = list(map(self._encode, prepared))
         self._seconds += time.thread_time() - started

@@ -9,6 +9,8 @@ import msgspec
 Json = dict[str, Any]
 Merges = Sequence[str | Sequence[str]]
 SPACE_MARK = "▁"
+SEPARATOR = "\uffff"
+"""The added token with the highest id. It lets many short texts go in one call, and no text that is taken holds it."""
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 
 
@@ -54,6 +56,7 @@ def byte_fallback(
 
 
 def _definition(model: Json, added: Mapping[str, int], **parts: Json) -> bytes:
+    added = {**added, SEPARATOR: max(*model["vocab"].values(), *added.values()) + 1}
     tokens = [{"content": content, "id": index} for content, index in added.items()]
     return msgspec.json.encode({"model": {"type": "BPE", **model}, "added_tokens": tokens, **parts})
 
