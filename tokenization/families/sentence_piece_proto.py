@@ -1,7 +1,7 @@
 """A SentencePiece model as a message that can be edited.
 
 The library's own protobuf classes need a newer runtime than Beam allows. This declares the few fields of
-sentencepiece_model.proto that tokenmill edits, and the others pass through unchanged.
+sentencepiece_model.proto that tokenmill uses, and the others pass through unchanged.
 """
 
 from functools import cache
@@ -10,8 +10,10 @@ from typing import Any
 from tokenmill.schemas.errors import InputError
 
 MODEL = "tokenizer.model"
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 """Types of pieces."""
+BPE = 2
+"""A type of model."""
 
 _SCHEMA = """
 name: "model.proto"
@@ -23,12 +25,18 @@ message_type {
 }
 message_type {
   name: "Trainer"
+  field { name: "model_type" number: 3 type: TYPE_INT32 default_value: "1" }
+  field { name: "treat_whitespace_as_suffix" number: 24 type: TYPE_BOOL }
+  field { name: "byte_fallback" number: 35 type: TYPE_BOOL }
   field { name: "bos_piece" number: 46 type: TYPE_STRING default_value: "<s>" }
   field { name: "eos_piece" number: 47 type: TYPE_STRING default_value: "</s>" }
 }
 message_type {
   name: "Normalizer"
+  field { name: "precompiled_charsmap" number: 2 type: TYPE_BYTES }
   field { name: "add_dummy_prefix" number: 3 type: TYPE_BOOL default_value: "true" }
+  field { name: "remove_extra_whitespaces" number: 4 type: TYPE_BOOL default_value: "true" }
+  field { name: "escape_whitespaces" number: 5 type: TYPE_BOOL default_value: "true" }
 }
 message_type {
   name: "Model"
