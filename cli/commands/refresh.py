@@ -57,6 +57,8 @@ def command(arguments: argparse.Namespace) -> None:
     if arguments.decontaminate:
         tables = (read_manifest(urls.absolute(arguments.root)).recipe | settings).get("decontaminate", [])
         settings["decontaminate"] = with_decontaminate(tables, arguments.decontaminate)
+    lists = {path: read_entries(path) for path in arguments.exclude}
+    text.note(*(f"{path} lists nothing to exclude." for path, lines in lists.items() if not "".join(lines).strip()))
     with Progress("tokenizing") as progress:
         outcome = refresh(
             arguments.root,
@@ -65,7 +67,7 @@ def command(arguments: argparse.Namespace) -> None:
             max_removed=arguments.max_removed,
             drop_carried=arguments.drop_carried,
             accept_new_code=arguments.accept_new_code,
-            exclude=[entry for path in arguments.exclude for entry in read_entries(path)],
+            exclude=[entry for lines in lists.values() for entry in lines],
             dry_run=arguments.dry_run,
             watcher=progress,
         )

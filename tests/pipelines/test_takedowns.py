@@ -57,6 +57,7 @@ def test_documents_leave_every_split_and_stay_out(tmp_path, cli):
     assert splits(out) == {"train": ["Stays"], "validation": ["Also held out"]}
     assert Dataset.open(out).manifest.counts.dropped == {"empty": 1, "excluded": 4, "duplicate": 1}
     assert "dropped as excluded" in cli("show", out, "--id", "held")[1]
+    assert "lists nothing" in cli("refresh", out, "--exclude", write(tmp_path / "empty.txt", b"\n"))[2]
     assert "nothing to do" in cli("refresh", out, "--exclude", listing)[1]
     assert_sound(out, sources=True)
 
