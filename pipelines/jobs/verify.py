@@ -95,7 +95,8 @@ def verify(
         stack.callback(workspace.end_run)
         audit = _plan_audit(root, manifest, data or {}, workspace, runner) if sources else None
         with watching(workspace, size + (audit.size if audit else 0), watcher):
-            launcher.run(partial(_graph, manifest.version, root, workspace, audit, not skip_ids))
+            target = {"root": root, "version": manifest.version, "workspace": workspace}
+            launcher.run(partial(_graph, sources=audit, ids=not skip_ids, **target))
         verdict.add(msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict))
     if verdict.shards != sum(map(len, shards.values())):
         verdict.add(Verdict(problems=[f"the runner checked {verdict.shards:,} shards, which is not each one once."]))
@@ -104,7 +105,7 @@ def verify(
     return verdict
 
 
-def _graph(version: int, root: str, workspace: Workspace, sources: _Sources | None, ids: bool, pipeline: Any) -> None:
+def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources: _Sources | None, ids: bool) -> None:
     import apache_beam as beam
 
     from tokenmill.transforms.documents.apply import ApplyStages
