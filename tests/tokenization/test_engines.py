@@ -80,13 +80,14 @@ PUBLISHED = {
     **{name: lambda name=name: name for name in ("gpt2", "pythia", "roberta")},
     "llama3": lambda: overlays.llama_models() / "llama3",
     "llama4": lambda: overlays.llama_models() / "llama4",
+    "tekken": lambda: overlays.mistral_model("tekken_240911.json"),
     "mistral": lambda: overlays.mistral_model("mistral_instruct_tokenizer_241114.model.v7"),
     "fineweb": lambda: needs("TOKENMILL_TEST_TOKENIZERS") / "fineweb_8192_bpe.model",
 }
 # The entries of the allow-list that none of those stands for.
 UNPUBLISHED = [
     *(f"json, {name}" for name in ("prefix space", *patterns.SPLITS, "Prepend", "Metaspace first", "Gemma")),
-    *(f"ranks, {name}" for name in ("r50k", "cl100k", "Tekken")),
+    *(f"ranks, {name}" for name in ("r50k", "cl100k")),
 ]
 
 
