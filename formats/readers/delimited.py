@@ -15,6 +15,7 @@ from tokenmill.schemas.errors import InputError
 
 _LONGEST_HEADER = 1 << 20
 _DELIMITERS = ",;\t|"
+_SPARK_NAME = re.compile(r"part-\d{5}-[^/]*[-.]c\d{3}\.[^/]*$")
 # Stands in for a CR that is text while the parser, which would end the row there, has it. No decoder gives this code.
 _HIDDEN_CR = "\udc0d"
 
@@ -44,7 +45,13 @@ def read_delimited(reading: Reading) -> Rows:
     places = _places(header, reading)
     quotes = _QuoteCheck(reading, len(header), list(places.values()))
     checks_quotes = delimiter == "\t" and not (source.quoting or source.as_is)
+    checks_backslashes = _SPARK_NAME.search(reading.piece.file.name) and not (source.quoting or source.as_is)
     for line, cells in records:
+        if checks_backslashes and '"' in table.last_line and any("\\\\" in cell for cell in cells):
+            raise InputError(
+                f"{reading.place(line)}: a cell holds \\\\, and Spark, whose name the file has, writes one backslash "
+                "so. Give --quoting backslash; or, if the file was written with another escape, --quoting double."
+            )
         if checks_quotes and '"' in table.last_line:
             quotes.check(cells, line, table.last_line)
         if not any(cells):

@@ -88,6 +88,14 @@ def test_a_backslash_before_a_quote_names_the_flag_where_it_breaks_a_row(tmp_pat
     assert read(tmp_path / "b.csv", b'text,id\n"C:\\",1\n"\\""",2\n') == ["C:\\", '\\"']
 
 
+def test_a_doubled_backslash_in_a_file_of_sparks_needs_the_flag(tmp_path):
+    path, data = tmp_path / "part-00000-9f1c2b7a-c000.csv", b'id,text\n1,"C:\\\\Temp, and more"\n'
+    with pytest.raises(InputError, match=r"line 2: a cell holds .* Give --quoting backslash"):
+        read(path, data)
+    assert read(path, quoting="backslash") == ["C:\\Temp, and more"]
+    assert read(path, quoting="double") == read(tmp_path / "a.csv", data) == ["C:\\\\Temp, and more"]
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize(
     "wrap",
