@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from engine_support import (
+    BYTE_FALLBACK,
     SHAPES,
     byte_level_file,
     differing,
@@ -91,10 +92,17 @@ UNPUBLISHED = [
 ]
 
 
+def with_published_vocabulary(shape, folder):
+    if shape.removeprefix("json, ") in BYTE_FALLBACK:
+        return SHAPES[shape](folder, model=overlays.mistral_model())
+    pieces = codec_of(PUBLISHED["llama3"]()).vocabulary.pieces[:128_000]
+    return SHAPES[shape](folder, ranks={piece: rank for rank, piece in enumerate(pieces)})
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*PUBLISHED, *UNPUBLISHED])
-def test_each_entry_gives_its_librarys_ids_on_the_benchmarks_corpus(name):
-    codec = codec_of(PUBLISHED[name]() if name in PUBLISHED else path_of_shape(name))
+def test_each_entry_gives_its_librarys_ids_on_the_benchmarks_corpus(tmp_path, name):
+    codec = codec_of(PUBLISHED[name]() if name in PUBLISHED else with_published_vocabulary(name, tmp_path))
     paths = [path for part in ("prose", "code") for path in sorted((needs("TOKENMILL_CORPUS") / part).iterdir())]
     assert paths
     for path in paths:
