@@ -65,6 +65,7 @@ def test_wrong_usage_exits_2(run, words, message):
     assert message in error
 
 
+@pytest.mark.slow
 def test_one_corpus_in_every_format_and_compression_gives_identical_arrays(tmp_path, cli):
     forms = every_form(TEXTS) | {
         f"a.txt{end}": pack(SEPARATOR.join(TEXTS).encode()) for end, pack in COMPRESSORS.items()

@@ -100,6 +100,7 @@ def test_a_refresh_keeps_out_rewritten_copies_of_every_text_ever_held_out(tmp_pa
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "bert"])
+@pytest.mark.slow
 def test_a_dataset_without_shingles_gets_them_from_its_tokens_or_sources(tmp_path, tokenizer):
     rows = [f"Ünïcode ☃{row}" for row in prose(12, words=6)]
     settings = {"tokenizer": hub(tokenizer)} if tokenizer != "bytes" else {}
@@ -157,6 +158,7 @@ def test_a_templates_own_words_do_not_make_near_copies(tmp_path):
 
 
 @pytest.mark.parametrize("dedup", [False, True])
+@pytest.mark.slow
 def test_decontaminate_in_a_build_and_added_by_a_refresh(tmp_path, cli, dedup):
     first, second, clean = prose(2, 1, words=20), prose(2, 2, words=20), prose(60)
     write(tmp_path / "in/a.jsonl", [*clean, f"Q: {first[0]}", first[1], *[f"Q: {second[0]}"] * 2])
@@ -186,6 +188,7 @@ def test_a_benchmark_is_read_with_its_own_fields_and_must_have_texts(tmp_path):
         build_from(tmp_path / "in", tmp_path / "other", decontaminate=(benchmark(tmp_path, [""], "blank"),))
 
 
+@pytest.mark.slow
 def test_no_group_is_in_two_splits_in_any_version(tmp_path):
     rows = [{"text": text, "meta": {"site": f"site {n % 20}"}} for n, text in enumerate(prose(100, words=6))]
     site_of = {row["text"]: row["meta"]["site"] for row in rows}

@@ -64,6 +64,7 @@ def test_a_folder_that_holds_something_else_is_refused_and_untouched(tmp_path, c
     assert list(digests(tmp_path / "out")) == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_rerun_takes_up_finished_parts_but_not_under_other_settings(tmp_path, corpus, monkeypatch, tokenized):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
     crash(recipe)
@@ -79,6 +80,7 @@ def test_a_rerun_takes_up_finished_parts_but_not_under_other_settings(tmp_path, 
 
 
 @pytest.mark.parametrize("lost", [slice(None), slice(-40, None), slice(-2000, -1900)], ids=["all", "end", "middle"])
+@pytest.mark.slow
 def test_a_part_that_a_power_cut_left_with_zeros_is_made_again(tmp_path, corpus, monkeypatch, lost):
     recipe = recipe_for(corpus, tmp_path / "out", **SETTINGS)
     crash(recipe)

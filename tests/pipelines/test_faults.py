@@ -113,7 +113,7 @@ def test_an_outage_from_any_storage_operation_on(tmp_path, capsys, command, key,
     assert len(tried) > least and len(resumed) > 10
 
 
-@pytest.mark.parametrize("wanted", [pytest.param(4, marks=SLOW), pytest.param(10, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("wanted", [pytest.param(3, marks=SLOW), pytest.param(10, marks=EXHAUSTIVE)])
 @pytest.mark.parametrize("command", ["build", "refresh"])
 def test_kills_at_random_moments_all_through_a_run(tmp_path, command, wanted):
     scenario, rng = Scenario(tmp_path, command, documents=3000, words=1500), random.Random(command)

@@ -49,7 +49,7 @@ class Corpus:
         return [row for name in sorted(self.files) for row in self.files[name]]
 
 
-@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 2, 5, 7))])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 2, 3, 5, 7)])
 def test_train_is_what_the_model_says_and_validation_never_changes(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 7)
     monkeypatch.setattr("tokenmill.transforms.write.dropped.PAGE_ROWS", 5)

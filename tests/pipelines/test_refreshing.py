@@ -87,6 +87,7 @@ def test_an_edit_of_the_same_size_and_time_rewrites_only_its_shards_in_their_pla
     assert_sound(out, sources=True)
 
 
+@pytest.mark.slow
 def test_a_held_out_document_is_carried_until_a_takedown_and_never_trains(built, cli):
     corpus, out = built
     gone = [text for text in HELD if text in FILES["a"]]

@@ -96,6 +96,7 @@ def memory():
     memory.rm("/released", recursive=True)
 
 
+@pytest.mark.slow
 def test_old_documents_stay_estimated_beside_measured_ones_when_their_shard_is_rewritten(tmp_path, memory):
     def lost():
         assert_sound(out, sources=True)

@@ -21,6 +21,9 @@ from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
 from tokenmill.tokenization.families.raw_bytes import BytesTokenizer
 from tokenmill.tokenization.finding import find_tokenizer
 
+# Importing any copy of six adds the first, and importing importlib_metadata, as awkward does, the second.
+LIBRARIES_FINDERS = ("_SixMetaPathImporter", "MetadataPathFinder")
+
 
 class Fragile(BytesTokenizer):
     def __init__(self, allowed):
@@ -49,8 +52,7 @@ def settings():
     return {
         "hooks": (threading.excepthook, sys.excepthook, sys.unraisablehook),
         "logging": [(each.level, [*each.handlers], [*each.filters], each.manager.disable) for each in loggers],
-        # Every copy of six that Beam's libraries import adds a finder for its own submodules.
-        "meta_path": [finder for finder in sys.meta_path if type(finder).__name__ != "_SixMetaPathImporter"],
+        "meta_path": [finder for finder in sys.meta_path if type(finder).__name__ not in LIBRARIES_FINDERS],
         "path": [*sys.path],
         "environ": dict(os.environ),
         "threads of tokenizers": getattr(tokenizers, "get_max_threads", int)(),

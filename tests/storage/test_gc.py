@@ -9,6 +9,7 @@ from tokenmill.storage.work.workspace import Workspace
 from support import assert_sound, build_texts, digests, make_texts, texts_of, write
 
 
+@pytest.mark.slow
 def test_gc_removes_only_what_no_kept_version_needs(tmp_path, cli, monkeypatch):
     out = tmp_path / "out"
     write(tmp_path / "in" / "stays.jsonl", make_texts(20))

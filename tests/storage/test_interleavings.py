@@ -169,6 +169,7 @@ def test_gc_that_stalls_before_it_deletes_spares_the_files_of_a_repeated_refresh
     assert versions(str(world.out)) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_commit_that_stalls_does_not_bring_a_collected_version_back(tmp_path, monkeypatch):
     world = World(tmp_path, monkeypatch)
 
@@ -183,6 +184,7 @@ def test_a_commit_that_stalls_does_not_bring_a_collected_version_back(tmp_path, 
     assert (world.out / "versions/000003.json").exists() and versions(str(world.out)) == [4]
 
 
+@pytest.mark.slow
 def test_the_loser_of_a_race_leaves_the_winners_settings(tmp_path):
     out = build_texts(tmp_path, ["first"]).root
     write(tmp_path / "in" / "b.jsonl", ["slow"])

@@ -48,6 +48,7 @@ def test_a_worker_that_encodes_the_probes_differently_stops(gpt2):
 
 
 @pytest.mark.parametrize("alphabet", ["abcdefgh  \n", "abcdefgh"], ids=["with whitespace", "without"])
+@pytest.mark.slow
 def test_a_5_mb_document_is_encoded_in_one_piece(tmp_path, alphabet):
     text = "".join(random.Random(0).choices(alphabet, k=1000)) * 5000
     (document,) = build_texts(tmp_path, [text], tokenizer=hub("gpt2"))["train"]

@@ -43,6 +43,7 @@ def test_a_text_in_two_sources_is_once_in_validation_and_never_in_train(tmp_path
     assert dataset.manifest.counts.dropped == {"held_out_copy": 2}
 
 
+@pytest.mark.slow
 def test_named_splits_and_quotas_for_sources_are_disjoint_and_chosen_in_recipe_order(tmp_path):
     code = make_texts(40, seed=1)
     sources = sources_in(tmp_path, prose=TEXTS, code=(code, {"validation": Quota(docs=3)}))

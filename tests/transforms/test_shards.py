@@ -49,6 +49,7 @@ def test_arrays_do_not_depend_on_how_the_input_is_cut_into_files(tmp_path, monke
 
 
 @pytest.mark.parametrize("shuffle_seed", [None, 1])
+@pytest.mark.slow
 def test_parts_that_store_lengths_by_id_give_the_same_shards(tmp_path, monkeypatch, shuffle_seed):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 20)
     long, short = [f"{text} " * 300 for text in make_texts(60)], make_texts(40, 1, 900)
