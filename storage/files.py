@@ -174,8 +174,9 @@ class Draft:
         self.size += written
         if self._durable and self.size - self._flushed >= _FLUSH_BYTES and sys.platform == "linux":
             # This advice starts the write to disk without waiting for it, so the final sync finds little left to do.
+            # It also frees the pages that are on disk by now, so shards do not push the parts out of the page cache.
             with suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
         return written
 
