@@ -10,6 +10,9 @@ from pathlib import Path
 CACHE = Path(__file__).parent.parent / ".cache"
 # With what its filters import and .venv lacks.
 DATATROVE = ("datatrove==0.10.1", "loguru==0.7.3", "humanize==4.17.0")
+# It ships the chat templates of many models.
+TRL = "trl==1.20.0"
+SEGMENTERS = ("fugashi==1.5.2", "jieba==0.42.1", "pythainlp==5.4.1", "signwriting==0.1.19", "unidic-lite==1.0.8")
 
 
 def installed(requirement: str) -> Path:

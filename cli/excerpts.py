@@ -10,7 +10,7 @@ from tokenmill.schemas.errors import printable
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.recipe import plain
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.tables import IDENTITY, column
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Excerpt:
     text_bytes: int
     exact: bool
     hash: str
+    identity: str | None
     source: str
     file: str | None
     row: int | None
@@ -88,6 +89,7 @@ def of_document(dataset: Dataset, split: SplitReader, index: int, limit: int, sk
     return Excerpt(
         document=index,
         hash=row["hash"].hex(),
+        identity=row[IDENTITY.name].hex() if IDENTITY.name in row else None,
         start=before + row["start"],
         fields=plain(row.get(FIELDS) or {}),
         shard=shard.entry.files.tokens.path,

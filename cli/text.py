@@ -55,6 +55,13 @@ def summary(manifest: Manifest) -> list[str]:
     ]
     if counts.nul_stripped:
         lines.append(f"NUL was removed from {counted(counts.nul_stripped, 'document')}")
+    if manifest.has_mask:
+        scored = (
+            f"{split.scored_tokens / (split.tokens or 1):.1%} of {name}" for name, split in manifest.splits.items()
+        )
+        lines.append(f"scored tokens: {', '.join(scored)}")
+    if words := manifest.tokenizer.words:
+        lines.append(f"words of at most {counted(words.max_bytes, 'byte')}, by the rule {words.rule}")
     lines += overlap(manifest.overlap)
     lines += [*map(_quota, manifest.quotas), *_budgets(manifest)]
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]

@@ -18,6 +18,9 @@ from tokenmill.schemas.tables import column
 from tokenmill.storage.files import Draft
 from tokenmill.storage.work.segments import Documents
 
+# The label that PyTorch's cross-entropy skips.
+_IGNORED = -100
+
 
 def _split_name(split: str) -> str:
     """`datasets` allows no hyphen, and keeps `all` for itself."""
@@ -68,10 +71,7 @@ def fixed_rows(chunks: Iterable[Array], length: int, bos: int) -> Iterator[pa.Ta
 class HuggingFace(Layout):
     options = ("sequence_length",)
     splits_at_boundary_id = False
-
-    @property
-    def keeps_mask(self) -> bool:  # type: ignore[override]
-        return not self.settings.sequence_length
+    keeps_mask = True
 
     @property
     def keeps_fields(self) -> bool:  # type: ignore[override]
@@ -88,6 +88,8 @@ class HuggingFace(Layout):
     def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
         chunks, length = self.chunks(shard, table), self.settings.sequence_length
         tables: Iterator[pa.Table] = map(_document_rows, chunks)
+        if self.tokenizer.chat:
+            tables = map(self._training_rows, chunks)
         if length:
             tables = fixed_rows((chunk.tokens for chunk in chunks), length, self.tokenizer.bos_id)
         first = next(tables)
@@ -95,6 +97,24 @@ class HuggingFace(Layout):
             writer.write_table(first)
             for rows in tables:
                 writer.write_table(rows)
+
+    def _training_rows(self, chunk: Documents) -> pa.Table:
+        """Documents with the columns that transformers' Trainer and TRL take as well.
+
+        A conversation has the ids of `apply_chat_template`, and so no boundary that its template did not write.
+        """
+        assert self.tokenizer.chat and chunk.text_mask is not None
+        sizes, is_chat = column(chunk.table, "tokens"), self.are_conversations(chunk)
+        offsets, mask = ragged.offsets_of(sizes), chunk.text_mask.copy()
+        mask[offsets[1:][~is_chat & self.stored_eos] - 1] = True
+        skipped = (is_chat & (not self.tokenizer.chat.writes_bos)).astype(np.int64)
+        starts, sizes = offsets[:-1] + skipped, sizes - skipped - (is_chat & self.stored_eos)
+        ids, mask = (ragged.take(values, starts, sizes) for values in (chunk.tokens.astype(np.int32), mask))
+        arrays = {"input_ids": ids, "labels": np.where(mask, ids, _IGNORED), "assistant_masks": mask.astype(np.int8)}
+        table, edges = _document_rows(chunk), pa.array(ragged.offsets_of(sizes), pa.int32())
+        for name, values in arrays.items():
+            table = table.append_column(name, pa.ListArray.from_arrays(edges, pa.array(values)))
+        return table
 
     def constants(self) -> dict[str, bytes]:
         """A placeholder dataset card. Without a card, `datasets` would load all versions' files as one dataset."""

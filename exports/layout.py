@@ -46,12 +46,25 @@ class Review(NamedTuple):
 def check_options(settings: Export, accepted: tuple[str, ...]) -> None:
     """Raise a UsageError for a setting that has a wrong value, or that is not among the format's `accepted` ones."""
     for option, value in msgspec.structs.asdict(settings).items():
-        if value is not None and option not in ("format", "out", *accepted):
+        if value is not None and option not in ("format", "out", "discard_mask", *accepted):
             raise UsageError(f"the {settings.format} format has no use for --{option.replace('_', '-')}. Leave it out.")
     if settings.name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", settings.name):
         raise UsageError(f'"{settings.name}" cannot be part of a file name. Use letters, digits, ".", "-" and "_".')
     if settings.sequence_length == 1:
         raise UsageError("--sequence-length must be at least 2: each row starts with a BOS.")
+
+
+def check_mask(settings: Export, layout: "type[Layout]", *, masked: bool, conversations: bool) -> None:
+    """Raise a UsageError if a new export would lose the mask without being asked to, or cut conversations."""
+    name = f"the {settings.format} format"
+    name += " with --sequence-length" * bool(settings.sequence_length)
+    if conversations and (settings.sequence_length or not layout.takes_conversations):
+        raise UsageError(f"{name} cannot keep conversations whole. Export to hf, with a row for each.")
+    if masked and (settings.sequence_length or not layout.keeps_mask) and not settings.discard_mask:
+        raise UsageError(
+            f"{name} cannot hold this dataset's mask, so a trainer would score the unscored text too. Export to hf, "
+            "olmo or datatrove, or give --discard-mask (discard_mask = true in a recipe's export)."
+        )
 
 
 class Layout(ABC):
@@ -75,8 +88,9 @@ class Layout(ABC):
     """Whether its loaders do not shuffle."""
     splits_at_boundary_id: ClassVar[bool] = True
     """Whether its loaders find documents by searching the tokens for the BOS or EOS."""
-    keeps_mask: bool = False
-    """Whether it stores which tokens are in unscored spans."""
+    keeps_mask: ClassVar[bool] = False
+    """Whether it stores which tokens are scored."""
+    takes_conversations: ClassVar[bool] = True
     keeps_fields: bool = False
     """Whether the tables that `fill` gets have the dataset's `fields` column."""
     audited_split: ClassVar[str | None] = None
@@ -87,6 +101,7 @@ class Layout(ABC):
         self.root, self.settings, self.out = root, settings, urls.absolute(settings.out)
         self.version, self.recipe, self.tokenizer = manifest.version, manifest.settings, manifest.tokenizer
         self.stored_eos, self.masked = manifest.has_eos, manifest.has_mask
+        self.conversation_sources = manifest.conversation_sources
         self.fields_schema = manifest.fields_schema if self.keeps_fields else None
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
         self.keeps_bos = self.eos_id != self.tokenizer.bos_id
@@ -193,12 +208,22 @@ class Layout(ABC):
         """Append a shard's tokens to one file and, if another is given, a byte for each token to that.
 
         The byte is 0 only in unscored spans. It is 1 for a BOS or EOS, since a model has to learn where documents end.
+        A conversation has its own token for that.
         """
         for chunk in self.chunks(shard, table):
             tokens.write(self.tokens_of(chunk))
             if mask:
                 assert chunk.text_mask is not None
-                mask.write(self._reframe(chunk, chunk.text_mask, 1, 1))
+                flags, offsets = self._reframe(chunk, chunk.text_mask, 1, 1), self.offsets(chunk.table)
+                if (rows := np.flatnonzero(self.are_conversations(chunk))).size:
+                    flags = flags.copy()
+                    flags[offsets[rows + 1] - 1] = 0
+                    flags[offsets[rows] if self.keeps_bos else []] = 0
+                mask.write(flags)
+
+    def are_conversations(self, chunk: Documents) -> Array:
+        found: Array = pc.is_in(chunk.table["source"], pa.array(self.conversation_sources, pa.string())).to_numpy()
+        return found
 
     def tokens_of(self, chunk: Documents) -> Array:
         """Return the documents' tokens in the format's type, with an EOS after each if the format needs one."""
@@ -217,13 +242,15 @@ class Layout(ABC):
     def warnings(self, splits: Splits) -> Iterator[str]:
         """Yield what the user should know before training on this export."""
         name = self.settings.format
-        if self.masked and not self.keeps_mask:
+        if self.masked and (self.settings.sequence_length or not self.keeps_mask):
             yield f"this {name} export discards the mask, so a trainer will score the unscored spans too."
         if self.reads_in_order and TRAIN in splits:
             if self.recipe.shuffle_seed is None:
                 yield f"train is not shuffled, and {name} loaders read in order. Build with --shuffle-seed."
             elif self.version > 1:
                 yield f"what a refresh adds comes last, and {name} loaders read in order. Only a new build mixes it in."
+        if self.splits_at_boundary_id and self.conversation_sources:
+            yield f"a chat template may write the BOS or EOS inside a document, where {name} loaders see a boundary."
         if self.splits_at_boundary_id and (allowed := self.recipe.allow_special):
             boundary = self.tokenizer.bos_id if self.eos_id is None else self.eos_id
             if boundary in map(self.special_ids().get, allowed):

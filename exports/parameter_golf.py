@@ -48,6 +48,7 @@ def _read_values(url: str, count: int) -> Array:
 
 
 class ParameterGolf(Llmc):
+    takes_conversations = False  # Its readers, and so the audit, find documents by the BOS's id.
     audited_split = VALIDATION
 
     def check(self, shard: Shard) -> None:

@@ -82,7 +82,7 @@ def format_and_compression(url: str) -> tuple[str | None, str | None]:
 def check_settings(name: str, url: str, source: Source) -> None:
     """Raise InputError if the source's settings do not suit the file at `url`, read in the format `name`."""
     declared = FORMATS[name]
-    names_fields = source.template or source.id_field or source.text_field != "text"
+    names_fields = source.template or source.conversation_fields or source.id_field or source.text_field != "text"
     if names_fields and not declared.has_fields and declared.token_ids == "never":
         raise InputError(f"{url} is plain text, which has no fields. Leave those out, or give --format.")
     if declared.token_ids == "never" and source.source_tokenizer:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import msgspec
 
+from tokenmill.formats.conversations import TOOLS, NotAConversation, conversation_text
 from tokenmill.schemas.batch import WHOLE_RECORD, BadRow
 from tokenmill.schemas.errors import listed, suggestion
 from tokenmill.schemas.ids import id_text
@@ -91,12 +92,14 @@ class Selector:
     ) -> None:
         self._source, self._columns, self._decode_ids = source, columns, decode_ids
         self._template = parse_template(source.template) if source.template else None
-        self.fields = [name for _, name in self._template if name] if self._template else [source.text_field]
+        self._is_chat = bool(source.conversation_fields)
+        self.fields = [name for _, name in self._template or () if name] or source.conversation_fields
+        self.fields = self.fields or [source.text_field]
         """The fields that make up the text."""
         self._unseen = dict.fromkeys(filter(None, [*self.fields, source.id_field, *columns]))
         self._unseen.pop(WHOLE_RECORD, None)
         self._optional = set(optional) - {*self.fields, source.id_field}
-        self.wanted = list(self._unseen)
+        self.wanted = list(dict.fromkeys([*self._unseen, *[TOOLS] * self._is_chat]))
         """All the fields to read. A name with a dot is a top-level field of that name, or else a nested one."""
         self.wants_all = WHOLE_RECORD in columns
         """Whether to read every other field too."""
@@ -107,10 +110,11 @@ class Selector:
         self.flattened: set[str] = set()
         """The nested fields that the reader adds to the top level of each record."""
         self._found: list[str] | None = None
-        has_more = self._template or decode_ids or source.id_field or columns
+        self._is_made = bool(self._template or decode_ids or self._is_chat)
+        has_more = self._is_made or source.id_field or columns
         self.is_plain = source.text_field.isidentifier() and not has_more
         """Whether a row is no more than the value of one top-level field."""
-        self.takes_blocks = not (self.is_plain or self._template or decode_ids or self.wants_all)
+        self.takes_blocks = not (self.is_plain or self._is_made or self.wants_all)
         """Whether `block` can stand in for `row`."""
 
     def saw(self, names: Iterable[str]) -> None:
@@ -141,8 +145,10 @@ class Selector:
             return suggestion(name, found)
         if name not in (*self.fields, self._source.id_field):
             return f"{suggestion(name, found)} A filter or the group field needs it."
-        if name == self._source.id_field or self._template:
+        if name == self._source.id_field or self._template or self._is_chat:
             return suggestion(name, found)
+        if chat := next((field for field in found if field in ("messages", "conversations", "conversation")), None):
+            return f" Try --chat-field {chat}."
         endings = "ids|tokens" if self._decode_ids else TEXT_NAMES
         usual = [field for field in found if re.search(f"({endings})$", field.lower().strip())]
         guess = [*difflib.get_close_matches(name, found, 1, 0.8), *usual]
@@ -151,7 +157,7 @@ class Selector:
     def row(self, record: Mapping[str, object], line: int | None) -> Row:
         """The row that a record stands for. `line` is where a bad row is reported, in formats that have lines."""
         text = record.get(self._source.text_field)
-        if type(text) is not str or self._unseen or self._template or self._decode_ids:
+        if type(text) is not str or self._unseen or self._is_made:
             text = self._text(record, line)
         row = Row(text, id_text(self._value(record, self._source.id_field)) if self._source.id_field else None)
         if self._columns:
@@ -212,6 +218,11 @@ class Selector:
         values = {name: self._value(record, name) for name in self.fields}
         if None in values.values():
             return None
+        if self._is_chat:
+            try:
+                return conversation_text(values, record.get(TOOLS), self._source)
+            except NotAConversation as error:
+                return BadRow(line, str(error), excerpt(str(values)))
         for name, value in values.items():
             if self._decode_ids and not self._template and not isinstance(value, list):
                 cause = f'"{name}" is not a list of token ids. Check --text-field, or leave out --source-tokenizer'
@@ -239,6 +250,8 @@ def _list_cure(items: list[object]) -> str:
     kinds = set(map(type, items))
     if kinds == {int}:
         return ". For token ids, give --source-tokenizer"
+    if kinds == {dict}:
+        return ". For a conversation, give --chat-field"
     return ". Join its strings into one first" if str in kinds else ". Check --text-field"
 
 

@@ -11,7 +11,8 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import TRAIN, Recipe, parse_template
-from tokenmill.schemas.tables import TEXTS, column
+from tokenmill.schemas.tables import SHINGLES, TEXTS, by_identity, column, table_of, with_words
+from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard
 from tokenmill.storage.dataset.versions import shards_of
 from tokenmill.tokenization.codec import Codec
@@ -36,7 +37,7 @@ def shard_words(root: str, shard: Shard, recipe: Recipe, codec: Codec) -> Iterat
         ids = documents.tokens.clip(max=len(codec.vocabulary.pieces) - 1)
         places = zip(offsets[:-1] + 1, offsets[1:] - recipe.eos, documents.table["source"].to_pylist(), strict=True)
         texts = [_without(literals.get(source, []), spelt(codec, ids[start:stop])) for start, stop, source in places]
-        yield documents.table, words_of(texts)
+        yield by_identity(documents.table), words_of(texts)
 
 
 def _without(literals: list[bytes], text: bytes) -> bytes:
@@ -60,4 +61,9 @@ def held_out_texts(root: str, manifest: Manifest, recipe: Recipe, codec: Codec) 
             for table, words in shard_words(root, shard, recipe, codec):
                 columns = {"split": pa.repeat(name, len(table)), "named": np.isin(column(table, "source"), named)}
                 tables.append(describe_texts(words, np.arange(len(table)), columns, table))
+    if manifest.tokenizer.chat and manifest.ledger.shingles:
+        # A conversation's tokens also spell its template and its system prompt, which say nothing about it.
+        stored = read_listed_table(root, manifest.ledger.shingles, SHINGLES)
+        better = table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(stored))), stored)
+        return with_words(pa.concat_tables(tables), better)
     return pa.concat_tables(tables)

@@ -41,6 +41,7 @@ LIBRARIES = (
     *("tokenmill", "apache-beam", "numpy", "pyarrow", "numba", "msgspec", "xxhash", "isal", "backports.zstd", "fsspec"),
     *("tokenizers", "gigatoken", "sentencepiece", "tiktoken", "tokenmonster"),
     *("gcsfs", "s3fs", "huggingface-hub", "datasets", "tqdm", "duckdb"),
+    *("jinja2", "regex", "jieba", "fugashi", "unidic-lite", "pythainlp", "signwriting"),
 )
 
 

@@ -18,7 +18,7 @@ from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.reasons import CORE_REASONS, Status
 from tokenmill.schemas.recipe import TRAIN, Recipe
-from tokenmill.schemas.tables import DOCUMENTS, DROPPED, HELD_OUT, column, table_of
+from tokenmill.schemas.tables import DOCUMENTS, DROPPED, HELD_OUT, IDENTITY, TEXT_HASH, by_identity, column, table_of
 from tokenmill.stages.registry import text_stages
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_exclusions, read_listed_table
@@ -30,6 +30,7 @@ _PLACE = ("hash", "source", "file", "row", "id")
 FOUND = pa.schema(
     [
         *map(DOCUMENTS.field, _PLACE),
+        TEXT_HASH,
         ("first_id", pa.string()),
         ("split", pa.string()),
         ("document", pa.int64()),
@@ -57,7 +58,7 @@ def look_up(root: str, manifest: Manifest, identity: str | None, text_hash: str 
         found = _as_found(barred, reason=pa.repeat(CORE_REASONS[Status.EXCLUDED].name, len(barred)))
     if identity is not None and not (len(found) or recipe.sources_with_ids):
         raise UsageError(f"no source of {root} has an id field. Find a document by --hash or --document.")
-    return [row | {"hash": row["hash"] and row["hash"].hex()} for row in found.to_pylist()]
+    return [row | {"hash": row["hash"] and row["hash"].hex()} for row in found.drop_columns(TEXT_HASH.name).to_pylist()]
 
 
 def find_rows(recipe: Recipe, manifest: Manifest, wanted: Exclusions) -> pa.Table:
@@ -98,15 +99,15 @@ def _as_found(rows: pa.Table, **columns: object) -> pa.Table:
 
 def _in_shard(root: str, wanted: Exclusions, split: str, now: pa.Table | None, shard: Shard, first: int) -> pa.Table:
     """The ledger says where a held-out document is `now`, and its shard where it was. Either id finds it."""
-    table = read_listed_table(root, shard.files.documents, DOCUMENTS, *_PLACE)
-    matches, first_ids = wanted.matches(table), table["id"]
+    stored = read_listed_table(root, shard.files.documents, DOCUMENTS, *_PLACE)
+    table = by_identity(stored)  # A conversation has two hashes, and either finds it.
+    matches = wanted.matches(table) | (IDENTITY.name in stored.column_names and wanted.matches(stored))
     if now is not None:
         table = now[first : first + len(table)].select(_PLACE)
         matches |= wanted.matches(table)
     rows: Array = np.flatnonzero(matches)
-    return _as_found(
-        table.take(rows), split=pa.repeat(split, len(rows)), document=first + rows, first_id=first_ids.take(rows)
-    )
+    as_stored = {"first_id": stored["id"].take(rows), TEXT_HASH.name: stored["hash"].take(rows)}
+    return _as_found(table.take(rows), split=pa.repeat(split, len(rows)), document=first + rows, **as_stored)
 
 
 def _with_ids(

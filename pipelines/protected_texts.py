@@ -59,6 +59,7 @@ def listed_texts(recipe: Recipe, codec: Codec | None = None) -> pa.Table:
     if not (sources := tuple(source for source in recipe.decontaminate if not source.is_spooled)):
         return TEXTS.empty_table()
     unset = {"decontaminate": (), "splits": (), "filters": {}, "validation": Quota(docs=0), "max_bad_rows": 0}
+    unset |= {"chat_template": None, "score": None}
     own = msgspec.structs.replace(recipe, sources=sources, **unset)
     listing = list_inputs(own)
     if listing.unmatched:
@@ -112,7 +113,8 @@ def add_held_out(known: KnownTexts, recipe: Recipe, parent: Manifest, files: lis
     exact = np.concatenate(
         [column(read_listed_table(root, s.files.documents, DOCUMENTS, "exact"), "exact") for s in shards]
     )
-    templated = np.isin(column(texts, "source"), [source.name for source in recipe.sources if source.template])
+    with_template = [source.name for source in recipe.sources if source.template or source.conversation_fields]
+    templated = np.isin(column(texts, "source"), with_template)
     hashes = column(texts, "hash")
     wanted = np.sort(hashes[~exact | templated])
     places = ledger.filter(among(column(ledger, "hash"), wanted))

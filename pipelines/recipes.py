@@ -11,7 +11,8 @@ from tokenmill.formats.globs import Glob, literal_parts
 from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, check_no_data, parse_recipe, plain
+from tokenmill.schemas.recipe import PLAIN, SOURCE_TABLES, STREAM, Recipe, marker_pairs, parse_template, plain
+from tokenmill.schemas.recipe_parsing import check_no_data, parse_recipe
 from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.schemas.tables import FILES
 from tokenmill.stages.apply import with_digest
@@ -46,10 +47,22 @@ def checked(recipe: Recipe) -> Recipe:
     literal = {part for part in recipe.literal_paths if any(f"{path}/".startswith(f"{part}/") for path in paths)}
     literal = literal.union(*map(literal_parts, paths))
     Where.for_sources((*recipe.sources, *recipe.decontaminate))
+    _check_markers(recipe)
     recipe = msgspec.structs.replace(recipe, sources=tuple(map(with_digest, recipe.sources)))
     # Defaults are filled in, so that a later change of one does not reach a stored dataset.
     filters = {name: value for each in active_filters(recipe.filters) for name, value in plain(each).items()}
     return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)), filters=filters)
+
+
+def _check_markers(recipe: Recipe) -> None:
+    """Refuse span markers that could never mask anything, since only templates may write them and none does."""
+    templates = recipe.marking_templates.values()
+    if templates and len(templates) == len(recipe.sources):
+        for opening, _ in marker_pairs(recipe.unscored_span):
+            if not any(opening in literal for each in templates for literal, _ in parse_template(each)):
+                raise UsageError(
+                    f"no template writes the span marker {opening!r}. If the fields hold it, give --markers-in-fields."
+                )
 
 
 def input_paths(recipe: Recipe) -> list[str]:
@@ -77,7 +90,8 @@ def read_as_before(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str
             return source
         # Without checks, an unset quoting and "double" are the same.
         is_same = {old.get("quoting"), source["quoting"]} <= {None, "double"}
-        return source | {"as_is": True} | ({"quoting": old.get("quoting")} if is_same else {})
+        as_read = {"as_is": True, "markers_in_fields": source["markers_in_fields"] or old.get("markers_in_fields")}
+        return source | as_read | ({"quoting": old.get("quoting")} if is_same else {})
 
     settings = settings | {key: _with_extensions(settings[key], stored.get(key, ())) for key in SOURCE_TABLES}
     literal = sorted({*settings.get("literal_paths", ()), *stored.get("literal_paths", ())})
@@ -122,7 +136,7 @@ def _anchored(settings: dict[str, Any], base: str) -> dict[str, Any]:
             return sorted({path if (key, path) == ("paths", STREAM) else urls.absolute(path, base) for path in value})
         if isinstance(value, list):
             return [anchor(key, item) for item in value]
-        if key in ("out", "validation_from") and value:
+        if key in ("out", "validation_from", "chat_template") and value and (key, value) != ("chat_template", PLAIN):
             return urls.absolute(value, base)
         if key in ("tokenizer", "source_tokenizer") and value and value != "bytes":
             url = urls.absolute(value, base)

@@ -18,7 +18,7 @@ from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, HELD_OUT_IDS, column
 from tokenmill.stages.registry import text_stages
-from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
 from tokenmill.storage.dataset.loss import check_not_emptied
 from tokenmill.storage.dataset.versions import shards_of
 from tokenmill.storage.work import plans
@@ -106,7 +106,7 @@ def _contaminated(texts: pa.Table, recipe: Recipe, parent: Manifest, changes: Ch
         np.concatenate([column(texts, "hash"), *(each.hashes[matcher.in_batch(each)[:, 0]] for each in batches)])
     )
     for shard in shards_of(recipe.out, parent.splits[TRAIN]) if TRAIN in parent.splits else ():
-        table = read_listed_table(recipe.out, shard.files.documents, DOCUMENTS, "source", "file", "row", "hash")
+        table = read_identified(recipe.out, shard, "source", "file", "row")
         leaving = among(column(table, "hash"), hashes) & (plans.file_index(table, changes.stale()) < 0)
         yield from _by_file(table.filter(leaving), "contaminated")
 

@@ -105,7 +105,7 @@ def _attributed(rows: list[Row], wanted: Exclusions) -> Iterator[Row]:
         entries[each["hash"]].add(each["entry"])
         entries[each["source"], (each["id"] or "").strip() or None].add(each["entry"])
     for row in rows:
-        keys = [row["hash"]] if row["hash"] else []
+        keys = list(filter(None, (row["hash"], row["text_hash"])))
         keys += product((None, row["source"]), (each.strip() for each in (row["id"], row["first_id"]) if each))
         for entry in {entry for key in keys for entry in entries.get(key, ())}:
             yield row | {"entry": entry, "found": True}

@@ -18,7 +18,10 @@ _Placed = tuple[int, int, int, int, int]
 
 
 class Batch(NamedTuple):
-    """Contiguous arrays of shape (batch_size, sequence_length), but for `rows`. Labels are already shifted."""
+    """Contiguous arrays of shape (batch_size, sequence_length), but for `rows`. Labels are already shifted.
+
+    In a batch of words, the first five have a further axis, for each word's bytes.
+    """
 
     inputs: Array
     """Token ids, as int32."""
@@ -29,7 +32,8 @@ class Batch(NamedTuple):
     text_mask: Array
     """Whether the label is text that is scored."""
     loss_mask: Array
-    """False on padding and in unscored spans. Unlike `text_mask`, it is true for a BOS or EOS label."""
+    """False on padding and in unscored spans. Unlike `text_mask`, it is true for a BOS or EOS label, unless
+    that follows a conversation."""
     position_ids: Array
     """From 0 at each BOS, and at the start of each row."""
     segment_ids: Array
@@ -51,6 +55,8 @@ class Assembler:
         self._bos, self._dtype = tokenizer.bos_id, np.dtype(tokenizer.dtype)
         self._eos = tokenizer.eos_id if dataset.manifest.has_eos else None
         self._masked = dataset.manifest.has_mask
+        conversations = dataset.manifest.conversation_sources
+        self._conversation_ids = [index for name, index in self._source_ids.items() if name in conversations]
         # Writing a batch to memory is most of its cost, so each array is as narrow as PyTorch can use.
         narrow = all(each.files.byte_lengths.bytes == NPY_HEADER_BYTES + each.tokens for each in self._split.entries())
         self._bytes_type = np.uint8 if narrow else np.int32
@@ -72,14 +78,18 @@ class Assembler:
         self._read(placed, tokens.ravel(), label_bytes.ravel(), text_mask.ravel())
         if self._packed:
             opens = np.array([row * length + column for _, _, _, row, column in placed], np.int64)
+        elif self._conversation_ids:  # A template may write the BOS's id at every turn.
+            opens = self._look_up_documents(placed)
         else:
             opens = self._find_documents(tokens, label_bytes.ravel(), text_mask.ravel())
 
         loss_mask = text_mask.copy() if self._masked else np.ones(shape, bool)
+        source_ids = self._sources(placed, tokens.shape) if self._find_sources or self._conversation_ids else None
         if self._masked:
+            # A conversation has ended with its last turn, and what comes after is not the model's to predict.
+            trained = (label_bytes == 0) & ~np.isin(-1 if source_ids is None else source_ids, self._conversation_ids)
             for boundary in {self._bos, self._eos} - {None}:
-                loss_mask |= (tokens[:, 1:] == boundary) & (label_bytes == 0)
-        source_ids = self._sources(placed, tokens.shape) if self._find_sources else None
+                loss_mask |= (tokens[:, 1:] == boundary) & trained
         if sources is not None:
             source_ids = sources.astype(np.int32).repeat(length).reshape(shape)
         for row, (_, count) in enumerate(rows):
@@ -126,6 +136,15 @@ class Assembler:
             array.scatter(targets[name], [span for span in wanted if span[1]])
 
         files.map_requests(self._root, lambda pair: fetch(*pair), product(spans, targets))
+
+    def _look_up_documents(self, placed: list[_Placed]) -> Array:
+        """Return the flat indices of the inputs at which the shards' tables start a document."""
+        found = [np.empty(0, np.int64)]
+        for index, start, size, row, column in placed:
+            offsets = self._split.shard(index).outline[0]
+            first, last = offsets.searchsorted([start, start + size])
+            found.append(offsets[first:last] - start + row * self._length + column)
+        return np.concatenate(found)
 
     def _find_documents(self, tokens: Array, label_bytes: Array, text_mask: Array) -> Array:
         """Return the flat indices of the inputs that are a BOS. It may include those in column 0 or in padding."""

@@ -85,6 +85,7 @@ def _split(old: Dataset, new: Dataset, name: str) -> SplitDifference:
     # Equal totals could still be different bytes, if the spans differ or tokens straddle their edges.
     whole = all(split.scored_bytes == split.text_bytes for split in (first, second))
     same_spans = old.manifest.settings.unscored_span == new.manifest.settings.unscored_span
+    same_spans &= old.manifest.recipe.get("score") == new.manifest.recipe.get("score")
     same_tokenizer = old.manifest.tokenizer.sha256 == new.manifest.tokenizer.sha256
     same_cuts = same_tokenizer or not (first.straddling_tokens or second.straddling_tokens)
     same_bytes = same_texts and first.scored_bytes == second.scored_bytes and (whole or (same_spans and same_cuts))

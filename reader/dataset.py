@@ -16,7 +16,7 @@ from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry
 from tokenmill.schemas.ragged import offsets_of
-from tokenmill.schemas.tables import VOCABULARY, column
+from tokenmill.schemas.tables import IDENTITY, VOCABULARY, WORD_COUNT, column
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table
@@ -24,6 +24,8 @@ from tokenmill.storage.dataset.versions import read_manifest, read_page, shards_
 
 # Each open shard takes three memory maps, and a process may have only so many.
 OPEN_SHARDS = 128
+# The position of every such word is kept, and the others' are summed from there.
+_INDEXED_WORDS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class Document:
     """Whether the tokens decode to the text, byte for byte."""
     hash: bytes
     """The text's 128-bit XXH3."""
+    identity: bytes | None = None
+    """In a dataset with conversations: the hash that decides its split. A conversation's is of its messages."""
     source: str
     file: str | None
     row: int | None
@@ -50,6 +54,8 @@ class Document:
     """Its id in the source, if it has one."""
     fields: dict[str, Any] = field(default_factory=dict)
     """Each of the dataset's kept fields, with None where the document has no value."""
+    word_lengths: Array | None = None
+    """In a word stream: how many tokens each word has. The BOS is the first word."""
 
 
 class ShardReader:
@@ -77,6 +83,26 @@ class ShardReader:
         return open_array(self._root, self.entry, "text_mask")
 
     @cached_property
+    def word_lengths(self) -> TokenArray:
+        """In a word stream: how many tokens each word has."""
+        return open_array(self._root, self.entry, "word_lengths")
+
+    @cached_property
+    def word_offsets(self) -> Array:
+        """In a word stream: where each document starts in `word_lengths`, and lastly where the last one ends."""
+        return offsets_of(column(read_documents_table(self._root, self.entry), WORD_COUNT.name))
+
+    @cached_property
+    def _indexed_words(self) -> Array:
+        lengths = self.word_lengths[:]
+        return offsets_of(lengths[: len(lengths) - len(lengths) % _INDEXED_WORDS].reshape(-1, _INDEXED_WORDS).sum(1))
+
+    def word_start(self, index: int) -> int:
+        """Return the position among the shard's tokens at which its word of this index starts."""
+        block, rest = divmod(index, _INDEXED_WORDS)
+        return int(self._indexed_words[block]) + int(self.word_lengths[index - rest : index].sum())
+
+    @cached_property
     def documents(self) -> pa.Table:
         """A row for each document."""
         return read_documents_table(self._root, self.entry, self._fields_schema)
@@ -93,13 +119,17 @@ class ShardReader:
 
     def document(self, index: int) -> Document:
         """Return the shard's document at `index`, or raise an IndexError."""
-        (row,) = self.documents.slice(range(self.entry.documents)[index], 1).to_pylist()
+        index = range(self.entry.documents)[index]
+        (row,) = self.documents.slice(index, 1).to_pylist()
+        words = slice(*self.word_offsets[index : index + 2]) if self.entry.files.word_lengths else None
         span = slice(row["start"], row["start"] + row["tokens"])
         return Document(
             tokens=self.tokens[span],
             byte_lengths=self.byte_lengths[span],
             text_mask=self.text_mask[span],
             fields=row.get(FIELDS) or {},
+            identity=row.get(IDENTITY.name),
+            word_lengths=words and self.word_lengths[words],
             **{name: row[name] for name in ("text_bytes", "exact", "hash", "source", "file", "row", "id")},
         )
 

@@ -11,14 +11,15 @@ import numpy as np
 from tokenmill.reader import order
 from tokenmill.reader.batches import Assembler, Batch
 from tokenmill.reader.dataset import Dataset
-from tokenmill.reader.rows import Packs, Rows, Stretch, Windows
-from tokenmill.schemas.errors import UsageError, listed, suggestion
+from tokenmill.reader.rows import Packs, Rows, Stretch, WholePacks, Windows, WordPacks
+from tokenmill.reader.word_batches import WordAssembler
+from tokenmill.schemas.errors import UsageError, counted, listed, suggestion
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.schemas.stored_recipe import differences
 
-Packing = Literal["concatenate", "documents"]
-_ROWS: dict[str, type[Rows]] = {"concatenate": Windows, "documents": Packs}
+Packing = Literal["concatenate", "documents", "whole", "words"]
+_ROWS: dict[str, type[Rows]] = {"concatenate": Windows, "documents": Packs, "whole": WholePacks, "words": WordPacks}
 # The order is worked out for about this many rows at a time, since a few cost as much as many.
 _PLANNED_ROWS = 8192
 _NO_PLAN: tuple[int, Array] = (0, np.empty((0, 0, 0)))
@@ -40,7 +41,10 @@ class Loader:
         sequence_length: Tokens in a row.
         batch_size: Rows in each rank's batch.
         packing: "concatenate" cuts rows from the documents end to end. "documents" packs whole documents into rows
-            and pads the rest; it cuts only those that are longer than a row.
+            and pads the rest; it cuts only those that are longer than a row. "whole" cuts none. "words" is "documents"
+            for a word stream, and its rows count words. The default is "whole" if the split has conversations, and
+            else "concatenate".
+        skip_long: With "whole", leave out the documents that are longer than a row. Otherwise they are an error.
         seed: Decides the order of rows. None keeps the stored order.
         epochs: With "per_loop", each loop is one epoch, in a new order. With a number, one loop runs through that
             many, and a further loop raises a UsageError. With None, the loop never ends.
@@ -63,19 +67,28 @@ class Loader:
         *,
         sequence_length: int,
         batch_size: int,
-        packing: Packing = "concatenate",
+        packing: Packing | None = None,
+        skip_long: bool = False,
         seed: int | None = 0,
         epochs: int | Literal["per_loop"] | None = "per_loop",
         weights: Mapping[str, float] | None = None,
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        if packing not in _ROWS:
-            raise UsageError(f'packing must be "concatenate" or "documents", not {packing!r}.')
         self.dataset, self.split = dataset, dataset[split]
+        if packing is None:
+            has_conversations = self.split.entry.sources.keys() & dataset.manifest.conversation_sources
+            packing = "whole" if has_conversations else "concatenate"
+        if packing not in _ROWS:
+            raise UsageError(f'packing must be "concatenate", "documents", "whole" or "words", not {packing!r}.')
         self.sources = sorted(self.split.entry.sources)
         """The names that a batch's `source_ids` stand for."""
-        length = self._length = _whole("sequence_length", sequence_length, 1)
+        length = self._length = _whole("sequence_length", sequence_length, 2 if packing == "words" else 1)
+        self._assembler = (
+            WordAssembler(dataset, split, length)
+            if packing == "words"
+            else Assembler(dataset, split, length, packed=packing != "concatenate", find_sources=self._finds_sources)
+        )
         self._batch_size, self._world_size = _whole("batch_size", batch_size, 1), _whole("world_size", world_size, 1)
         self._rank = _whole("rank", rank, 0, self._world_size)
         self._seed = None if seed is None else _whole("seed", seed, 0)
@@ -88,11 +101,11 @@ class Loader:
         self._source_ids = np.array([self.sources.index(name) for name in shares]) if shares else None
         names: list[str | None] = [*shares] if shares else [None]
         self._streams = [_ROWS[packing](self.split, length, name) for name in names]
+        self.skipped_documents = self._check_left_out(skip_long)
+        """How many documents `skip_long` leaves out."""
         self.rows_per_epoch = sum(int(stream.counts.sum()) for stream in self._streams)
         """Over all ranks."""
         self._end = None if epochs is None else epochs * self.rows_per_epoch
-        packed = packing == "documents"
-        self._assembler = Assembler(dataset, split, length, packed=packed, find_sources=self._finds_sources)
         self._settings = {
             "order": order.ORDER,
             "fingerprint": dataset.manifest.fingerprint,
@@ -106,6 +119,17 @@ class Loader:
         # A loaded state may have no batch left. The first loop then ends at once, as the interrupted one would have.
         self._resuming = False
         self._planned = _NO_PLAN
+
+    def _check_left_out(self, allowed: bool) -> int:
+        sizes = [size for stream in self._streams for size in stream.left_out]
+        if sizes and not (allowed and all(stream.counts.any() for stream in self._streams)):
+            skipping = "" if allowed or self._finds_sources else " leave them out with skip_long=True,"
+            raise UsageError(
+                f'split "{self.split.name}" has {counted(len(sizes), "document")} of more than {self._length:,} tokens,'
+                f' and packing="whole" cuts none. Raise sequence_length to {max(sizes):,},{skipping} or cut them with '
+                'packing="documents".'
+            )
+        return len(sizes)
 
     def _shares(self, weights: Mapping[str, float]) -> dict[str, int]:
         for name, weight in weights.items():
@@ -299,7 +323,7 @@ class EvalLoader(Loader):
         *,
         sequence_length: int,
         batch_size: int,
-        packing: Packing = "concatenate",
+        packing: Packing | None = None,
         rank: int = 0,
         world_size: int = 1,
         max_steps: int | None = None,
@@ -334,14 +358,14 @@ class EvalLoader(Loader):
             rows: The batch's `rows`.
 
         Returns:
-            Indices into the split, in the shape of the batch's `inputs`. Those on padding mean nothing.
+            Indices into the split, in the shape of the batch's `segment_ids`. Those on padding mean nothing.
         """
         (stream,), rows, length = self._streams, np.asarray(rows), self._length
         found, real = np.zeros((len(rows), length + 1), np.int64), np.flatnonzero(rows >= 0)
         for at, *place in zip(real, *order.locate(rows[real], stream.counts, None, order.POOL_SHARDS), strict=True):
             column = 0
             for shard, start, size in stream.stretches(*map(int, place))[0]:
-                within = self.split.shard(shard).outline[0].searchsorted(np.arange(start, start + size), "right") - 1
+                within = stream.offsets(shard).searchsorted(np.arange(start, start + size), "right") - 1
                 found[at, column : column + size] = self.split.before(shard, "documents") + within
                 column += size
         return found[:, :-1]

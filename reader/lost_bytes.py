@@ -31,6 +31,16 @@ def piece_lengths(pieces: Sequence[bytes]) -> Array:
     return np.diff(offsets_of(CHARACTER_BYTES[data])[offsets])
 
 
+def textless_ids(manifest: Manifest, vocabulary: pa.Table) -> Array:
+    """Which ids stand for no text: the special ones, but for those that a user allowed or a chat template may write."""
+    allowed = pa.array([token.encode() for token in manifest.settings.allow_special], pa.binary())
+    unknown, special = column(vocabulary, "unknown"), column(vocabulary, "special")
+    textless: Array = unknown | (special & (manifest.tokenizer.chat is None))
+    textless &= ~pc.is_in(vocabulary["bytes"], allowed).to_numpy()
+    textless[-1] |= manifest.tokenizer.synthetic_bos
+    return textless
+
+
 class LossEstimator:
     """Finds lost bytes without the text, as those that a token stands for beyond what it spells.
 
@@ -38,10 +48,8 @@ class LossEstimator:
     """
 
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
-        allowed = {token.encode() for token in manifest.settings.allow_special}
-        textless = column(vocabulary, "special") | column(vocabulary, "unknown")
-        rows = zip(vocabulary["bytes"].to_pylist(), textless, strict=True)
-        pieces = [b"" if piece is None or (special and piece not in allowed) else piece for piece, special in rows]
+        rows = zip(vocabulary["bytes"].to_pylist(), textless_ids(manifest, vocabulary), strict=True)
+        pieces = [b"" if piece is None or textless else piece for piece, textless in rows]
         self._lengths = piece_lengths(pieces).astype(np.int32)
         self._dummy_space = np.array([piece.startswith(b" ") for piece in pieces]) & manifest.tokenizer.dummy_prefix
 

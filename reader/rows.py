@@ -5,6 +5,7 @@ Each token is the label of the one before it. The label of the split's last toke
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Rows(ABC):
 
     counts: Array
     """How many rows start in each shard."""
+    left_out: Sequence[int] = ()
+    """The size of each document that is in no row."""
 
     def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
         self._split, self._length, self._source = split, length, source
@@ -35,9 +38,13 @@ class Rows(ABC):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_known": {}}
 
+    def offsets(self, shard: int) -> Array:
+        """Where a shard's documents start, in the unit that stretches count."""
+        return self._split.shard(shard).outline[0]
+
     def _documents(self, shard: int) -> tuple[Array, Array]:
         """The starts and sizes of this source's documents."""
-        offsets, sources = self._split.shard(shard).outline
+        offsets, sources = self.offsets(shard), self._split.shard(shard).outline[1]
         starts, sizes = offsets[:-1], np.diff(offsets)
         if self._source is None:
             return starts, sizes
@@ -102,6 +109,9 @@ class Windows(Rows):
 class Packs(Rows):
     """Whole documents, packed within each shard. One that is longer than a row first fills rows of its own."""
 
+    _unlabelled = 0
+    """How many places of such a row have no label."""
+
     def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
         super().__init__(split, length, source)
         self.counts = np.zeros(len(self._tokens), np.int64)
@@ -110,13 +120,15 @@ class Packs(Rows):
 
     def _build_index(self, shard: int) -> tuple[Array, ...]:
         """Where each row's stretches begin in a table of them, whose columns are shard, start and size."""
-        starts, sizes = self._documents(shard)
-        full = (sizes - 1) // self._length
+        (starts, sizes), stride = self._documents(shard), self._length - self._unlabelled
+        if not len(sizes):
+            return np.zeros(1, np.int64), np.empty((0, 3), np.int64)
+        full = (sizes - 1 - self._unlabelled) // stride
         nth = np.arange(full.sum()) - np.repeat(offsets_of(full)[:-1], full)
-        cut_starts, rests = np.repeat(starts, full) + nth * self._length, sizes - full * self._length
+        cut_starts, rests = np.repeat(starts, full) + nth * stride, sizes - full * stride
         rows = np.concatenate([np.arange(len(nth)), len(nth) + pack(rests, self._length)])
-        starts = np.concatenate([cut_starts, starts + full * self._length])
-        sizes = np.concatenate([np.full(len(nth), self._length + 1), rests])
+        starts = np.concatenate([cut_starts, starts + full * stride])
+        sizes = np.concatenate([np.full(len(nth), stride + 1), rests])
         # Rows stand in the order of their first tokens, so that an unshuffled pass is not sorted by length.
         firsts = np.full(rows.max() + 1, starts.max())
         np.minimum.at(firsts, rows, starts)
@@ -128,6 +140,30 @@ class Packs(Rows):
         edges, table = self._index(shard)
         found = table[edges.item(index) : edges.item(index + 1)].tolist()
         return found, min(sum([size for _, _, size in found]), self._length)
+
+
+class WholePacks(Packs):
+    """Whole documents only. One that is longer than a row is left out."""
+
+    def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
+        self._too_long: dict[int, list[int]] = {}
+        super().__init__(split, length, source)
+        self.left_out = [size for sizes in self._too_long.values() for size in sizes]
+
+    def _documents(self, shard: int) -> tuple[Array, Array]:
+        starts, sizes = super()._documents(shard)
+        fits = sizes <= self._length
+        self._too_long[shard] = sizes[~fits].tolist()
+        return starts[fits], sizes[fits]
+
+
+class WordPacks(Packs):
+    """Packs of words. A long document's rows overlap by one word, which has its label in the later row."""
+
+    _unlabelled = 1
+
+    def offsets(self, shard: int) -> Array:
+        return self._split.shard(shard).word_offsets
 
 
 def pack(sizes: Array, capacity: int) -> Array:

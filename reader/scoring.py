@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tokenmill.reader.batches import Batch
 from tokenmill.reader.loader import EvalLoader
 from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
+from tokenmill.reader.word_batches import END
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.keys import Array, mix
@@ -136,15 +137,18 @@ class BitsPerByte:
                 f"update takes a loss for each label, of shape {text.shape}, not {losses.shape}. In PyTorch, give "
                 'cross_entropy reduction="none".'
             )
-        if sources.shape != text.shape:
+        if sources.shape != text.shape[:2]:
             raise UsageError("this batch has no source_ids, so it is not from an EvalLoader.")
         losses = losses.reshape(text.shape)
         text_nats, boundary_nats = (text, losses), (counted & ~text, losses)
         parts = [(self._by_source, sources)]
         if self._loader is not None:
             parts.append((self._by_group, self._group_of[self._loader.documents_in(rows)]))
+        # The label that ends a word costs nats, and is no token of the dataset.
+        tokens = text if text.ndim == 2 else (np.asarray(batch.labels) != END) | (sizes > 0)
         for totals, labels in parts:
-            for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, text), (text, sizes)]):
+            labels = labels if text.ndim == 2 else np.broadcast_to(labels[..., None], text.shape)
+            for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, tokens), (text, sizes)]):
                 totals[:, index] += np.bincount(labels[chosen], values[chosen], len(totals))
         self.totals[-2:] += _row_checks(rows[rows >= 0])
 

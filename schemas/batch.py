@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
+from tokenmill.schemas.conversation import Conversation
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.plan import Origin, Piece
 
@@ -18,6 +19,17 @@ class BadRow(NamedTuple):
     """From 1 at the start of the piece, in formats that have lines."""
     cause: str
     excerpt: str = ""
+
+
+class Rendering(NamedTuple):
+    """What is known of a conversation's text from its template."""
+
+    lead: str
+    """What the template wrote before the text: the BOS, which the document's own boundary stands for."""
+    scored: list[int]
+    """The byte offsets in the text of the turns to score, as start, stop, start, …"""
+    controls: list[tuple[int, int]] | None
+    """If a message spells a control token: where in `lead` and the text the template wrote one, in characters."""
 
 
 class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -48,6 +60,15 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     hashes: Array = _UNSET
     nul_stripped: Array = _UNSET
 
+    # From OpenConversations, in a source of conversations. Until Render, their texts are what their messages say.
+    conversations: list[Conversation | None] | None = None
+
+    # From Render, in a dataset with conversations. `hashes` stay those of the messages.
+    renderings: list[Rendering | None] | None = None
+    text_hashes: Array | None = None
+    source_bytes: Array | None = None
+    """The `text_bytes` from before, which depend on no template."""
+
     # From FindWords and FindGroups, where they run.
     words: tuple[Array, Array] | None = None
     """The hashes of all rows' words, and the offsets that separate the rows."""
@@ -74,6 +95,10 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The scored bytes that the tokens do not spell."""
     id_lengths: Array | None = None
     """Each id's byte length, if all through this batch a token's length is its id's."""
+
+    # From SplitWords, where it runs.
+    word_lengths: Any = None
+    """An Arrow array with a string of bytes for each row: the length of each word, the BOS first."""
 
     # From AddBoundaries.
     boundaries: int = 0

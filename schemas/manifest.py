@@ -13,7 +13,8 @@ from tokenmill.schemas.recipe import Count, Positive
 FORMAT_VERSION = 1
 SHARD_PAGES = "shard_pages"
 SPAN_PAIRS = "span_pairs"
-FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS})
+CONVERSATIONS = "conversations"
+FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS})
 SHARDS_PER_PAGE = 10_000
 
 # No segment starts with a dot or holds a colon or a backslash, so no path can leave the dataset's folder.
@@ -66,14 +67,15 @@ class Summary(Totals, kw_only=True):
         return self.add(other)
 
 
-class ShardFiles(msgspec.Struct, frozen=True):
+class ShardFiles(msgspec.Struct, frozen=True, omit_defaults=True):
     tokens: File
     byte_lengths: File
     text_mask: File
     documents: File
+    word_lengths: File | None = None
 
     def __iter__(self) -> Iterator[File]:
-        return iter(msgspec.structs.astuple(self))
+        return filter(None, msgspec.structs.astuple(self))
 
 
 class Shard(Summary, kw_only=True):
@@ -113,6 +115,24 @@ class SplitEntry(Summary, kw_only=True):
         return len(self.shards) + sum(page.shards for page in self.shard_pages)
 
 
+class ChatEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """How a dataset's conversations are rendered."""
+
+    files: list[File]
+    """The template, and perhaps another for conversations with tools."""
+    variables: dict[str, str]
+    writes_bos: bool
+    """Whether the template starts with the dataset's BOS. If not, that boundary is no part of the model's input."""
+
+
+class WordsEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """How a word stream's words are found."""
+
+    max_bytes: Annotated[int, Meta(ge=1, le=255)]
+    rule: str
+    probe_digest: Hex
+
+
 class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True):
     kind: str
     sha256: Hex
@@ -129,6 +149,12 @@ class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True):
     context_free: bool
     files: list[File]
     vocabulary: File
+    chat: ChatEntry | None = None
+    words: WordsEntry | None = None
+
+    @property
+    def stored_files(self) -> list[File]:
+        return [*self.files, self.vocabulary, *(self.chat.files if self.chat else ())]
 
 
 class Counts(msgspec.Struct, frozen=True, kw_only=True):
@@ -212,6 +238,8 @@ class StoredSource(msgspec.Struct, frozen=True):
     where: str | None = None
     apply: str | None = None
     keep_field: list[str] | None = None
+    chat_field: str | None = None
+    prompt_field: str | None = None
 
 
 class StoredSettings(msgspec.Struct, frozen=True):
@@ -256,8 +284,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_mask(self) -> bool:
-        """Whether the dataset has unscored spans. Without them, `text_mask` is false only at a BOS or EOS."""
-        return bool(self.recipe["unscored_span"])
+        """Whether the dataset has unscored spans or conversations. If not, `text_mask` is false only at a boundary."""
+        return bool(self.recipe["unscored_span"] or self.tokenizer.chat)
+
+    @property
+    def conversation_sources(self) -> list[str]:
+        return [source.name for source in self.settings.sources if source.chat_field or source.prompt_field]
 
     @property
     def has_eos(self) -> bool:
@@ -266,7 +298,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def own_files(self) -> Iterator[File]:
         """Every file that this version needs, other than its shards."""
-        yield from (*self.tokenizer.files, self.tokenizer.vocabulary)
+        yield from self.tokenizer.stored_files
         yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
         yield from filter(None, [self.ledger.skipped, self.ledger.shingles, self.ledger.held_out_groups])
         yield from filter(None, [self.ledger.exclusions])
@@ -308,6 +340,6 @@ def fingerprint(splits: Iterable[tuple[str, Sequence[Shard]]]) -> str:
     digest = hashlib.sha256()
     for name, shards in sorted(splits, key=lambda split: split[0]):
         for shard in shards:
-            arrays = " ".join(file.sha256 for file in list(shard.files)[:3])
+            arrays = " ".join(file.sha256 for file in shard.files if file is not shard.files.documents)
             digest.update(f"{name} {arrays} {shard.hashes_sha256}\n".encode())
     return digest.hexdigest()

@@ -14,12 +14,14 @@ from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.tables import DOCUMENTS, column
 
 # A part's table has every row that was read, dropped ones too. `row` and `line` count from the start of the piece.
+# `source_bytes` is what a row counts for in a quota: `text_bytes`, but without a conversation's template.
 ROWS = pa.schema(
     [
         *DOCUMENTS,
         ("piece", pa.int64()),
         ("status", pa.uint8()),
         ("blank", pa.bool_()),
+        ("source_bytes", pa.int64()),
         ("words", pa.int64()),
         ("group", pa.uint64()),
         ("line", pa.int64()),
@@ -50,6 +52,8 @@ class Segment(msgspec.Struct, frozen=True, kw_only=True):
     """Whether `byte_lengths` has a byte for each 16-bit id instead of a value for each token, to save writing those."""
     words: Extent | None = None
     """In a part that is to be searched for near copies: the hashes of its rows' words."""
+    word_lengths: Extent | None = None
+    """In a shard of a word stream. Other segments have these in their table."""
     first_row: int = 0
     first_line: int = 0
 

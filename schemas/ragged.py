@@ -18,15 +18,15 @@ def narrowest(highest: int) -> np.dtype[np.generic]:
     return np.min_scalar_type(highest).newbyteorder("<")
 
 
-def _as_binary(values: Array, offsets: Array) -> pa.Array:
+def as_binary(values: Array, offsets: Array) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
-def _flat(documents: pa.Array, like: Array) -> Array:
+def flat(documents: pa.Array, like: Array) -> Array:
     _, offsets, data = documents.buffers()
-    size = int(np.frombuffer(offsets, np.int64)[len(documents)])
-    return np.frombuffer(data or b"", like.dtype, size // like.itemsize)
+    start, stop = np.frombuffer(offsets, np.int64)[[documents.offset, documents.offset + len(documents)]].tolist()
+    return np.frombuffer(data or b"", like.dtype, (stop - start) // like.itemsize, start)
 
 
 def take(values: Array, starts: Array, sizes: Array, order: Array | None = None) -> Array:
@@ -35,8 +35,8 @@ def take(values: Array, starts: Array, sizes: Array, order: Array | None = None)
         return values[:0]
     if order is None and np.array_equal(starts[1:], (starts + sizes)[:-1]):
         return values[starts[0] : starts[-1] + sizes[-1]]
-    stretches_and_gaps = _as_binary(values, np.column_stack([starts, starts + sizes]).ravel())
-    return _flat(stretches_and_gaps.take(2 * (np.arange(len(starts)) if order is None else order)), values)
+    stretches_and_gaps = as_binary(values, np.column_stack([starts, starts + sizes]).ravel())
+    return flat(stretches_and_gaps.take(2 * (np.arange(len(starts)) if order is None else order)), values)
 
 
 def enclose(values: Array, offsets: Array, head: list[int], tail: list[int]) -> Array:
@@ -46,7 +46,7 @@ def enclose(values: Array, offsets: Array, head: list[int], tail: list[int]) -> 
     before, after, between = (
         pa.scalar(np.array(items, values.dtype).tobytes(), pa.large_binary()) for items in (head, tail, [])
     )
-    return _flat(pc.binary_join_element_wise(before, _as_binary(values, offsets), after, between), values)
+    return flat(pc.binary_join_element_wise(before, as_binary(values, offsets), after, between), values)
 
 
 def boundary_mask(offsets: Array, eos: bool) -> Array:

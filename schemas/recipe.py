@@ -3,7 +3,6 @@
 import codecs
 import re
 import string
-import typing
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -18,6 +17,7 @@ TRAIN = "train"
 VALIDATION = "validation"
 COLLECTION = "<PCollection>"
 STREAM = "-"
+PLAIN = "plain"
 _RESERVED_FOLDERS = (TRAIN, "versions", "tokenizer", "ledger", "runs", "work")
 
 if TYPE_CHECKING:
@@ -107,6 +107,10 @@ class Source(Settings, frozen=True, kw_only=True):
     records_field: Annotated[Word | None, about("The field of a JSON object that lists the records.", "F")] = None
     text_field: Annotated[Word, about("The field that holds the text; meta.body for a nested one.", "F")] = "text"
     template: Annotated[Word | None, about("Make the text from fields, as in {question}\\n{answer}.", "T")] = None
+    markers_in_fields: Annotated[bool | None, about("Span markers in a template's fields count too.")] = None
+    chat_field: Annotated[Word | None, about("The field that holds a conversation's messages.", "F")] = None
+    prompt_field: Annotated[Word | None, about("The field that holds a prompt, which is not scored.", "F")] = None
+    completion_field: Annotated[Word | None, about("The field that holds the answer to that prompt.", "F")] = None
     id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
     group_field: Annotated[Word | None, about("Hold out whole groups by this field, such as a site.", "F")] = None
     where: Annotated[Word | None, about("Keep the rows for which this SQL expression holds.", "EXPR")] = None
@@ -144,8 +148,7 @@ class Source(Settings, frozen=True, kw_only=True):
         if self.paths and (self.config or self.revision):
             raise UsageError(f'source "{self.name}": config and revision apply to a Hub dataset only.')
         self._check_choice_of_files()
-        if self.template and self.text_field != "text":
-            raise UsageError(f'source "{self.name}" takes a text field or a template, not both.')
+        self._check_choice_of_text()
         if isinstance(self.keep_field, str) or "*" in (self.keep_field or ()):
             raise UsageError(f'source "{self.name}": keep_field takes a list of names, such as ["url"].')
         msgspec.structs.force_setattr(self, "keep_field", tuple(sorted(set(self.keep_field or ()))) or None)
@@ -157,6 +160,21 @@ class Source(Settings, frozen=True, kw_only=True):
             "".encode(self.encoding)
         except (LookupError, ValueError):
             raise UsageError(f'"{self.encoding}" is not an encoding. Try utf-8, utf-16 or cp1252.') from None
+
+    def _check_choice_of_text(self) -> None:
+        ways = {
+            "a text field": self.text_field != "text",
+            "a template": self.template,
+            "a chat field": self.chat_field,
+            "a prompt field": self.prompt_field,
+        }
+        if len(given := [name for name, value in ways.items() if value]) > 1:
+            raise UsageError(f'source "{self.name}" takes {given[0]} or {given[1]}, not both.')
+        if bool(self.prompt_field) != bool(self.completion_field):
+            raise UsageError(f'source "{self.name}" needs both a prompt field and a completion field, or neither.')
+        if self.conversation_fields and (self.apply or self.source_tokenizer):
+            raise UsageError(f'source "{self.name}" holds conversations, and apply and source_tokenizer give texts.')
+        msgspec.structs.force_setattr(self, "markers_in_fields", self.markers_in_fields or None)
 
     def _check_choice_of_files(self) -> None:
         if isinstance(self.data_files, str) or isinstance(self.extensions, str):
@@ -173,6 +191,11 @@ class Source(Settings, frozen=True, kw_only=True):
         for ending in (ending for ending in endings if not re.fullmatch(r"\.[^./,\s]+", ending)):
             raise UsageError(f'"{ending}" is not one extension. Give each without its compression, as in .jsonl .csv.')
         msgspec.structs.force_setattr(self, "extensions", tuple(sorted(endings)) or None)
+
+    @property
+    def conversation_fields(self) -> list[str]:
+        """The fields that make up a conversation. Empty if the source holds plain texts."""
+        return list(filter(None, (self.chat_field, self.prompt_field, self.completion_field)))
 
     @property
     def is_collection(self) -> bool:
@@ -223,6 +246,7 @@ class Export(Settings, frozen=True, kw_only=True):
     name: Annotated[Word | None, about("The dataset's name, in formats whose file names hold one.", "NAME")] = None
     eos_token: Annotated[Word | None, about("The EOS, where one is needed and none is declared.", "S")] = None
     sequence_length: Annotated[Positive | None, about("For hf: rows of this many tokens, not documents.")] = None
+    discard_mask: Annotated[bool | None, about("Export to a format that cannot hold the dataset's mask.")] = None
 
 
 class Recipe(Settings, frozen=True, kw_only=True):
@@ -245,6 +269,16 @@ class Recipe(Settings, frozen=True, kw_only=True):
         tuple[str | tuple[str, ...], ...] | None,
         about("Mask the text after OPEN, through the next CLOSE. There may be several pairs.", ("OPEN", "CLOSE")),
     ] = None
+    chat_template: Annotated[
+        Word | None, about('A chat template in place of the tokenizer\'s own; "plain" for none.', "FILE")
+    ] = None
+    score: Annotated[
+        Literal["all", "last"] | None, about("Which of the assistant's turns to score. Unset, all are.")
+    ] = None
+    words: Annotated[
+        Annotated[int, Meta(ge=1, le=255)] | None, about("With the tokenizer bytes, also store words of up to N bytes.")
+    ] = None
+    word_rule: Annotated[Word | None, about("How to find them: welt, spaces or python:MODULE:CLASS.", "RULE")] = None
     validation: Annotated[Quota, about("The validation split, for sources that have no quota of their own.")] = Quota()
     validation_from: Annotated[
         Word | None,
@@ -292,10 +326,34 @@ class Recipe(Settings, frozen=True, kw_only=True):
                 )
         if self.bos_token and self.synthetic_bos:
             raise UsageError("give --bos-token or --synthetic-bos, not both.")
+        self._check_kinds_of_data()
         quotas = Counter((split.name, source.name) for split in self.held_out() for source in self.sources_of(split))
         for (name, source_name), count in quotas.items():
             if count > 1:
                 raise UsageError(f'split "{name}" has two quotas for source "{source_name}". Keep one.')
+
+    def _check_kinds_of_data(self) -> None:
+        msgspec.structs.force_setattr(self, "score", None if self.score == "all" else self.score)
+        if (self.chat_template or self.score) and self.sources and not self.conversation_sources:
+            raise UsageError("--chat-template and --score apply to conversations. Give --chat-field or --prompt-field.")
+        if self.word_rule and not self.words:
+            raise UsageError("--word-rule needs --words, the most bytes that a word may have.")
+        if self.words and self.tokenizer not in ("bytes", "-"):
+            raise UsageError("a word stream is made of bytes, so --words needs --tokenizer bytes.")
+
+    @property
+    def conversation_sources(self) -> list[str]:
+        return [source.name for source in self.sources if source.conversation_fields]
+
+    @property
+    def has_mask(self) -> bool:
+        return bool(self.unscored_span or self.conversation_sources)
+
+    @property
+    def marking_templates(self) -> dict[str, str]:
+        """For each source in which only its template's span markers count, that template."""
+        marking = (source for source in self.sources if self.unscored_span and not source.markers_in_fields)
+        return {source.name: source.template for source in marking if source.template}
 
     @property
     def compares_words(self) -> bool:
@@ -341,60 +399,3 @@ SOURCE_TABLES = ("sources", "decontaminate")
 def plain(value: object) -> Any:
     """The value as JSON would give it back: dicts, lists and scalars."""
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
-
-
-# The class of each of a recipe's tables, and its heading in TOML.
-_TABLES: dict[str, tuple[type[Settings], str]] = {
-    "": (Recipe, "at the top, before the first table"),
-    "sources": (Source, "under [[sources]]"),
-    "decontaminate": (Source, "under [[decontaminate]]"),
-    "validation": (Quota, "under [validation]"),
-    "splits": (Split, "under [[splits]]"),
-    "exports": (Export, "under [[exports]]"),
-}
-
-
-def check_no_data(recipe: Recipe) -> None:
-    """Raise UsageError for data in memory, which only `build` takes, and takes out before it does anything else."""
-    for source in (*recipe.sources, *recipe.decontaminate):
-        if getattr(source, "data", msgspec.UNSET) is not msgspec.UNSET:
-            raise UsageError(f'source "{source.name}" has data, which only a Recipe for `build` can. Name its files.')
-
-
-def parse_recipe(settings: dict[str, Any], place: str = "the recipe") -> Recipe:
-    try:
-        recipe = msgspec.convert(settings, Recipe)
-        check_no_data(recipe)
-        plain(recipe)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{place}{_explained(str(error))}") from None
-    except UnicodeEncodeError:
-        raise UsageError(f"{place}: a setting is not valid UTF-8.") from None
-    except UsageError as error:
-        raise UsageError(f"{place}: {error}") from None
-    return recipe
-
-
-def _explained(error: str) -> str:
-    """msgspec's message, with what would be right."""
-    at = re.search(r" - at `\$\.([a-z_.\[\]0-9]+)`$", error)
-    cause, path = (error[: at.start()], at[1]) if at else (error, "")
-    names = ["", *re.findall(r"[a-z_]+", path)]
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
-        key, known = unknown[1], _TABLES[names[-1]][0].__struct_fields__
-        homes = [f" It belongs {home}." for table, home in _TABLES.values() if key in table.__struct_fields__]
-        quota = re.fullmatch(r"validation[_-](\w+)", key)
-        homes += [f" Write validation.{quota[1]}."] if quota and quota[1] in Quota.__struct_fields__ else []
-        hint = next(iter(homes), "") or suggestion(key.lower(), known) or f" The keys there are {listed(known, 30)}."
-        return f' has the unknown key "{key}"{f" in {path}" if path else ""}.{hint}'
-    if cause.startswith("Invalid enum value"):
-        (field,) = (field for field in msgspec.structs.fields(_TABLES[names[-2]][0]) if field.name == names[-1])
-        cause += f". Choose one of {listed(choices(field.type))}"
-    return f": {path}{': ' if path else ''}{cause[:1].lower()}{cause[1:]}."
-
-
-def choices(kind: Any) -> list[str]:
-    """The values of a setting that has only a few."""
-    if typing.get_origin(kind) is Literal:
-        return list(typing.get_args(kind))
-    return [choice for inner in typing.get_args(kind) for choice in choices(inner)]

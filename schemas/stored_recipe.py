@@ -16,6 +16,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored recipe in today's form, in which each source is read as it always was.
 
     One from before `as_is` had no checks, and one from before `extensions` knew no WET, Markdown or source files.
+    Before `markers_in_fields`, those markers always counted.
     """
 
     def source_now(source: Any) -> Any:
@@ -23,6 +24,8 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
             return source
         if "extensions" not in source and source.get("paths") and not source.get("format"):
             source = source | {"extensions": _FIRST_EXTENSIONS.split()}
+        if "markers_in_fields" not in source and source.get("template") and stored.get("unscored_span"):
+            source = source | {"markers_in_fields": True}
         if "as_is" in source:
             return source
         return source | {"as_is": True} | ({"quoting": None} if source.get("quoting") == "double" else {})

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import HASH, Array, groups, hash_sum
 from tokenmill.schemas.manifest import Summary, Totals
 
@@ -31,6 +32,14 @@ DOCUMENTS = pa.schema(
         ("lost_bytes", pa.int64()),
     ]
 )
+
+# In a dataset with conversations, a shard's table has one more column. It is the hash of a conversation's messages,
+# and the `hash` of any other document. While a job runs, and in the ledger, this is the `hash`: see `by_identity`.
+IDENTITY = pa.field("identity", _HASH)
+TEXT_HASH = pa.field("text_hash", _HASH)
+# In a word stream, a shard's table has the number of each document's words. While a job runs, it has their lengths.
+WORD_COUNT = pa.field("word_count", pa.int64())
+WORD_LENGTHS = pa.field("word_lengths", pa.large_binary())
 
 VOCABULARY = pa.schema(
     [("id", pa.uint32()), ("bytes", pa.binary()), ("special", pa.bool_()), ("unknown", pa.bool_()), ("gap", pa.bool_())]
@@ -144,6 +153,25 @@ def with_lost_bytes(documents: pa.Table) -> pa.Table:
     if "lost_bytes" in documents.column_names:
         return documents
     return documents.append_column(DOCUMENTS.field("lost_bytes"), pa.nulls(len(documents), pa.int64()))
+
+
+def by_identity(documents: pa.Table) -> pa.Table:
+    """A shard's table with the `hash` that decides splits and duplicates. A conversation's other is its `text_hash`."""
+    names = {IDENTITY.name: "hash", "hash": TEXT_HASH.name}
+    return documents.rename_columns(names) if IDENTITY.name in documents.column_names else documents
+
+
+def as_stored(documents: pa.Table) -> pa.Table:
+    """A table from parts, with the columns that a shard stores."""
+    names, columns, extra = documents.column_names, dict[str, object](), []
+    if TEXT_HASH.name in names:
+        columns |= {"hash": documents[TEXT_HASH.name], IDENTITY.name: documents["hash"]}
+        extra.append(IDENTITY)
+    if WORD_LENGTHS.name in names:
+        columns[WORD_COUNT.name] = pc.binary_length(documents[WORD_LENGTHS.name])
+        extra.append(WORD_COUNT)
+    extra += [documents.schema.field(FIELDS)] if FIELDS in names else []
+    return table_of(pa.schema([*DOCUMENTS, *extra]), columns, documents)
 
 
 def summarize(documents: pa.Table) -> Summary:

@@ -13,7 +13,8 @@ import msgspec
 
 from tokenmill.cli.main import make_parser
 from tokenmill.schemas import Export, Manifest, Quota, Recipe, Source, Split
-from tokenmill.schemas.recipe import Settings, choices, plain
+from tokenmill.schemas.recipe import Settings, plain
+from tokenmill.schemas.recipe_parsing import choices
 from tokenmill.stages.filters import FILTERS
 
 ROOT = Path(__file__).parent.parent

@@ -14,18 +14,21 @@ from tokenmill.schemas.recipe import OPERATING, Recipe
 from tokenmill.stages.apply import Apply
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
+from tokenmill.stages.conversations import OpenConversations
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.filters import FILTERS, active_filters
 from tokenmill.stages.groups import FindGroups
 from tokenmill.stages.keep_fields import KeepFields
+from tokenmill.stages.render import Render
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.tokenize import Encode
 from tokenmill.stages.where import Where
+from tokenmill.stages.word_streams import SplitWords
 from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-TOKEN_STAGES: tuple[type[Stage], ...] = (Encode, CountBytes, AddBoundaries)
-_STAGES: tuple[type[Stage], ...] = (Clean, Where, Apply, *FILTERS.values(), *TOKEN_STAGES)
+TOKEN_STAGES: tuple[type[Stage], ...] = (Render, Encode, CountBytes, SplitWords, AddBoundaries)
+_STAGES: tuple[type[Stage], ...] = (Clean, OpenConversations, Where, Apply, *FILTERS.values(), *TOKEN_STAGES)
 _DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
 
 REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
@@ -39,7 +42,8 @@ def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
     """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
     sources, clean = recipe.sources, Clean.of(msgspec.structs.asdict(recipe))
     choosing = [each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean)) if each.sources]
-    stages: list[Stage] = [clean, *choosing, *active_filters(recipe.filters)]
+    opening = OpenConversations(sources=tuple(recipe.conversation_sources), nul=recipe.nul, score=recipe.score)
+    stages: list[Stage] = [clean, *[opening] * bool(opening.sources), *choosing, *active_filters(recipe.filters)]
     if (keeping := KeepFields.for_sources(sources)).sources:
         stages.append(keeping)
     if group_fields := {source.name: source.group_field for source in recipe.sources if source.group_field}:
@@ -47,9 +51,26 @@ def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
     return [*stages, FindWords.for_sources(recipe.sources)] if words else stages
 
 
+def render_stage(recipe: Recipe, tokenizer: PinnedTokenizer, max_bad_rows: int) -> Render:
+    sources = {source.name: source.reading_only() for source in recipe.sources if source.conversation_fields}
+    own = {"tokenizer": tokenizer, "sources": sources, "max_bad_rows": max_bad_rows}
+    return Render.of(msgspec.structs.asdict(recipe) | own)
+
+
 def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> list[Stage]:
-    settings = msgspec.structs.asdict(recipe) | {"tokenizer": tokenizer, "fast": recipe.engine == "auto"}
-    return [*text_stages(recipe, words=words), *(stage.of(settings) for stage in TOKEN_STAGES)]
+    settings = msgspec.structs.asdict(recipe) | {
+        "tokenizer": tokenizer,
+        "fast": recipe.engine == "auto",
+        "marking_templates": recipe.marking_templates,
+    }
+    return [
+        *text_stages(recipe, words=words),
+        *([render_stage(recipe, tokenizer, recipe.max_bad_rows)] if tokenizer.entry.chat else []),
+        Encode.of(settings),
+        CountBytes.of(settings),
+        *([SplitWords.of(settings)] if tokenizer.entry.words else []),
+        AddBoundaries.of(settings),
+    ]
 
 
 def apply_all(stages: Iterable[Stage], batch: Batch) -> Batch:

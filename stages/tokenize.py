@@ -1,8 +1,16 @@
 """Tokenize: each document alone and in one piece."""
 
-from tokenmill.schemas.batch import Batch
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.schemas.batch import Batch, Rendering
 from tokenmill.schemas.errors import InputError, JobError
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.ragged import offsets_of
 from tokenmill.stages.stage import Stage
+from tokenmill.tokenization.chat.control_tokens import encode_in_pieces
+from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.engines.engine import fast_engine
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
@@ -18,9 +26,36 @@ class Encode(Stage, frozen=True, kw_only=True):
         codec, limit = self.tokenizer.load_to_encode(), self.max_document_bytes
         for row, cause in codec.size_limit.refusals(batch.texts, batch.utf8, limit) if limit else ():
             raise InputError(f"{_place(batch, row)} {cause}")
+        if batch.renderings is None:
+            tokens, offsets = self._encode(batch, codec)
+        else:
+            tokens, offsets = self._encode_conversations(batch, batch.renderings, codec)
+        return batch.replace(tokens=tokens, offsets=offsets)
+
+    def _encode_conversations(
+        self, batch: Batch, renderings: list[Rendering | None], codec: Codec
+    ) -> tuple[Array, Array]:
+        """A template's BOS is encoded too, since what follows may depend on it. Its id is then left to the boundary."""
+        rows = zip(batch.texts, renderings, strict=True)
+        texts = [each.lead + text if each and each.controls is None else "" for text, each in rows]
+        tokens, offsets = self._encode(
+            batch.replace(texts=texts, utf8=list(map(str.encode, texts))), codec.with_controls
+        )
+        found = []
+        for row, (rendering, (start, stop)) in enumerate(zip(renderings, pairwise(offsets.tolist()), strict=True)):
+            ids = tokens[start:stop]
+            if rendering and rendering.controls is not None:
+                ids = encode_in_pieces(batch.texts[row], rendering, codec)
+            if rendering and rendering.lead:
+                # SentencePiece puts its dummy prefix even before the BOS.
+                ids = ids[ids[:2].tolist().index(self.tokenizer.entry.bos_id) + 1 :]
+            found.append(ids)
+        return np.concatenate([tokens[:0], *found]), offsets_of(list(map(len, found)))
+
+    def _encode(self, batch: Batch, codec: Codec) -> tuple[Array, Array]:
         engine = fast_engine(codec) if self.fast else None
         try:
-            tokens, offsets = engine.encode(batch.utf8) if engine else codec.encode(batch.texts)
+            encoded = engine.encode(batch.utf8) if engine else codec.encode(batch.texts)
         except InputError:
             for row, text in enumerate(batch.texts):
                 if refusal := codec.refusal(text):
@@ -31,7 +66,7 @@ class Encode(Stage, frozen=True, kw_only=True):
                 f"{engine.name} and the tokenizer's own library give different ids for {_place(batch, differing)}. "
                 "Run the same command with --engine reference, and report this as a bug of tokenmill."
             )
-        return batch.replace(tokens=tokens, offsets=offsets)
+        return encoded
 
 
 def _place(batch: Batch, row: int) -> str:

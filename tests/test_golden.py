@@ -4,6 +4,8 @@ import shutil
 
 import fsspec
 import pytest
+import xxhash
+from chat_support import all_scored, chat
 
 from tokenmill.pipelines import build, gc, refresh
 from tokenmill.reader import Dataset
@@ -183,3 +185,35 @@ def test_stored_takedowns_still_keep_documents_out(tmp_path, sources):
     sources("second.jsonl", [{"text": text, "url": url} for url, text in ((2, "edit"), (7, "secret"), (9, "awaited"))])
     assert refresh(out).manifest.counts.dropped == {"excluded": 6}
     assert [texts_of(Dataset.open(out), name) for name in ("train", "validation")] == [["stays"], ["held"]]
+
+
+# Format 1 with conversations beside plain texts, and with words.
+CHATS = ROOT / "tests" / "golden" / "format-1-conversations"
+CHAT_ROWS = [chat("Is it ground?", "Not yet.", system="Be brief."), chat("Flour?", "日本 yes"), chat("Bran?", "No")]
+
+
+def make_chats(out, add):
+    add("chats.jsonl", CHAT_ROWS)
+    add("texts.jsonl", ["a long-winded text"])
+    template = b"{% for m in messages %}{{ m.role }}: {{ m.content }};\n{% endfor %}"
+    fsspec.filesystem("memory").pipe("/golden/template.jinja", template)
+    chats = Source(name="chats", paths=("memory://golden/chats*",), chat_field="messages")
+    sources = (chats, Source(name="texts", paths=("memory://golden/texts.jsonl",)))
+    settings = {"chat_template": "memory://golden/template.jinja", "words": 6, "word_rule": "spaces", "dedup": True}
+    build(Recipe(sources=sources, tokenizer="bytes", out=str(out), validation=Quota(first=1), **settings))
+
+
+def test_conversations_and_words_open_refresh_and_are_what_their_recipe_still_gives(tmp_path, sources):
+    golden = Dataset.open(CHATS)
+    assert all_scored(golden) == [[" 日本 yes;"], [" No;"], ["a long-winded text"]]
+    assert golden["train"][2].word_lengths.tolist() == [1, 2, 6, 6, 4]
+    said = b'{"messages":[{"role":"user","content":"Bran?"},{"role":"assistant","content":"No"}]}'
+    assert golden["train"][1].identity == xxhash.xxh3_128_digest(said)
+    make_chats(tmp_path / "made", sources)
+    made = Dataset.open(tmp_path / "made").manifest
+    assert (made.fingerprint, made.tokenizer.words) == (golden.manifest.fingerprint, golden.manifest.tokenizer.words)
+
+    out = shutil.copytree(CHATS, tmp_path / "out")
+    sources("chats-2.jsonl", [*CHAT_ROWS, chat("Later?", "Yes")])
+    assert refresh(out).manifest.counts.dropped == {"held_out_copy": 1, "duplicate": 2}
+    assert_sound(out, sources=True)

@@ -14,9 +14,7 @@ from tokenmill.tokenization import Vocabulary
 from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import open_codec
 
-from support import HUB, ROOT, hub, make_texts, write
-
-sys.path.append(str(ROOT / "benchmarks"))
+from support import HUB, hub, make_texts, write
 
 _SCRATCH = tempfile.TemporaryDirectory()
 PATTERN = r" ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+"

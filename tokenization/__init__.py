@@ -1,5 +1,5 @@
 """Tokenizer families behind one interface, and the byte accounting that is the same for all of them."""
 
-from tokenmill.tokenization.interface import Tokenizer, Vocabulary
+from tokenmill.tokenization.interface import Tokenizer, Vocabulary, WordRule
 
-__all__ = ["Tokenizer", "Vocabulary"]
+__all__ = ["Tokenizer", "Vocabulary", "WordRule"]

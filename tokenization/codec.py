@@ -58,6 +58,7 @@ class Codec:
     def __init__(self, found: TokenizerFiles, allow_special: Sequence[str] = ()) -> None:
         from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling
 
+        self._found, self._allow_special = found, allow_special
         self._users_code = found.family.users_code
         with _reporting(f"the {found.kind} tokenizer does not load"):
             self.tokenizer = found.family.load(found.files, frozenset(allow_special))
@@ -92,6 +93,16 @@ class Codec:
                 f'{flag} "{token}" is not a special token of this tokenizer.{suggestion(token, self.special)} {known}'
             )
         return self.special[token]
+
+    @property
+    def control_tokens(self) -> tuple[str, ...]:
+        """The special tokens that a chat template may write."""
+        return tuple(token for token, index in self.special.items() if index != self.vocabulary.unknown_id)
+
+    @cached_property
+    def with_controls(self) -> "Codec":
+        """The same tokenizer for conversations: it takes the spelling of any control token for its id."""
+        return Codec(self._found, (*self.control_tokens, *self._allow_special))
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """Return all the texts' ids in one array, and the offset at which each text's ids start and end."""

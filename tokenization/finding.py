@@ -15,6 +15,7 @@ from tokenmill.tokenization.family import Family, Files
 
 _MODELS = [name for family in FAMILIES.values() for name in family.file_names]
 _SUFFIXES = tuple(os.path.splitext(name)[1] for name in _MODELS)
+CHAT_FILES = ("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?")
 
 
@@ -27,6 +28,8 @@ class TokenizerFiles:
     revision: str | None = None
     notes: tuple[str, ...] = ()
     """What the user should know of how the files were read, such as that another library would give other ids."""
+    url: str | None = None
+    """The model's file, if it was found as one."""
 
     @property
     def family(self) -> Family:
@@ -76,7 +79,7 @@ def _from_file(url: str) -> TokenizerFiles:
         try:
             if contents := FAMILIES[kind].from_file(url, data):
                 contents, notes = FAMILIES[kind].settle(contents)
-                return TokenizerFiles(FAMILIES[kind].stored_as or kind, contents, notes=tuple(notes))
+                return TokenizerFiles(FAMILIES[kind].stored_as or kind, contents, notes=tuple(notes), url=url)
         except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
             raise InputError(
                 f"{url} does not load: {type(error).__name__}: {str(error)[:500]}. It or a file beside it is damaged, "
@@ -95,7 +98,8 @@ def _from_hub(repository: str, revision: str | None) -> TokenizerFiles:
             super().__init__(*_[:1], disable=True)  # type: ignore[call-overload]
 
     download: Callable[..., str] = snapshot_download
-    for wanted in ([*family.file_names, *family.side_files] for family in FAMILIES.values() if family.file_names):
+    for family in (family for family in FAMILIES.values() if family.file_names):
+        wanted = [*family.file_names, *family.side_files, *CHAT_FILES]
         try:
             folder = download(repository, revision=revision, allow_patterns=wanted, tqdm_class=Quiet)
         except Exception as error:  # The client's errors have no common base.

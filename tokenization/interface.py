@@ -74,6 +74,23 @@ class Tokenizer(Protocol):
         """
 
 
+class WordRule(Protocol):
+    """The protocol for a word stream's rule of your own, which `--word-rule python:MODULE:CLASS` names.
+
+    The class is called with no arguments. Any error that it raises stops the job as an InputError.
+    """
+
+    def split(self, text: str) -> Iterable[str]:
+        """Find a document's words.
+
+        Args:
+            text: The whole document.
+
+        Returns:
+            Its words, which joined must be the text. Those that are too long are cut afterwards.
+        """
+
+
 @runtime_checkable
 class Spellings(Protocol):
     """An optional attribute `spellings` of a tokenizer whose ids each have several spellings, chosen by context."""

@@ -7,8 +7,8 @@ from importlib import metadata
 import msgspec
 
 from tokenmill.schemas import tables
-from tokenmill.schemas.errors import JobError, UsageError, listed
-from tokenmill.schemas.manifest import Manifest, TokenizerEntry
+from tokenmill.schemas.errors import InputError, JobError, UsageError, listed
+from tokenmill.schemas.manifest import ChatEntry, Manifest, TokenizerEntry, WordsEntry
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.storage import urls
 from tokenmill.storage.dataset import history
@@ -125,6 +125,7 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
         "gap": [piece is None for piece in pieces],
     }
     contents = {f"tokenizer/{name}": data for name, data in found.files.items()}
+    chat, templates = _pin_chat(found, recipe, codec, bos) if recipe.conversation_sources else (None, {})
     vocabulary = tables.parquet_bytes(tables.table_of(tables.VOCABULARY, columns))
     entry = TokenizerEntry(
         kind=found.kind,
@@ -141,8 +142,33 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
         context_free=codec.vocabulary.context_free,
         files=[describe(path, data) for path, data in contents.items()],
         vocabulary=describe(VOCABULARY, vocabulary),
+        chat=chat,
+        words=_pin_words(recipe),
     )
-    return entry, contents | {VOCABULARY: vocabulary}
+    return entry, contents | templates | {VOCABULARY: vocabulary}
+
+
+def _pin_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec, bos: int) -> tuple[ChatEntry, dict[str, bytes]]:
+    from tokenmill.tokenization.chat.finding import find_chat
+    from tokenmill.tokenization.chat.renderer import Renderer
+    from tokenmill.tokenization.chat.sandbox import TemplateFailure
+
+    sources, variables = find_chat(found, recipe, codec)
+    try:
+        renderer = Renderer(sources, variables, codec.with_controls, bos, recipe.allow_special)
+    except TemplateFailure as failure:
+        raise InputError(f"on a conversation of one question and its answer, {failure}.") from None
+    contents = {f"tokenizer/{name}": data for name, data in sources.items()}
+    listed_files = [describe(path, data) for path, data in contents.items()]
+    return ChatEntry(files=listed_files, variables=variables, writes_bos=renderer.writes_bos), contents
+
+
+def _pin_words(recipe: Recipe) -> WordsEntry | None:
+    if not recipe.words:
+        return None
+    from tokenmill.tokenization.word_streams.rules import pin_words
+
+    return pin_words(recipe.words, recipe.word_rule)
 
 
 def _bos_id(codec: Codec, recipe: Recipe) -> int:

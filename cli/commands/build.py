@@ -11,7 +11,8 @@ from tokenmill.cli import flags, text
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import UsageError, counted
-from tokenmill.schemas.recipe import STREAM, Quota, Recipe, Source, parse_recipe
+from tokenmill.schemas.recipe import STREAM, Quota, Recipe, Source
+from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.stages.filters import FILTERS
 from tokenmill.storage import files, urls
 
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 SOURCE_FLAGS = [
     name for name in Source.__struct_fields__ if name not in ("name", "paths", "data", "validation", "apply_digest")
 ]
-READING_FLAGS = [name for name in SOURCE_FLAGS if name not in ("token_budget", "id_field", "group_field", "keep_field")]
+READING_FLAGS = [
+    name
+    for name in SOURCE_FLAGS
+    if name not in ("token_budget", "id_field", "group_field", "keep_field", "markers_in_fields")
+]
 _TOKEN_FLAGS = ("nul", "bos_token", "synthetic_bos", "eos", "eos_token", "allow_special", "lossy", "unscored_span")
 
 
@@ -44,6 +49,8 @@ def register(commands: flags.Commands) -> None:
     for kind in FILTERS.values():
         flags.add_settings(filtering, kind, kind.__struct_fields__)
     flags.add_settings(parser.add_argument_group("tokens"), Recipe, (*_TOKEN_FLAGS, "engine"))
+    kinds = parser.add_argument_group("conversations and word streams")
+    flags.add_settings(kinds, Recipe, ("chat_template", "score", "words", "word_rule"))
     splits = parser.add_argument_group(
         "splits and shards", "By default, validation is 1% of the documents, at most 50,000."
     )

@@ -4,7 +4,8 @@ import argparse
 
 from tokenmill.cli import flags, text
 from tokenmill.cli.commands.build import SOURCE_FLAGS, sources_of
-from tokenmill.schemas.recipe import Recipe, Source, parse_recipe
+from tokenmill.schemas.recipe import Recipe, Source
+from tokenmill.schemas.recipe_parsing import parse_recipe
 
 _SAMPLED_CHARACTERS = 2_000_000
 

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -64,7 +66,7 @@ def command(arguments: argparse.Namespace) -> None:
         _print_json({"split": split.name, "version": dataset.manifest.version, "documents": excerpts})
         return
     for number, excerpt in enumerate(excerpts):
-        text.say(*[""] * bool(number), *_describe(split.name, excerpt, arguments.token))
+        text.say(*[""] * bool(number), *_describe(split.name, excerpt, arguments.token, dataset.manifest.has_mask))
 
 
 def _print_json(result: dict[str, Any]) -> None:
@@ -97,7 +99,7 @@ def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
         _print_json({"version": dataset.manifest.version, "documents": documents, "dropped": dropped})
         return
     for split, excerpt in stored:
-        text.say(*_describe(split, excerpt, None), "")
+        text.say(*_describe(split, excerpt, None, dataset.manifest.has_mask), "")
     meanings = {reason.name: reason.meaning for reason in REASONS.values()} | {WITHDRAWN: "is no longer held out"}
     for row in dropped:
         meaning = f": the row {meanings[row['reason']]}" if row["reason"] in meanings else ""
@@ -107,7 +109,15 @@ def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
     text.say(*[f"and {len(rows) - len(shown):,} more, which --json lists"] * (len(rows) > len(shown)))
 
 
-def _describe(split: str, excerpt: "Excerpt", marked: int | None) -> list[str]:
+def _stretches(excerpt: "Excerpt") -> list[str]:
+    """The text once more, on a new line wherever the mask changes."""
+    return [
+        f"{'  scored' if scored else 'unscored'}  {''.join(piece.text for piece in pieces)}"
+        for scored, pieces in groupby(excerpt.pieces, attrgetter("scored"))
+    ]
+
+
+def _describe(split: str, excerpt: "Excerpt", marked: int | None, has_mask: bool) -> list[str]:
     first, pieces = excerpt.first_shown, excerpt.pieces
     rows = [
         (">" * (at == marked), at, str(piece.id), piece.bytes, "yes" if piece.scored else "no")
@@ -121,10 +131,12 @@ def _describe(split: str, excerpt: "Excerpt", marked: int | None) -> list[str]:
         f"{split} document {excerpt.document:,}: {counted(excerpt.tokens, 'token')} from position {excerpt.start:,}, "
         f"{counted(excerpt.text_bytes, 'byte')}, "
         + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
-        f"from {excerpt.origin}; stored in {excerpt.shard}; hash {excerpt.hash}",
+        f"from {excerpt.origin}; stored in {excerpt.shard}; hash {excerpt.hash}"
+        + f"; identity {excerpt.identity}" * (excerpt.identity not in (None, excerpt.hash)),
         *(printable(f"{name}: {json.dumps(value, ensure_ascii=False)}") for name, value in excerpt.fields.items()),
         "",
         f"({before:,} more) " * bool(before) + f"{_EDGE}{inline}{_EDGE}" + f" ({after:,} more)" * bool(after),
         "",
+        *([*_stretches(excerpt), ""] if has_mask else []),
         *(f"{row}  {spelling}" for row, spelling in zip(table, spellings, strict=True)),
     ]

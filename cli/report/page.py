@@ -38,7 +38,11 @@ def page(dataset: Dataset) -> str:
         "Versions": list(_history(dataset)),
         "Samples": [
             tag("p", "Shades part the tokens, and faint ones are not scored. Point at one for its id and its bytes."),
-            *(_excerpt(split.name, excerpt) for split in splits for excerpt in samples(dataset, split)),
+            tag(
+                "div",
+                *(_excerpt(split.name, excerpt) for split in splits for excerpt in samples(dataset, split)),
+                class_="masked" if manifest.has_mask else "",
+            ),
         ],
     }
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())

@@ -11,7 +11,7 @@ from tokenmill.reader.lost_bytes import LossEstimator
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Pair, Place
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.tables import by_identity, column
 from tokenmill.storage.dataset.shard_reader import read_documents_table
 
 SURVEYED_SHARDS = 64
@@ -47,7 +47,12 @@ def survey(dataset: Dataset, split: SplitReader) -> Survey:
 
 
 def samples(dataset: Dataset, split: SplitReader) -> list[Excerpt]:
-    return [of_document(dataset, split, index, _SAMPLE_TOKENS) for index in _spread(len(split), _SAMPLES)]
+    """Excerpts from all through a split. One that would end before its first scored token starts just before that."""
+    found = []
+    for index in _spread(len(split), _SAMPLES):
+        first = int(split[index].text_mask.argmax()) if dataset.manifest.has_mask else 0
+        found.append(of_document(dataset, split, index, _SAMPLE_TOKENS, max(first - _SAMPLE_TOKENS // 2, 0)))
+    return found
 
 
 def pair_examples(dataset: Dataset, name: str, pairs: list[Pair]) -> Iterator[tuple[Pair, list[tuple[str, Excerpt]]]]:
@@ -71,7 +76,7 @@ def _documents_at(dataset: Dataset, name: str, places: list[Place]) -> dict[str,
     found: dict[str, int] = {}
     wanted = np.array(sorted(bytes.fromhex(place.hash) for place in places), "S16")
     for number in _spread(dataset[name].entry.shard_count, SURVEYED_SHARDS) if name in dataset.splits else ():
-        table = read_documents_table(dataset.root, dataset[name].shard(number).entry)
+        table = by_identity(read_documents_table(dataset.root, dataset[name].shard(number).entry))
         for row in np.flatnonzero(among(column(table, "hash"), wanted)).tolist():
             found.setdefault(table["hash"][row].as_py().hex(), dataset[name].before(number, "documents") + row)
     return found

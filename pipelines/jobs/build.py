@@ -22,7 +22,8 @@ from tokenmill.pipelines.spooling import Data, detached, spool
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
 from tokenmill.schemas.manifest import TokenizerEntry
-from tokenmill.schemas.recipe import Recipe, parse_recipe, plain
+from tokenmill.schemas.recipe import Recipe, plain
+from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.stored_recipe import differences, upgraded
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
@@ -92,6 +93,7 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         notes=[
             *found.notes,
             *engine_notes(entry, engine),
+            *_word_notes(recipe, entry),
             *listing.notes(),
             *(donor.notes(recipe) if donor else ()),
             *update_exports(recipe, runner),
@@ -99,6 +101,14 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
     )
+
+
+def _word_notes(recipe: Recipe, entry: TokenizerEntry) -> Iterator[str]:
+    if entry.words and entry.words.rule == "spaces" and not recipe.word_rule:
+        yield (
+            "WeLT's segmenters are not installed, so Chinese, Japanese, Thai and SignWriting are cut at whitespace "
+            f"and after {recipe.words} bytes. For WeLT's words, run `pip install 'tokenmill[words]'` and build anew."
+        )
 
 
 def list_sources(recipe: Recipe) -> Listing:
@@ -118,7 +128,9 @@ def list_sources(recipe: Recipe) -> Listing:
 def identity(recipe: dict[str, Any], tokenizer: TokenizerEntry) -> dict[str, Any]:
     """The settings that two builds must share. A tokenizer is its content, wherever it was found."""
     names = ("sha256", "probe_digest", "bos_id", "eos_id")
-    return recipe | {"tokenizer": {name: getattr(tokenizer, name) for name in names}}
+    content = {name: getattr(tokenizer, name) for name in names}
+    chat = tokenizer.chat and [file.sha256 for file in tokenizer.chat.files]
+    return recipe | {"tokenizer": content, "chat_template": chat, "word_rule": plain(tokenizer.words)}
 
 
 @contextmanager

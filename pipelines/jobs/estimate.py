@@ -10,12 +10,13 @@ from tokenmill.formats import planning
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.jobs.build import list_sources
-from tokenmill.pipelines.reading import unit_readers
+from tokenmill.pipelines.reading import copy_tokenizer, unit_readers
 from tokenmill.pipelines.spooling import spooled_for_now
 from tokenmill.schemas.batch import WHOLE_RECORD, Batch
+from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.stages.registry import DELIBERATE, STATUSES, apply_all, text_stages
+from tokenmill.stages.registry import DELIBERATE, STATUSES, apply_all, render_stage, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import find_tokenizer
@@ -67,11 +68,19 @@ def _units(recipe: Recipe, files: list[InputFile]) -> list[Unit]:
     return planning.plan_units(list(enumerate(files)), recipe.sources, {source.name: "" for source in recipe.sources})
 
 
-def _sample(recipe: Recipe, units: list[Unit], eos: bytes | None = None) -> dict[str, list[Batch]]:
+def _sample(
+    recipe: Recipe,
+    units: list[Unit],
+    eos: bytes | None = None,
+    pinned: tuple[TokenizerEntry, dict[str, bytes]] | None = None,
+) -> dict[str, list[Batch]]:
     with tempfile.TemporaryDirectory() as folder:
-        stages = text_stages(recipe)
+        stages, workspace = text_stages(recipe), new_workspace(folder, 0)
+        if pinned and pinned[0].chat:
+            tokenizer = copy_tokenizer(workspace, *pinned, recipe.allow_special, "pinned")
+            stages.append(render_stage(recipe, tokenizer, recipe.max_bad_rows))
         inputs = dict.fromkeys(piece.file for unit in units for piece in unit.pieces)
-        readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows, eos)
+        readers = unit_readers(recipe, stages, workspace, inputs, recipe.max_bad_rows, eos)
         samples: dict[str, list[Batch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_blocks(unit)]
@@ -107,10 +116,10 @@ def estimate(recipe: Recipe) -> Estimate:
 def _estimate(recipe: Recipe) -> Estimate:
     find_donor(recipe)
     listing, found = list_sources(recipe), find_tokenizer(recipe.tokenizer)
-    entry, _ = pin(found, recipe)
+    entry, _ = pinned = pin(found, recipe)
     units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)
     eos = None if entry.eos_id is None else codec.vocabulary.pieces[entry.eos_id]
-    samples, sources, put_down = _sample(recipe, units, eos), [], 0.0
+    samples, sources, put_down = _sample(recipe, units, eos, pinned), [], 0.0
     unbudgeted: list[tuple[float, float]] = []
     for source in recipe.sources:
         own = [unit for unit in units if unit.pieces[0].file.source == source.name]
@@ -165,5 +174,5 @@ def _empty_fields(batches: list[Batch]) -> list[str]:
 
 
 def _tokens(batch: Batch, codec: Codec) -> float:
-    texts = thinned(batch, _SAMPLED_CHARACTERS)
+    texts, codec = thinned(batch, _SAMPLED_CHARACTERS), codec.with_controls if batch.renderings else codec
     return len(codec.encode(texts)[0]) * sum(map(len, filter(None, batch.texts))) / max(sum(map(len, texts)), 1)

@@ -91,7 +91,7 @@ def check_exports(recipe: Recipe) -> None:
     if not recipe.exports:
         return
     from tokenmill.exports import LAYOUTS
-    from tokenmill.exports.layout import check_options
+    from tokenmill.exports.layout import check_mask, check_options
     from tokenmill.exports.state import check_owner, read_state
 
     manifest = read_manifest(recipe.out) if versions(recipe.out) else None
@@ -103,6 +103,8 @@ def check_exports(recipe: Recipe) -> None:
             raise UsageError(f"two exports go to {settings.out}. Give each its own folder.")
         if state := read_state(settings.out):
             check_owner(state, settings.out, recipe.out, manifest)
+        masked, conversations = recipe.has_mask and not state, bool(recipe.conversation_sources)
+        check_mask(settings, LAYOUTS[settings.format], masked=masked, conversations=conversations)
 
 
 def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
@@ -140,7 +142,8 @@ def _export(
     # A build that names no export should not wait for these.
     from tokenmill.exports import LAYOUTS
     from tokenmill.exports.folder import Folder
-    from tokenmill.exports.layout import Review, Task
+    from tokenmill.exports.layout import Review, Task, check_mask
+    from tokenmill.exports.state import read_state
 
     if not runner.wait:
         raise UsageError("export lists the files once they are written, so it does not take --no-wait.")
@@ -152,6 +155,9 @@ def _export(
     layout = LAYOUTS[settings.format](root, manifest, settings)
     _check_place(layout.out, root)
     runner.check_reachable([root, layout.out])
+    # An export that exists has been asked for as it is.
+    masked = layout.masked and not read_state(layout.out)
+    check_mask(settings, type(layout), masked=masked, conversations=bool(layout.tokenizer.chat))
     workspace = new_workspace(layout.out, 0)
     with _naming_gc(root, manifest.version):
         splits = {name: list(shards_of(root, split)) for name, split in manifest.splits.items()}

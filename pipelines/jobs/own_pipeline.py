@@ -16,7 +16,8 @@ from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
-from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, parse_recipe, plain
+from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, plain
+from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.stages.filters import active_filters
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import describe, versions

@@ -244,6 +244,8 @@ def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokeniz
             raise UsageError(f'a refresh does not read standard input. Write "{source.name}" to a file.')
     if limited := [source.name for source in recipe.sources if source.limit_docs]:
         raise DatasetError(f"a sample cannot be refreshed, and {listed(limited)} has limit_docs. Build anew.")
+    if recipe.conversation_sources and not parent.tokenizer.chat:
+        raise UsageError(f"{stored.out} stores no chat template, so conversations cannot be added to it. Build anew.")
     _check_names(stored, recipe, parent)
     old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
     old |= {name: new[name] for name in ("near_copies", "decontaminate")}

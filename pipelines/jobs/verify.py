@@ -26,13 +26,14 @@ from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
 from tokenmill.schemas.plan import JobSpec
 from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, column
 from tokenmill.schemas.verdict import Verdict
-from tokenmill.stages.registry import text_stages
+from tokenmill.stages.registry import render_stage, text_stages
 from tokenmill.stages.stage import Stage
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import check_listed, read_manifest, shards_of
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace, new_workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
 
 
 class _Sources(NamedTuple):
@@ -146,6 +147,8 @@ def _plan_audit(
     spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
     plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
     stages = text_stages(recipe, words=bool(manifest.ledger.shingles))
+    if manifest.tokenizer.chat:
+        stages.append(render_stage(recipe, PinnedTokenizer.of(root, manifest), max_bad_rows=sys.maxsize))
     readers = unit_readers(recipe, stages, workspace, found, max_bad_rows=sys.maxsize)
     return _Sources(readers, stages, sum(unit.size for unit in units))
 

@@ -13,7 +13,7 @@ from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import File, Shard
 from tokenmill.schemas.part import Extent, Segment
-from tokenmill.schemas.tables import DOCUMENTS, column
+from tokenmill.schemas.tables import DOCUMENTS, WORD_COUNT, column
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import ListedStream
@@ -33,9 +33,11 @@ def parse_npy_header(data: bytes, url: str, shard: Shard, name: str) -> np.dtype
         shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
     except Exception:  # NumPy evaluates the header as Python, which can fail in many ways.
         raise DatasetError(f"{url} is damaged: it has no valid NumPy header.") from None
-    count, file = shard.tokens, getattr(shard.files, name)
+    file = getattr(shard.files, name)
+    count = shard.tokens if name in ARRAY_TYPES else file.bytes - NPY_HEADER_BYTES
     size = NPY_HEADER_BYTES + count * dtype.itemsize
-    if (shape, stream.tell(), size) != ((count,), NPY_HEADER_BYTES, file.bytes) or dtype.str not in ARRAY_TYPES[name]:
+    allowed = ARRAY_TYPES.get(name, ("|u1",))
+    if (shape, stream.tell(), size) != ((count,), NPY_HEADER_BYTES, file.bytes) or dtype.str not in allowed:
         raise DatasetError(f"{url} is damaged: it holds {shape} of {dtype.str}, and should hold {count:,} {name}.")
     return dtype
 
@@ -49,7 +51,8 @@ def array_extent(root: str, shard: Shard, name: str) -> Extent:
 
 def shard_segment(root: str, shard: Shard) -> Segment:
     table = shard.files.documents
-    arrays = {name: array_extent(root, shard, name) for name in ARRAY_TYPES}
+    names = (*ARRAY_TYPES, *["word_lengths"] * bool(shard.files.word_lengths))
+    arrays = {name: array_extent(root, shard, name) for name in names}
     return Segment(documents=Extent(join(root, table.path), 0, table.bytes, "parquet"), **arrays)  # type: ignore[arg-type]
 
 
@@ -68,6 +71,10 @@ def read_documents_table(root: str, shard: Shard, fields_schema: bytes | None = 
         and np.array_equal(offsets[:-1], column(table, "start"))
     ):
         raise DatasetError(f"{url} is damaged: its rows do not cover the shard's {shard.tokens:,} tokens end to end.")
+    if words := shard.files.word_lengths:
+        counts = table[WORD_COUNT.name].fill_null(0).to_numpy() if WORD_COUNT.name in table.column_names else sizes * 0
+        if counts.sum() != words.bytes - NPY_HEADER_BYTES or not ((counts > 1) & (counts <= sizes)).all():
+            raise DatasetError(f"{url} is damaged: its rows do not cover the shard's words end to end.")
     return table
 
 

@@ -14,15 +14,17 @@ import pyarrow.parquet as pq
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.fields import with_fields
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import File, Shard, ShardFiles, Summary
 from tokenmill.schemas.part import DocumentRefs
-from tokenmill.schemas.tables import DOCUMENTS, column, summarize
+from tokenmill.schemas.tables import WORD_LENGTHS, as_stored, column, summarize
 from tokenmill.storage.files import Draft
 from tokenmill.storage.urls import join
 from tokenmill.storage.work.gathering import Gather
 from tokenmill.storage.work.workspace import Workspace
 
 _ROW_GROUP = 1 << 16
+_BYTES = np.empty(0, np.uint8)
 
 
 def npy_header(dtype: np.dtype[np.generic], count: int) -> bytes:
@@ -47,11 +49,13 @@ def write_shard(
         "byte_lengths": ragged.narrowest(longest),
         "text_mask": np.dtype(bool),
     }
-    summary, hashes, pending = Summary(), hashlib.sha256(), [with_fields(DOCUMENTS.empty_table(), fields)]
+    sample = with_fields(Gather(chunks[0][:1], eos).table, fields)
+    has_words = WORD_LENGTHS.name in sample.column_names
+    summary, hashes, pending = Summary(), hashlib.sha256(), [as_stored(sample)[:0]]
+    word_lengths: list[Array] = []
     with ExitStack() as stack:
-        drafts = {
-            name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in (*dtypes, "documents")
-        }
+        names = (*dtypes, "documents", *[WORD_LENGTHS.name] * has_words)
+        drafts = {name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in names}
         # Hashing and writing release the GIL, so a few shards can still keep many cores busy.
         threads = stack.enter_context(ThreadPoolExecutor(len(dtypes)))
         for name, dtype in dtypes.items():
@@ -69,7 +73,9 @@ def write_shard(
             for refs in chunks:
                 gather = Gather(refs, eos)
                 appended = [threads.submit(append, name, gather) for name in dtypes]
-                rows = with_fields(gather.table, fields)
+                rows = as_stored(with_fields(gather.table, fields))
+                if has_words:
+                    word_lengths += (ragged.flat(each, _BYTES) for each in gather.table[WORD_LENGTHS.name].chunks)
                 pending.append(rows.set_column(0, "start", pc.add(rows["start"], start)))
                 start += refs.size
                 if sum(map(len, pending)) >= _ROW_GROUP or refs is chunks[-1]:
@@ -83,11 +89,15 @@ def write_shard(
                 workspace.beat(shard_tokens=refs.size)
             encoded.result()
         drafts["documents"].write(tables.getbuffer())
+        if has_words:  # The file's header holds their number, which is known only now.
+            drafts[WORD_LENGTHS.name].write(npy_header(_BYTES.dtype, sum(map(len, word_lengths))))
+            for lengths in word_lengths:
+                drafts[WORD_LENGTHS.name].write(lengths)
 
         content = hashlib.sha256(" ".join(draft.checksum for draft in drafts.values()).encode()).hexdigest()
         stem, listed = f"{split}/{number:06d}-{workspace.content_name(content)}", {}
         for name, draft in drafts.items():
-            path = f"{stem}.{name}.{'npy' if name in dtypes else 'parquet'}"
+            path = f"{stem}.{name}.{'parquet' if name == 'documents' else 'npy'}"
             draft.publish(join(workspace.root, path))
             listed[name] = File(path, draft.size, draft.checksum)
     files = ShardFiles(**listed)

@@ -14,7 +14,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.fields import FIELDS, concat_with_fields
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import DocumentRefs
-from tokenmill.schemas.tables import DOCUMENTS, column, table_of
+from tokenmill.schemas.tables import DOCUMENTS, TEXT_HASH, WORD_LENGTHS, column, table_of
 from tokenmill.storage import files
 from tokenmill.storage.work.segments import Documents, map_extent, read_table
 
@@ -123,7 +123,8 @@ class Gather:
 
 
 def _stored_columns(table: pa.Table) -> pa.Table:
-    return table.select([*DOCUMENTS.names, *[FIELDS] * (FIELDS in table.column_names)])
+    optional = (TEXT_HASH.name, WORD_LENGTHS.name, FIELDS)
+    return table.select([*DOCUMENTS.names, *(name for name in optional if name in table.column_names)])
 
 
 def _joined(stretches: list[Array]) -> Array:

@@ -12,7 +12,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Extent, Segment
-from tokenmill.schemas.tables import column, parse_parquet, with_lost_bytes
+from tokenmill.schemas.tables import WORD_COUNT, WORD_LENGTHS, by_identity, column, parse_parquet, with_lost_bytes
 from tokenmill.storage import files
 
 _IDS = 1 << 16
@@ -84,7 +84,11 @@ def read_table(segment: Segment) -> pa.Table:
     for name, first in (("row", segment.first_row), ("line", segment.first_line)):
         if first:
             table = table.set_column(table.schema.get_field_index(name), name, pc.add(table[name], first))
-    return with_lost_bytes(table)
+    if segment.word_lengths:
+        lengths = np.frombuffer(read_extent(segment.word_lengths), np.uint8)
+        offsets = ragged.offsets_of(column(table, WORD_COUNT.name))
+        table = table.append_column(WORD_LENGTHS, ragged.as_binary(lengths, offsets))
+    return by_identity(with_lost_bytes(table))
 
 
 def map_extent(extent: Extent) -> Array:

@@ -1,16 +1,16 @@
 """The guide to --where, --apply and --keep-field."""
 
-import importlib
 import os
 import subprocess
 from pathlib import Path
 
+import overlays
 import pytest
 from manual.pages import runs
 
 from tokenmill.reader import Dataset
 
-from support import ROOT, TOKENMILL, texts_of, write
+from support import TOKENMILL, texts_of, write
 
 
 @runs("guides/choose.md", command="--where", program="BitsPerByte")
@@ -25,9 +25,7 @@ def test_a_condition_and_kept_fields(session, command, program):
 
 @pytest.mark.slow
 @runs("guides/choose.md", module="C4QualityFilter", command="python:c4:clean")
-def test_a_filter_of_datatrove(session, module, command, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    overlays = importlib.import_module("overlays")
+def test_a_filter_of_datatrove(session, module, command):
     libraries = [str(overlays.installed(each)) for each in overlays.DATATROVE]
 
     def in_a_process(*words):

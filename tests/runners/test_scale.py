@@ -15,14 +15,13 @@ from tokenmill.schemas import Quota, Split
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
-from support import ROOT, build_from, digests, make_texts, write
+from support import build_from, digests, make_texts, write
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def suite(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+def suite():
     return importlib.import_module("suite_planning")
 
 

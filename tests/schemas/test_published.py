@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from tokenmill.schemas import Quota
-from tokenmill.schemas.recipe import parse_recipe
+from tokenmill.schemas.recipe_parsing import parse_recipe
 
 from support import ROOT, build_texts, make_texts
 

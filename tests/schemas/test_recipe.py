@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tokenmill.pipelines import load_recipe
 from tokenmill.schemas import Export, Quota, Recipe, Source, Split, TokenmillError, UsageError
-from tokenmill.schemas.recipe import parse_recipe, plain
+from tokenmill.schemas.recipe import plain
+from tokenmill.schemas.recipe_parsing import parse_recipe
 
 from support import ROOT, write
 

@@ -1,12 +1,12 @@
 """Side files, vocab.json and the files that tokenizers 1.x refuses, against transformers and tokenizers 0.23."""
 
-import importlib
 import json
 import random
 import subprocess
 import sys
 from pathlib import Path
 
+import overlays
 import pytest
 from tokenization_support import codec_of, path_of
 from tokenizer_folders import (
@@ -32,7 +32,6 @@ from tokenmill.tokenization.side_files.classes import GENERIC as BACKEND
 from support import hub
 
 pytestmark = pytest.mark.slow
-overlays = importlib.import_module("overlays")
 
 _WORDS = ["the", " the", "The", " ", "  ", "\n", "a", " 123", "12", "²", "½", "é", "e\u0301", "日本", "...", "'s", "🐕"]
 _WORDS += ["<call>", " <call> ", "<Call>", "<more>"]

@@ -1,12 +1,12 @@
 """The fast engine gives the ids of the tokenizer's own library, or does not run."""
 
-import importlib
 import json
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import numpy as np
+import overlays
 import pytest
 from engine_support import (
     BYTE_FALLBACK,
@@ -30,7 +30,6 @@ from tokenmill.tokenization.engines.from_json import form_of
 
 from support import ROOT, build_texts, digests, make_texts, needs, write
 
-overlays = importlib.import_module("overlays")
 QUICK = ["json, NFC and added tokens", "json, Metaspace first", "ranks, Llama 3", "model, NFKC and user-defined"]
 
 

@@ -1,6 +1,5 @@
 """tokenizers 0.23 and 1.0 have different Unicode tables, and a dataset keeps to one of them."""
 
-import importlib
 import json
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import sys
 
 import fsspec
 import msgspec
+import overlays
 import pytest
 from tokenization_support import codec_of, counted, path_of
 from tokenizer_folders import BYTE_LEVEL, DIGITS, NEXT, folder_of, like_bert, like_gpt2, steps
@@ -20,7 +20,6 @@ from tokenmill.tokenization.unicode_probe import unicode_digest
 
 from support import ROOT, TOKENMILL, assert_sound, jsonl, texts_of, write
 
-overlays = importlib.import_module("overlays")
 # Release 0.1 built version 1 and ignored a token that tokenizer_config.json adds. Release 0.2 refreshed it.
 GOLDEN = ROOT / "tests" / "golden" / "format-1-unicode"
 # Telugu's virama and nukta, which only the newer tables put in order.

@@ -3,6 +3,9 @@
 import sys
 from pathlib import Path
 
+from chat_support import chat
+from msgspec.structs import replace
+
 from tokenmill.pipelines import export, refresh
 from tokenmill.schemas import Export, Quota
 
@@ -32,6 +35,7 @@ def main(folder):
             Export(format=kind, out=str(folder / name / kind), **eos) for kind in ("megatron", "datatrove", "olmo")
         ]
         exports += [Export(format="hf", out=str(folder / name / f"hf{n or ''}"), sequence_length=n) for n in (None, 32)]
+        exports = [replace(each, discard_mask=True) for each in exports]
         for each in exports:
             export(out, each)
         # The readers must see the second version alone, though the first one's files are still there.
@@ -43,6 +47,11 @@ def main(folder):
     path = write(folder / "prose" / "a.jsonl", [*texts, "train"])
     build_from(
         path, folder / "prose-dataset", tokenizer=hub("gpt2"), validation=Quota(first=len(texts)), shard_tokens=200
+    )
+    path = write(folder / "chats" / "a.jsonl", [chat(text, "The wheel turns.") for text in make_texts(40, words=9)])
+    settings = {"source": {"chat_field": "messages"}, "tokenizer": hub("smollm2"), "validation": Quota(docs=4)}
+    export(
+        build_from(path, folder / "chats-dataset", **settings).root, Export(format="hf", out=str(folder / "chats-hf"))
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.reader.lost_bytes import LossEstimator
+from tokenmill.reader.lost_bytes import LossEstimator, textless_ids
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array, hash_texts
 from tokenmill.schemas.manifest import Manifest
@@ -21,9 +21,8 @@ class Checker:
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
         self._entry, self._eos, self._masked = manifest.tokenizer, manifest.has_eos, manifest.has_mask
         pieces = vocabulary["bytes"].to_pylist()
-        special, unknown, gap = (column(vocabulary, name) for name in ("special", "unknown", "gap"))
-        allowed = {token.encode() for token in manifest.settings.allow_special}
-        textless = special & np.array([piece not in allowed for piece in pieces])
+        unknown, gap = column(vocabulary, "unknown"), column(vocabulary, "gap")
+        textless = textless_ids(manifest, vocabulary)
         self._forbidden = (textless & ~unknown) | gap
         self._spelling = Spelling(pieces, set(np.flatnonzero(textless).tolist()))
         self._estimator = LossEstimator(manifest, vocabulary)

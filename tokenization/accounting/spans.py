@@ -1,11 +1,14 @@
-"""Unscored spans: stretches of a text whose tokens are read but not scored."""
+"""Masks: from a text's unscored spans, or a conversation's scored turns, to its tokens."""
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.ragged import offsets_of
+from tokenmill.tokenization.accounting.kernel import kernel
 
 
 def find_spans(text: bytes, pairs: Iterable[tuple[bytes, bytes]]) -> Array:
@@ -30,3 +33,37 @@ def mask_spans(edges: Array, lengths: Array) -> tuple[Array, int]:
     edges_before_end = np.searchsorted(edges, ends, side="left")
     edges_through_start = np.searchsorted(edges, ends - lengths, side="right")
     return edges_before_end % 2 == 0, int(np.count_nonzero(edges_before_end > edges_through_start))
+
+
+def mask_turns(
+    turns: list[list[int]], tokens: Array, offsets: Array, lengths: Array, id_lengths: Array
+) -> tuple[Array, Array]:
+    """Return a mask of the tokens that have any byte in a turn, as transformers' has.
+
+    `turns` has each document's byte offsets, as start, stop, start, … Also returns three rows: each document's scored
+    tokens, its scored bytes, and its tokens that cross a turn's edge.
+    """
+    edges = np.fromiter(chain.from_iterable(turns), np.int64)
+    return _mask_turns(edges, offsets_of(list(map(len, turns))), tokens, offsets, lengths, id_lengths)
+
+
+@kernel
+def _mask_turns(
+    edges: Array, firsts: Array, tokens: Array, offsets: Array, lengths: Array, id_lengths: Array
+) -> tuple[Array, Array]:
+    mask, totals = np.zeros(len(tokens), np.bool_), np.zeros((3, len(offsets) - 1), np.int64)
+    for row in range(len(offsets) - 1):
+        turn, start = firsts[row], 0
+        for at in range(offsets[row], offsets[row + 1]):
+            stop = start + lengths[at]
+            while turn < firsts[row + 1] and edges[turn + 1] <= start:
+                turn += 2
+            if stop == start and at > offsets[row] and not id_lengths[tokens[at]]:
+                mask[at] = mask[at - 1]  # The rest of a character, whose bytes count in the token that starts it.
+            elif turn < firsts[row + 1] and edges[turn] < max(stop, start + 1):
+                mask[at] = True
+                totals[2, row] += start < edges[turn] or stop > edges[turn + 1]
+            totals[0, row] += mask[at]
+            totals[1, row] += lengths[at] * mask[at]
+            start = stop
+    return mask, totals

@@ -13,7 +13,9 @@ REFERENCE = "reference"
 def load_engine(found: TokenizerFiles, recipe: Recipe) -> str:
     """Load a tokenizer and its engine, and return the engine's name."""
     warm_up(found, recipe.allow_special)
-    engine = None if recipe.engine == REFERENCE else fast_engine(open_codec(found, recipe.allow_special))
+    codec = open_codec(found, recipe.allow_special)
+    codec = codec.with_controls if recipe.conversation_sources else codec
+    engine = None if recipe.engine == REFERENCE else fast_engine(codec)
     return engine.name if engine else REFERENCE
 
 

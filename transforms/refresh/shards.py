@@ -17,7 +17,7 @@ from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import DOCUMENTS, column
-from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
 from tokenmill.storage.dataset.shard_reader import shard_segment
 from tokenmill.storage.dataset.versions import check_listed
 from tokenmill.storage.work import plans
@@ -99,7 +99,7 @@ def _scan_train(
         yield from (("spent", (source, totals.tokens)) for source, totals in shard.sources.items())
         return
     try:
-        table = read_listed_table(workspace.root, shard.files.documents, DOCUMENTS, *_COLUMNS)
+        table = read_identified(workspace.root, shard, *_COLUMNS)
     except DatasetError:
         if plans.may_hold(inputs, shard):
             raise

@@ -29,7 +29,7 @@ from tokenmill.transforms.select.windows import Taken, described, free_rows, gro
 CANDIDATES = pa.schema(
     [
         *HELD_OUT,
-        *((name, pa.int64()) for name in ("position", "index", "text_bytes")),
+        *((name, pa.int64()) for name in ("position", "index", "source_bytes")),
         *((name, pa.uint64()) for name in ("key", "group")),
         ("named", pa.bool_()),
     ]
@@ -74,7 +74,7 @@ def candidates(part: Part, rows: Array, split: str, keys: Array | None = None) -
         "named": np.full(len(rows), keys is None),
     }
     return table_of(
-        CANDIDATES, columns, table.select(["hash", "source", "file", "row", "id", "text_bytes", "group"]).take(rows)
+        CANDIDATES, columns, table.select(["hash", "source", "file", "row", "id", "source_bytes", "group"]).take(rows)
     )
 
 
@@ -141,7 +141,7 @@ def _in_order(tables: list[pa.Table], split: Split) -> pa.Table:
 
 def _add(earlier: HeldOut, split: Split, found: list[pa.Table], choices: list[Choice]) -> HeldOut:
     table = found[0] if found else CANDIDATES.empty_table()
-    size = int(column(table, "text_bytes").sum())
+    size = int(column(table, "source_bytes").sum())
     if split.names_files and not len(table):
         raise InputError(f"the files named for {described(split)} hold no document.")
     if len(table) < (split.docs or split.first or 0) or size < (split.bytes or 0):

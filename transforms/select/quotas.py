@@ -133,7 +133,7 @@ def _worth_searching(window: Window, split: Split, by_text: list[Any], by_id: li
     order = order if split.given else order[copies[order] <= MOST_COPIES]
     wanted = min(SEARCHED_FACTOR * quota_size(split, window.documents), 2**62)
     count = int(np.searchsorted(np.cumsum(window.sizes(split)[order]), wanted)) + 1
-    count += int(np.searchsorted(np.cumsum(window.text_bytes[order[count:]]), SEARCHED_SPARE_BYTES, "right"))
+    count += int(np.searchsorted(np.cumsum(window.source_bytes[order[count:]]), SEARCHED_SPARE_BYTES, "right"))
     return np.sort(window.keys[order if _has_groups(window) else order[:count]])
 
 

@@ -40,7 +40,7 @@ class Taken:
 class Window:
     keys: Array
     """Sorted."""
-    text_bytes: Array
+    source_bytes: Array
     groups: Array
     """The key of each text's group, which without groups is its own."""
     documents: int
@@ -52,7 +52,7 @@ class Window:
 
     def sizes(self, split: Split) -> Array:
         """What each text adds to the quota."""
-        return self.text_bytes if split.bytes else np.ones(len(self.keys), np.int64)
+        return self.source_bytes if split.bytes else np.ones(len(self.keys), np.int64)
 
 
 def quota_size(split: Split, documents: int) -> int:
@@ -91,13 +91,13 @@ def _texts(part: Part, seed: int, taken: Taken, sources: list[str], eligible: An
         groups, chosen = group_keys(table, rows, keys, seed) if eligible else keys, ~column(table, "blank")[rows]
         if eligible:
             chosen &= np.isin(groups, eligible[0])
-        yield Window(keys[chosen], column(table, "text_bytes")[rows][chosen], groups[chosen], len(rows))
+        yield Window(keys[chosen], column(table, "source_bytes")[rows][chosen], groups[chosen], len(rows))
 
 
 def _lowest(windows: list[Window], split: Split | None) -> Window:
     """Merge windows, and keep as many texts as `split` could need. A text of several groups counts in the first."""
     keys, sizes, groups = (
-        np.concatenate([getattr(w, name) for w in windows]) for name in ("keys", "text_bytes", "groups")
+        np.concatenate([getattr(w, name) for w in windows]) for name in ("keys", "source_bytes", "groups")
     )
     order = np.argsort(keys) if split else np.lexsort((groups, keys))
     order = order[np.append(True, keys[order][1:] != keys[order][:-1])[: len(order)]]
@@ -111,7 +111,7 @@ def _lowest(windows: list[Window], split: Split | None) -> Window:
 def _group_sizes(part: Part, seed: int, taken: Taken, sources: list[str], split: Split) -> Iterator[Any]:
     if part.origin.source in sources:
         table, rows, keys = free_rows(part, seed, taken)
-        sizes = column(table, "text_bytes")[rows] if split.bytes else np.ones(len(rows))
+        sizes = column(table, "source_bytes")[rows] if split.bytes else np.ones(len(rows))
         has_text = ~column(table, "blank")[rows]
         yield np.column_stack([group_keys(table, rows, keys, seed), sizes.astype(np.uint64)])[has_text], len(rows)
 

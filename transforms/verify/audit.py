@@ -22,9 +22,11 @@ from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, SHINGLES, column, parse_parquet, table_of
+from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, SHINGLES, by_identity, column, parse_parquet, table_of
 from tokenmill.schemas.verdict import Audit, Verdict
+from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.registry import STATUSES, status_of
+from tokenmill.stages.tokenize import Encode
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
 from tokenmill.storage.dataset.versions import read_listed
@@ -42,7 +44,9 @@ if TYPE_CHECKING:
 _SOURCE = np.dtype(
     [
         ("hash", HASH),
+        ("text_hash", HASH),
         ("ids", "<u8"),
+        ("mask", "<u8"),
         ("bytes", "<i8"),
         ("status", "u1"),
         ("near", "?"),
@@ -59,7 +63,9 @@ _CLAIM = np.dtype(
         ("status", "u1"),
         ("exact", "?"),
         ("hash", HASH),
+        ("text_hash", HASH),
         ("ids", "<u8"),
+        ("mask", "<u8"),
         ("meta", "<i8"),
         ("decoded", "<i8"),
         ("decoded_hash", HASH),
@@ -91,7 +97,15 @@ def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]
     rows = np.zeros(len(batch.utf8), _SOURCE)
     rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
     manifest = manifest_of(target)
-    if ids:
+    rows["text_hash"] = batch.hashes if batch.text_hashes is None else batch.text_hashes
+    if ids and batch.renderings is not None:
+        counted = Encode(tokenizer=_tokenizer(target), fast=False).apply(batch)
+        counted = CountBytes(tokenizer=_tokenizer(target), unscored_span=manifest.settings.unscored_span).apply(counted)
+        assert counted.text_mask is not None
+        spans = counted.offsets[:-1], counted.offsets[1:]
+        rows["ids"] = _hash_ids(counted.tokens.astype(manifest.tokenizer.dtype, copy=False), *spans)
+        rows["mask"] = _hash_ids(counted.text_mask, *spans)
+    elif ids:
         tokens, offsets = _tokenizer(target).load().encode_leniently(batch.texts)
         rows["ids"] = _hash_ids(tokens.astype(manifest.tokenizer.dtype, copy=False), offsets[:-1], offsets[1:])
     if batch.fields is not None and manifest.fields_schema:
@@ -157,6 +171,7 @@ def _by_file(table: pa.Table, claims: Array, target: Target) -> Iterator[tuple[i
 def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
     split, _, shard = listed
     manifest, codec = manifest_of(target), _tokenizer(target).load()
+    codec = codec.with_controls if manifest.tokenizer.chat else codec
     # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.
     held_out, first = None if split == TRAIN else held_out_rows(target, listed), 0
     try:
@@ -171,6 +186,9 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             claims = np.zeros(len(table), _CLAIM)
             claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
             claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
+            claims["text_hash"], table = column(table, "hash"), by_identity(table)
+            if manifest.tokenizer.chat and documents.text_mask is not None:
+                claims["mask"] = _hash_ids(documents.text_mask, offsets[:-1] + 1, stops)
             claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
             claims["decoded"], claims["decoded_hash"] = list(map(len, decoded)), hash_texts(decoded)
             if manifest.fields_schema:
@@ -206,13 +224,15 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
     had_text = (claims["split"] >= 0) | (claims["status"] >= Status.EXCLUDED)
     same_row = exists & np.where(had_text, rows["hash"] == claims["hash"], rows["status"] == claims["status"])
     same_count = claims["meta"] == rows["bytes"]
-    same_decoding = claims["decoded_hash"] == rows["hash"]
+    same_decoding = claims["decoded_hash"] == rows["text_hash"]
 
     verdict, splits = Verdict(), list(manifest_of(target).splits)
     stored = claims["split"] >= 0
     lossy = stored & same_row & same_count & ~same_decoding & ~claims["exact"]
     other_ids = stored & same_row & (claims["ids"] != rows["ids"]) & ids
-    bad = stored & ~(same_row & same_count & same_decoding) | other_ids
+    other_text = stored & same_row & (claims["text_hash"] != rows["text_hash"])
+    other_mask = stored & same_row & (rows["mask"] != 0) & (claims["mask"] != rows["mask"])
+    bad = stored & ~(same_row & same_count & same_decoding) | other_ids | other_mask
     for split, of_split in groups(claims["split"]):
         if split >= 0:
             verdict.audit[splits[split]] = Audit(
@@ -248,6 +268,8 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
         "in the dataset, and absent or different in the source": claims["row"][~same_row],
         "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
         "with other ids than the tokenizer's own library gives": claims["row"][other_ids],
+        "with another text than the chat template gives": claims["row"][other_text],
+        "with a mask that is not the assistant's turns": claims["row"][other_mask],
         "marked exact, for which the tokenizer's decoder gives another text": claims["row"][
             same_row & ~same_decoding & claims["exact"]
         ],

@@ -15,13 +15,19 @@ from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest, Shard, Summary
+from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, column, summarize
+from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, by_identity, column, summarize
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_exclusions, read_listed_table
-from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
-from tokenmill.storage.dataset.versions import read_manifest
+from tokenmill.storage.dataset.shard_reader import (
+    NPY_HEADER_BYTES,
+    parse_npy_header,
+    read_documents_table,
+    stream_shard,
+)
+from tokenmill.storage.dataset.versions import read_listed, read_manifest
 from tokenmill.storage.urls import join
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
@@ -89,9 +95,25 @@ def check_shard(listed: StoredShard, target: Target) -> Verdict:
                 found.setdefault(fault, f"{url}: document {first + row} {fault}.")
             first += len(documents.table)
             target.workspace.beat(input_bytes=_stored_bytes(shard, len(documents.tokens)))
+        found |= {fault: fault for fault in _word_faults(shard, table, target)}
     except DatasetError as error:
         found = {"damage": str(error)}  # Whatever else was found follows from this.
     return Verdict(shards=1, documents=shard.documents, tokens=shard.tokens, problems=list(found.values()))
+
+
+def _word_faults(shard: Shard, table: pa.Table, target: Target) -> Iterator[str]:
+    file, words = shard.files.word_lengths, manifest_of(target).tokenizer.words
+    if bool(file) != bool(words):
+        yield f"{join(target.root, shard.files.tokens.path)} and the manifest disagree on whether words are stored."
+    elif file and words:
+        data, url = read_listed(target.root, file), join(target.root, file.path)
+        dtype = parse_npy_header(data[:NPY_HEADER_BYTES], url, shard, "word_lengths")
+        lengths, firsts = np.frombuffer(data, dtype, offset=NPY_HEADER_BYTES), offsets_of(column(table, "word_count"))
+        if not 1 <= lengths.min() <= lengths.max() <= words.max_bytes:
+            yield f"{url} has a word that is empty, or longer than {words.max_bytes} bytes."
+        sums = np.add.reduceat(lengths, firsts[:-1], dtype=np.uint32)
+        for row in np.flatnonzero((sums != column(table, "tokens")) | (lengths[firsts[:-1]] != 1))[:1]:
+            yield f"{url}: the words of document {row} do not cover its tokens."
 
 
 def _stored_bytes(shard: Shard, tokens: int) -> int:
@@ -105,6 +127,8 @@ def _table_faults(listed: StoredShard, table: pa.Table, target: Target) -> Itera
         yield f"does not add up to the manifest's {', '.join(wrong)}"
     if hashlib.sha256(hashes.tobytes()).hexdigest() != shard.hashes_sha256:
         yield "does not have the hashes that the manifest digests"
+    table = by_identity(table)
+    hashes = column(table, "hash")
     if (excluded := exclusions_of(target).matches(table)).any():
         yield f"has {excluded.sum():,} documents that were taken down, the first as document {excluded.argmax()}"
     if split != TRAIN:

@@ -16,6 +16,7 @@ from tokenmill.formats.batching import bad_row_error
 from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import (
+    CONVERSATIONS,
     SHARD_PAGES,
     SHARDS_PER_PAGE,
     SPAN_PAIRS,
@@ -110,6 +111,7 @@ def commit(workspace: Workspace, results: Results) -> None:
     paged = {name: _paged(workspace, name, split) for name, split in splits.items()}
     features = {
         SHARD_PAGES: any(split.shard_pages for split in paged.values()),
+        CONVERSATIONS: bool(spec.tokenizer.chat),
         SPAN_PAIRS: len(marker_pairs(spec.recipe["unscored_span"])) > 1,
     }
     skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
@@ -143,7 +145,7 @@ def commit(workspace: Workspace, results: Results) -> None:
             exclusions=_publish_any(workspace, "exclusions", exclusions),
         ),
     )
-    for file in [] if parent else (*spec.tokenizer.files, spec.tokenizer.vocabulary):
+    for file in [] if parent else spec.tokenizer.stored_files:
         data = read_listed(workspace.own("pinned"), file)
         if not files.create(join(workspace.root, file.path), data, workspace.scratch):
             raise history.conflict(workspace)

@@ -9,7 +9,7 @@ from tokenmill.reader import ShardReader
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.tables import by_identity, column
 from tokenmill.storage.work.segments import load_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -42,7 +42,9 @@ def check_near_copies(
         root = workspace.own("pinned") if workspace.version == 1 else workspace.root
         codec = PinnedTokenizer(root, spec.tokenizer, tuple(spec.recipe["allow_special"])).load()
         for reader in (ShardReader(workspace.root, shard) for shard in shards.get(text["split"], ())):
-            for row in np.flatnonzero(column(reader.documents, "hash") == np.frombuffer(text_hash, "S16"))[:1]:
+            for row in np.flatnonzero(column(by_identity(reader.documents), "hash") == np.frombuffer(text_hash, "S16"))[
+                :1
+            ]:
                 tokens = reader.document(int(row)).tokens
                 excerpt = codec.decode(tokens[1 : len(tokens) - spec.recipe["eos"]][:_SHOWN_TOKENS]).decode(
                     errors="replace"

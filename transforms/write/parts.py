@@ -17,7 +17,7 @@ from tokenmill.schemas.errors import JobError
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.part import ROWS, Part
 from tokenmill.schemas.plan import PieceTally, Unit
-from tokenmill.schemas.tables import table_of
+from tokenmill.schemas.tables import TEXT_HASH, WORD_LENGTHS, arrow, table_of
 from tokenmill.stages.registry import status_of
 from tokenmill.storage.files import backend
 from tokenmill.storage.work.parts import finished_part, write_part
@@ -53,6 +53,7 @@ def part_table(batch: Batch) -> pa.Table:
         "start": batch.offsets[:-1],
         "tokens": np.diff(batch.offsets),
         "text_bytes": batch.text_bytes,
+        "source_bytes": batch.text_bytes if batch.source_bytes is None else batch.source_bytes,
         "exact": batch.exact,
         "hash": batch.hashes,
         "source": pa.repeat(batch.origin.source, count),
@@ -74,6 +75,8 @@ def part_table(batch: Batch) -> pa.Table:
         values = [None, *map(attrgetter(name), batch.bad.values())]
         columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
     table = table_of(ROWS, columns)
+    for field, values in ((TEXT_HASH, batch.text_hashes), (WORD_LENGTHS, batch.word_lengths)):
+        table = table if values is None else table.append_column(field, arrow(values, field.type))
     return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 
 

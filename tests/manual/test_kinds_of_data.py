@@ -1,0 +1,26 @@
+"""The guides to conversations and to word streams."""
+
+from pathlib import Path
+
+from chat_support import chat
+from manual.pages import runs
+
+from tokenmill.reader import Dataset
+
+from support import HUB, hub, make_texts, write
+
+
+@runs("guides/conversations.md", commands="--chat-field", program="skip_long")
+def test_conversations(session, commands, program):
+    write(Path("chats.jsonl"), [chat(f"Question {n}?", "Yes.") for n in range(5)])
+    printed = session.shell(commands, instead={HUB["smollm2"]: hub("smollm2")})
+    assert "assistant\\n\n  scored  Yes.<|im_end|>\n" in printed
+    assert session.python(program) == "0\n12\n"
+
+
+@runs("guides/words.md", command="--words 30", program="EvalLoader")
+def test_a_word_stream(session, command, program):
+    write(Path("corpus/a.jsonl"), make_texts(5))
+    session.shell(command)
+    size = Dataset.open("words")["validation"].entry.text_bytes
+    assert session.python(program) == f"(8, 256, 32) (8, 256, 31) {size}\n"
