@@ -250,7 +250,7 @@ def _list_cure(items: list[object]) -> str:
     kinds = set(map(type, items))
     if kinds == {int}:
         return ". For token ids, give --source-tokenizer"
-    if kinds == {dict}:
+    if any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items):
         return ". For a conversation, give --chat-field"
     return ". Join its strings into one first" if str in kinds else ". Check --text-field"
 

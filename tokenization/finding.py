@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -28,7 +28,7 @@ class TokenizerFiles:
     revision: str | None = None
     notes: tuple[str, ...] = ()
     """What the user should know of how the files were read, such as that another library would give other ids."""
-    url: str | None = None
+    url: str | None = field(default=None, compare=False)
     """The model's file, if it was found as one."""
 
     @property

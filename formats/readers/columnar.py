@@ -75,7 +75,7 @@ def find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
             is_scalar = _is_written_by_arrow(kind) and not reading.source.template
             takes_lists = reading.source.as_is or reading.source.conversation_fields
             if name in selector.fields and (is_scalar or (_is_nested(kind) and not takes_lists)):
-                raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field.')
+                raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field or --chat-field.')
     # A field counts as present even if it is null in every row.
     selector.saw(paths)
     selector.flattened = {name for name, path in paths.items() if len(path) > 1}

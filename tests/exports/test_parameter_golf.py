@@ -10,7 +10,9 @@ from support import build_texts, hub, joined, make_texts, needs
 
 
 def bundle(dataset, out, **options):
-    return export(dataset.root, Export(format="parameter-golf", out=str(out), name="mill"), **options)
+    return export(
+        dataset.root, Export(format="parameter-golf", out=str(out), name="mill", discard_mask=True), **options
+    )
 
 
 def audit_of(out):

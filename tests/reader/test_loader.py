@@ -281,7 +281,7 @@ def test_a_state_of_other_data_or_settings_is_refused(plain, spanned_bytes):
         ({"sequence_length": 0}, "sequence_length must be"),
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"rank": 2, "world_size": 2}, "from 0 to 1, not 2"),
-        ({"packing": "best"}, '"concatenate" or "documents"'),
+        ({"packing": "best"}, '"concatenate", "documents", "whole" or "words"'),
         ({"weights": {"webb": 1}}, 'Did you mean "web"'),
         ({"weights": {"web": 1}}, "does not name code"),
         ({"weights": {"web": float("nan"), "code": 1}}, "at least 0, not nan"),
