@@ -78,7 +78,8 @@ def _read(
     from tokenmill.overlap.stored import spelt
     from tokenmill.overlap.words import Words, words_of
 
-    for batch in read_texts(recipe, list(enumerate(files)), text_stages(recipe, words=True), files):
+    stages = text_stages(recipe, words=True, to_train=False)
+    for batch in read_texts(recipe, list(enumerate(files)), stages, files):
         assert batch.words
         rows = np.flatnonzero((status_of(batch) == Status.TRAIN) & (only is None or among(batch.hashes, only)))
         words = Words(*batch.words)

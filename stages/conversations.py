@@ -17,6 +17,8 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
     """Those that hold conversations."""
     nul: str
     score: str | None
+    to_train: bool
+    """False for conversations that are only kept out of train, such as a benchmark's, which may have no answers."""
 
     reasons = (
         DropReason("unknown_role", "has a message whose role is not known"),
@@ -56,6 +58,8 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
 
     def _fault(self, conversation: Conversation) -> str | None:
         messages = conversation.messages
+        if not self.to_train:
+            return None if conversation.own_text() else "empty"
         if not all(message["role"] in ROLES for message in messages):
             return "unknown_role"
         if not all("content" in message for message in messages):

@@ -38,12 +38,13 @@ DELIBERATE = [status for status, reason in REASONS.items() if reason.deliberate]
 assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 
 
-def text_stages(recipe: Recipe, *, words: bool = False) -> list[Stage]:
+def text_stages(recipe: Recipe, *, words: bool = False, to_train: bool = True) -> list[Stage]:
     """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
     sources, clean = recipe.sources, Clean.of(msgspec.structs.asdict(recipe))
     choosing = [each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean)) if each.sources]
-    opening = OpenConversations(sources=tuple(recipe.conversation_sources), nul=recipe.nul, score=recipe.score)
-    stages: list[Stage] = [clean, *[opening] * bool(opening.sources), *choosing, *active_filters(recipe.filters)]
+    chats = tuple(recipe.conversation_sources)
+    opening = OpenConversations(sources=chats, nul=recipe.nul, score=recipe.score, to_train=to_train)
+    stages: list[Stage] = [clean, *[opening] * bool(chats), *choosing, *active_filters(recipe.filters)]
     if (keeping := KeepFields.for_sources(sources)).sources:
         stages.append(keeping)
     if group_fields := {source.name: source.group_field for source in recipe.sources if source.group_field}:

@@ -29,9 +29,8 @@ def chat(*contents, system=None, **fields):
 
 
 def build_chats(folder, rows, template=TEMPLATE, *, config=None, source=None, **settings):
-    settings.setdefault("tokenizer", None) or settings.update(
-        tokenizer=chat_tokenizer(folder, template, **config or {})
-    )
+    if "tokenizer" not in settings:
+        settings["tokenizer"] = chat_tokenizer(folder, template, **config or {})
     return build_texts(folder, rows, source=source or {"chat_field": "messages"}, **settings)
 
 

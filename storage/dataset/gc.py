@@ -29,7 +29,7 @@ _CONTENT = r"[0-9a-f]{16}(?:\.v(\d+))?"
 _DATA = re.compile(
     r"ledger/(?:files|held_out|held_out_ids|held_out_groups|shingles|exclusions|dropped|rejects|skipped)"
     rf"-{_CONTENT}\.(?:parquet|jsonl)"
-    rf"|[^/]+/\d{{6,}}-{_CONTENT}\.(?:(?:tokens|byte_lengths|text_mask)\.npy|documents\.parquet)"
+    rf"|[^/]+/\d{{6,}}-{_CONTENT}\.(?:(?:tokens|byte_lengths|text_mask|word_lengths)\.npy|documents\.parquet)"
     rf"|[^/]+/shards-{_CONTENT}\.json"
 )
 _VERSION = re.compile(r"versions/(\d{6,})\.(?:json|oldest)")

@@ -163,6 +163,22 @@ def test_validation_is_the_same_for_every_template_and_a_shared_system_prompt_ma
     assert overlap(first.root)["validation"].near_copies == 0
 
 
+def test_a_benchmark_of_questions_without_answers_is_kept_out(tmp_path):
+    question = "Which river flows through the most capital cities in the world?"
+    benchmark = sources_in(tmp_path, quiz=([chat(question, system="Answer briefly.")], CHAT))
+    dataset = build_chats(tmp_path, [chat(question, "The Danube."), chat("a", "b")], decontaminate=benchmark)
+    assert dataset.manifest.counts.dropped == {"contaminated": 1}
+
+
+def test_rows_with_tools_get_the_template_for_tools_and_a_file_goes_before_the_config(tmp_path):
+    for_tools = "{{ tools[0].function.name }}!" + TEMPLATE
+    named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": for_tools}]
+    dataset = build_chats(tmp_path, [chat("a", "b"), WITH_TOOLS], named)
+    assert [text[:6] for text in texts_of(dataset)] == [START[:6], "weigh!"]
+    write(tmp_path / "other/tokenizer/chat_template.jinja", f"File:{TEMPLATE}".encode())
+    assert texts_of(build_chats(tmp_path / "other", [chat("a", "b")]))[0].startswith("File:")
+
+
 def test_a_refresh_uses_the_stored_template_and_takes_down_by_either_hash(tmp_path, cli):
     rows = [chat(f"question {n}", f"answer {n}") for n in range(6)]
     sources = sources_in(tmp_path, chats=(rows, CHAT), texts=["plain text"])

@@ -97,13 +97,17 @@ DOUBLING = "{% set n = namespace(x='ab') %}{% for i in range(99) %}SET{% endfor 
         ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "seconds"),
         ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(99) }}", "seconds"),
         ("{% for i in range(99999) %}{{ 'a' * 99 }}{% endfor %}", "more text"),
-        *((DOUBLING.replace("SET", f"{{% set n.x = {each} %}}"), "more text") for each in ("n.x + n.x", "n.x ~ n.x")),
+        *(
+            (DOUBLING.replace("SET", f"{{% set n.x = {each} %}}"), "more text")
+            for each in ("n.x + n.x", "n.x ~ n.x", "[n.x, n.x]", "dict(a=n.x, b=n.x)", "'%s%s' % (n.x, n.x)")
+        ),
         (DOUBLING.replace("SET", "{% set n.x %}{{ n.x }}{{ n.x }}{% endset %}"), "more text"),
         *(
             (f"{{{{ {each} }}}}", "more text")
             for each in (
                 "'a' * 10**12",
                 "'a' | center(10**12)",
+                "(['a' * 99999] * 99999) | string",
                 "'a'.ljust(10**12)",
                 "'%999999999999s' % 'a'",
                 "'{:999999999999}'.format(1)",

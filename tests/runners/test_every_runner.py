@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+from chat_support import TEMPLATE, chat
 
 from tokenmill.pipelines import Runner
 from tokenmill.pipelines.runners import spark
@@ -95,4 +96,22 @@ def test_a_takedown_and_a_second_build_from_a_pipe_give_the_local_files(isolated
     counts = json.loads((tmp_path / name / "manifest.json").read_text())["counts"]
     assert (counts["carried"], counts["dropped"]["excluded"]) == (3, 2)
     assert digests(tmp_path / f"{name}-first") == digests(tmp_path / "local-first")
+    assert digests(tmp_path / name) == digests(tmp_path / "local")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["prism", "spark"])
+def test_conversations_and_words_give_the_local_files(isolated, tmp_path, name):
+    write(tmp_path / "a.jsonl", [chat(f"Question {n}", text) for n, text in enumerate(make_texts(200))])
+    write(tmp_path / "chat.jinja", TEMPLATE.encode())
+    flags = [
+        "--chat-field=messages",
+        "--chat-template=chat.jinja",
+        "--tokenizer=bytes",
+        "--words=8",
+        "--shuffle-seed=1",
+    ]
+    for runner in ("local", name):
+        command = [*(isolated if runner == "prism" else ()), TOKENMILL, "build", "a.jsonl", *flags, "--workers=2"]
+        subprocess.run([*command, "--out", runner, "--runner", runner], cwd=tmp_path, check=True)
     assert digests(tmp_path / name) == digests(tmp_path / "local")

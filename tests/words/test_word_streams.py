@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import regex
 
-from tokenmill.pipelines import refresh, verify
+from tokenmill.pipelines import gc, refresh, verify
 from tokenmill.reader import BitsPerByte, Dataset, EvalLoader, Loader
 from tokenmill.schemas import InputError, UsageError
 from tokenmill.tokenization.word_streams.rules import WordSplitter
@@ -111,7 +111,9 @@ def test_words_stay_with_their_documents_through_a_shuffle_and_a_refresh(tmp_pat
     assert status == 0 and "words of at most 5 bytes, by the rule spaces" in printed and "not installed" in notes
     write(tmp_path / "in/b.jsonl", make_texts(25, 2))
     refresh(tmp_path / "out", max_removed=100)
+    gc(tmp_path / "out", 1)
     dataset = Dataset.open(tmp_path / "out")
+    assert len(list(tmp_path.glob("out/train/*.word_lengths.npy"))) == dataset["train"].entry.shard_count
     for document in (*dataset["train"], *dataset["validation"]):
         assert cut(text := dataset.spell(document), document.word_lengths) == by_the_rule(text.decode(), 5)
     assert_sound(dataset.root, sources=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache
 from itertools import accumulate, pairwise
 
 from tokenmill.schemas.batch import Rendering
@@ -23,8 +23,8 @@ def renderer_of(tokenizer: PinnedTokenizer) -> "Renderer":
     """The process's one Renderer for a dataset's template."""
     entry, chat = tokenizer.entry, tokenizer.entry.chat
     assert chat
-    key = (codec := tokenizer.load().with_controls, *chat.files, *chat.variables.items(), tokenizer.allow_special)
-    if (key := (*key, entry.bos_id)) not in _renderers:
+    codec = tokenizer.load().with_controls
+    if (key := (codec, entry.bos_id, *chat.files, *chat.variables.items())) not in _renderers:
         sources = {urls.base_name(file.path): read_listed(tokenizer.root, file) for file in chat.files}
         _renderers[key] = Renderer(sources, chat.variables, codec, entry.bos_id, tokenizer.allow_special)
     return _renderers[key]
@@ -56,11 +56,16 @@ class Renderer:
         self._control, typed = pattern_of(controls), set(controls) - set(allow_special)
         self._typed = pattern_of(typed, cut_off=True)
         eos = variables.get("eos_token", "")
-        self._turns = lru_cache(2)(lambda name: Turns(Template(sources[name].decode(), variables), self._control, eos))
-        self._for_tools = TOOL_USE if TOOL_USE in sources else DEFAULT
+
+        def turns_of(name: str) -> Turns:
+            return Turns(Template(sources[name].decode(), variables), self._control, eos, name == TOOL_USE)
+
+        self._turns = turns_of(DEFAULT)
+        # A fault in the template for tools matters only once a row has tools.
+        self._turns_with_tools = cache(lambda: turns_of(TOOL_USE) if TOOL_USE in sources else self._turns)
         bos = next((token for token in controls if codec.special[token] == bos_id), None)
-        self._bos = bos if bos and self._turns(DEFAULT).sample.text.startswith(bos) else ""
-        self.writes_bos = bool(self._turns(DEFAULT) and self._bos)
+        self._bos = bos if bos and self._turns.sample.text.startswith(bos) else ""
+        self.writes_bos = bool(self._bos)
         """Whether the template starts each conversation with the dataset's BOS."""
         # A reader takes a space at the start of a document for the dummy prefix, so the text has to do without it.
         spelt = codec.spell(codec.encode([f"{self._bos} a"])[0]).decode(errors="replace")
@@ -72,7 +77,7 @@ class Renderer:
         Raises:
             TemplateFailure: The template fails, or does not show where those messages are.
         """
-        finder = self._turns(self._for_tools if conversation.tools else DEFAULT)
+        finder = self._turns_with_tools() if conversation.tools else self._turns
         text, turns = finder.render(conversation, limit)
         controls = None
         if self._may_spell_controls(conversation):

@@ -20,6 +20,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tokenmill.schemas.conversation import Message
@@ -60,6 +61,8 @@ class _Trace:
     def __init__(self, messages: Sequence[Message], limit: int) -> None:
         self.chunks: list[str] = []
         self.limit, self._steps, self._made, self._deadline = limit, 0, 0, 0.0
+        # Each value is kept with its size, so that no other gets its id.
+        self._sizes: dict[int, tuple[int, object]] = {}
         self._indices = {id(message): index for index, message in enumerate(messages)}
         self._loop, self._message, self._start, self._generation_start = -1, -1, 0, 0
         # These count chunks, not characters.
@@ -94,11 +97,21 @@ class _Trace:
         self.generated.append((self._message, self._generation_start, len(self.chunks)))
 
     def measure(self, value: Any) -> Any:
-        if isinstance(value, (str, list, tuple)):
+        if isinstance(value, (str, list, tuple, dict)):
             self._made += len(value)
-            if len(value) > self.limit or self._made > _MOST_CHARACTERS_MADE:
+            size = len(value) if isinstance(value, str) else self._size(value)
+            if size > self.limit or self._made > _MOST_CHARACTERS_MADE:
                 raise _too_large(min(self.limit, _MOST_CHARACTERS_MADE))
         return value
+
+    def _size(self, value: Any) -> int:
+        """About how long a value is as text. A small list can hold one large value many times over."""
+        if not isinstance(value, (list, tuple, dict)):
+            return len(value) + 1 if isinstance(value, str) else 1
+        if id(value) not in self._sizes:
+            items = (*value, *value.values()) if isinstance(value, dict) else value
+            self._sizes[id(value)] = 1 + sum(map(self._size, items)), value
+        return self._sizes[id(value)][0]
 
 
 def _too_large(limit: int) -> TemplateFailure:
@@ -156,7 +169,13 @@ class _AddHooks(NodeTransformer):
             node.left = node.left.args[0]
         return _hook("measure", node)
 
-    visit_Concat = visit_Call = visit_Add
+    visit_Concat = visit_Call = visit_Mul = visit_Mod = visit_Add
+
+    def visit_List(self, node: nodes.List | nodes.Tuple | nodes.Dict) -> nodes.Node:
+        is_fixed = getattr(node, "ctx", "load") != "load" or not node.find(nodes.Name)
+        return self.generic_visit(node) if is_fixed else self.visit_Add(node)
+
+    visit_Tuple = visit_Dict = visit_List
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
         is_plain = node.node is not None and not node.name.startswith(_TRACE)
@@ -190,7 +209,8 @@ def _check_growth(name: str, arguments: Sequence[object]) -> None:
 def _checking_growth(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def checked(*arguments: Any, **keywords: Any) -> Any:
-        _check_growth(name, [each for each in (*arguments, *keywords.values()) if not isinstance(each, Context)])
+        given = (*arguments, *keywords.values())
+        _check_growth(name, [each for each in given if not isinstance(each, nodes.EvalContext | jinja2.Environment)])
         return function(*arguments, **keywords)
 
     return checked
@@ -224,6 +244,11 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # Its values, which no hook can measure, could be of any length as text.
+
+
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
@@ -246,7 +271,7 @@ def _environment() -> _Environment:
     for method in ("step", "enter", "leave", "begin_generation", "end_generation", "measure"):
         filters[f"{_TRACE}.{method}"] = getattr(_Trace, method)
     filters["tojson"] = _tojson
-    environment.globals.update(raise_exception=_refuse, strftime_now=CLOCK.strftime)
+    environment.globals.update(raise_exception=_refuse, strftime_now=CLOCK.strftime, namespace=_Namespace)
     # A dataset must come out the same every time.
     del filters["random"], environment.globals["lipsum"]
     return environment

@@ -7,7 +7,6 @@ sequences of roles on which it puts probe texts on the right side.
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from os.path import commonprefix
@@ -17,6 +16,8 @@ from tokenmill.schemas.conversation import ASSISTANT, USER, Conversation, Messag
 from tokenmill.tokenization.chat.sandbox import Output, Stretch, Template, TemplateFailure
 
 _PROBE_LIMIT = 1 << 24
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
 _CURE = "Give a --chat-template with {% generation %} tags"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -36,19 +37,21 @@ class Turns:
         template: The template.
         control: Matches the spelling of any control token.
         eos: The spelling of the EOS, or an empty string.
+        needs_tools: Whether the template is only for conversations with tools.
 
     Raises:
         TemplateFailure: The template cannot render a plain exchange, or does not show where a turn is.
     """
 
-    def __init__(self, template: Template, control: re.Pattern[str], eos: str) -> None:
+    def __init__(self, template: Template, control: re.Pattern[str], eos: str, needs_tools: bool = False) -> None:
         self._template, self._control, self._eos = template, control, eos
+        self._tools = tools = _PROBE_TOOLS if needs_tools else None
         self._headers: list[str] = []
         self._separators: list[str] = []
         self._has_closer = True
-        self._check_roles = lru_cache(4096)(lambda roles: self._check(probe_messages(roles), None))
+        self._check_roles = lru_cache(4096)(lambda roles: self._check(probe_messages(roles), tools))
         exchange = probe_messages((USER, ASSISTANT))
-        self.sample = template.run(exchange, None, _PROBE_LIMIT)
+        self.sample = template.run(exchange, tools, _PROBE_LIMIT)
         """The rendering of one exchange."""
         answer = self.sample.text.find(_probe_text(1))
         self._is_traced = any(at == 1 and start <= answer < stop for at, start, stop in self.sample.by_message)
@@ -58,12 +61,12 @@ class Turns:
 
     def _learn(self, exchange: list[Message]) -> None:
         """See what surrounds an answer, both as the last turn and as an earlier one."""
-        prompt = self._template.run(exchange[:1], None, _PROBE_LIMIT, prompt=True).text
-        has_prompt = prompt != self._template.run(exchange[:1], None, _PROBE_LIMIT).text
+        prompt = self._template.run(exchange[:1], self._tools, _PROBE_LIMIT, prompt=True).text
+        has_prompt = prompt != self._template.run(exchange[:1], self._tools, _PROBE_LIMIT).text
         probes = [exchange, probe_messages((USER, ASSISTANT) * 2)]
         headers, separators = set[str](), set[str]()
         for messages in probes:
-            text, stretches = self._by_message(messages, None, _PROBE_LIMIT)
+            text, stretches = self._by_message(messages, self._tools, _PROBE_LIMIT)
             for _, start, stop in (each for each in stretches if each.message == 1):
                 before, found, after = text[start:stop].partition(_probe_text(1))
                 if not found:
@@ -161,8 +164,7 @@ def _names(tools_or_calls: Sequence[dict[str, Any]]) -> list[str]:
 def _for_template(message: Message) -> Message:
     """Templates look for a message's reasoning under different names, so transformers gives it under both."""
     if len(message) > 2:
-        with suppress(StopIteration):
-            reasoning = next(message[key] for key in _REASONING_KEYS if key in message)
+        for reasoning in (message[key] for key in _REASONING_KEYS if key in message):
             return {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
 
