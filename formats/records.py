@@ -9,11 +9,12 @@ from typing import Any, cast
 
 import msgspec
 
-from tokenmill.formats.conversations import TOOLS, NotAConversation, conversation_text
+from tokenmill.formats.conversations import SYSTEM, TOOLS, NotAConversation, conversation_text
 from tokenmill.schemas.batch import WHOLE_RECORD, BadRow
 from tokenmill.schemas.errors import listed, suggestion
 from tokenmill.schemas.ids import id_text
-from tokenmill.schemas.recipe import Source, parse_template
+from tokenmill.schemas.markup import parse_template
+from tokenmill.schemas.recipe import Source
 
 
 class Row(msgspec.Struct, gc=False):
@@ -99,7 +100,7 @@ class Selector:
         self._unseen = dict.fromkeys(filter(None, [*self.fields, source.id_field, *columns]))
         self._unseen.pop(WHOLE_RECORD, None)
         self._optional = set(optional) - {*self.fields, source.id_field}
-        self.wanted = list(dict.fromkeys([*self._unseen, *[TOOLS] * self._is_chat]))
+        self.wanted = list(dict.fromkeys([*self._unseen, *[TOOLS, SYSTEM] * self._is_chat]))
         """All the fields to read. A name with a dot is a top-level field of that name, or else a nested one."""
         self.wants_all = WHOLE_RECORD in columns
         """Whether to read every other field too."""
@@ -220,7 +221,8 @@ class Selector:
             return None
         if self._is_chat:
             try:
-                return conversation_text(values, record.get(TOOLS), self._source)
+                optional = {name: record.get(name) for name in (TOOLS, SYSTEM)}
+                return conversation_text(optional | values, self._source, is_columnar=bool(self.types))
             except NotAConversation as error:
                 return BadRow(line, str(error), excerpt(str(values)))
         for name, value in values.items():

@@ -10,7 +10,8 @@ from tokenmill.overlap.words import Words, words_of
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import TRAIN, Recipe, parse_template
+from tokenmill.schemas.markup import parse_template
+from tokenmill.schemas.recipe import TRAIN, Recipe
 from tokenmill.schemas.tables import SHINGLES, TEXTS, by_identity, column, table_of, with_words
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard

@@ -7,6 +7,7 @@ from tokenmill.formats import split_files
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.peers import peers_of
 from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.plan import InputFile, Piece, Unit
 from tokenmill.schemas.recipe import Recipe, Source
@@ -31,7 +32,12 @@ def copy_tokenizer(
 def _source_tokenizer(source: Source, workspace: Workspace, name: str) -> PinnedTokenizer | None:
     """The tokenizer of a source that holds token ids."""
     if source.paths and not source.is_spooled and (root := split_files.tokenmill_root(source)):
-        return PinnedTokenizer.of(root, read_manifest(root))
+        if (manifest := read_manifest(root)).tokenizer.chat and not source.as_is:
+            raise InputError(
+                f"{root} holds conversations, whose masks would be lost. Build from their own sources, with "
+                "--validation-from to keep the splits. To read them as plain texts, give --as-is."
+            )
+        return PinnedTokenizer.of(root, manifest)
     if not source.source_tokenizer:
         return None
     entry, contents = pin(find_tokenizer(source.source_tokenizer), Recipe(tokenizer="-", out="-"))

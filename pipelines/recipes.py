@@ -11,7 +11,8 @@ from tokenmill.formats.globs import Glob, literal_parts
 from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import PLAIN, SOURCE_TABLES, STREAM, Recipe, marker_pairs, parse_template, plain
+from tokenmill.schemas.markup import marker_pairs, parse_template
+from tokenmill.schemas.recipe import PLAIN, SOURCE_TABLES, STREAM, Recipe, plain
 from tokenmill.schemas.recipe_parsing import check_no_data, parse_recipe
 from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.schemas.tables import FILES

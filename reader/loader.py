@@ -3,14 +3,15 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from tokenmill.reader import order
 from tokenmill.reader.batches import Assembler, Batch
-from tokenmill.reader.dataset import Dataset
+from tokenmill.reader.dataset import Dataset, SplitReader
 from tokenmill.reader.rows import Packs, Rows, Stretch, WholePacks, Windows, WordPacks
 from tokenmill.reader.word_batches import WordAssembler
 from tokenmill.schemas.errors import UsageError, counted, listed, suggestion
@@ -19,7 +20,6 @@ from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.schemas.stored_recipe import differences
 
 Packing = Literal["concatenate", "documents", "whole", "words"]
-_ROWS: dict[str, type[Rows]] = {"concatenate": Windows, "documents": Packs, "whole": WholePacks, "words": WordPacks}
 # The order is worked out for about this many rows at a time, since a few cost as much as many.
 _PLANNED_ROWS = 8192
 _NO_PLAN: tuple[int, Array] = (0, np.empty((0, 0, 0)))
@@ -41,9 +41,9 @@ class Loader:
         sequence_length: Tokens in a row.
         batch_size: Rows in each rank's batch.
         packing: "concatenate" cuts rows from the documents end to end. "documents" packs whole documents into rows
-            and pads the rest; it cuts only those that are longer than a row. "whole" cuts none. "words" is "documents"
-            for a word stream, and its rows count words. The default is "whole" if the split has conversations, and
-            else "concatenate".
+            and pads the rest; it cuts only those that are longer than a row. "whole" cuts no conversation or, in a
+            split without any, no document. "words" is "documents" for a word stream, and its rows count words. The
+            default is "whole" if the split has conversations, and else "concatenate".
         skip_long: With "whole", leave out the documents that are longer than a row. Otherwise they are an error.
         seed: Decides the order of rows. None keeps the stored order.
         epochs: With "per_loop", each loop is one epoch, in a new order. With a number, one loop runs through that
@@ -76,10 +76,16 @@ class Loader:
         world_size: int = 1,
     ) -> None:
         self.dataset, self.split = dataset, dataset[split]
+        conversations = self.split.entry.sources.keys() & dataset.manifest.conversation_sources
         if packing is None:
-            has_conversations = self.split.entry.sources.keys() & dataset.manifest.conversation_sources
-            packing = "whole" if has_conversations else "concatenate"
-        if packing not in _ROWS:
+            packing = "whole" if conversations else "concatenate"
+        kinds: dict[str, Callable[[SplitReader, int, str | None], Rows]] = {
+            "concatenate": Windows,
+            "documents": Packs,
+            "whole": partial(WholePacks, uncut=conversations or set(self.split.entry.sources)),
+            "words": WordPacks,
+        }
+        if packing not in kinds:
             raise UsageError(f'packing must be "concatenate", "documents", "whole" or "words", not {packing!r}.')
         self.sources = sorted(self.split.entry.sources)
         """The names that a batch's `source_ids` stand for."""
@@ -100,7 +106,7 @@ class Loader:
         self._units = list(shares.values()) if shares else [1]
         self._source_ids = np.array([self.sources.index(name) for name in shares]) if shares else None
         names: list[str | None] = [*shares] if shares else [None]
-        self._streams = [_ROWS[packing](self.split, length, name) for name in names]
+        self._streams = [kinds[packing](self.split, length, name) for name in names]
         self.skipped_documents = self._check_left_out(skip_long)
         """How many documents `skip_long` leaves out."""
         self.rows_per_epoch = sum(int(stream.counts.sum()) for stream in self._streams)

@@ -5,7 +5,7 @@ Each token is the label of the one before it. The label of the split's last toke
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -143,16 +143,20 @@ class Packs(Rows):
 
 
 class WholePacks(Packs):
-    """Whole documents only. One that is longer than a row is left out."""
+    """Packs in which the documents of the sources `uncut` stay whole. One that is longer than a row is left out."""
 
-    def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
+    def __init__(self, split: SplitReader, length: int, source: str | None, uncut: Collection[str]) -> None:
+        self._uncut = uncut
         self._too_long: dict[int, list[int]] = {}
         super().__init__(split, length, source)
         self.left_out = [size for sizes in self._too_long.values() for size in sizes]
 
     def _documents(self, shard: int) -> tuple[Array, Array]:
         starts, sizes = super()._documents(shard)
-        fits = sizes <= self._length
+        reader = self._split.shard(shard)
+        is_uncut = np.array([name in self._uncut for name in sorted(reader.entry.sources)])
+        offsets, sources = reader.outline
+        fits = (sizes <= self._length) | ~is_uncut[sources[offsets.searchsorted(starts)]]
         self._too_long[shard] = sizes[~fits].tolist()
         return starts[fits], sizes[fits]
 

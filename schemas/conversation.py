@@ -11,6 +11,7 @@ Message = dict[str, Any]
 ASSISTANT, USER = "assistant", "user"
 INSTRUCTING_ROLES = ("system", "developer")
 ROLES = frozenset({*INSTRUCTING_ROLES, USER, ASSISTANT, "tool", "ipython", "function"})
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
@@ -29,6 +30,17 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
                 said.append(message.get("content"))
                 said += (msgspec.json.encode(function_of(call)).decode() for call in message.get("tool_calls", ()))
         return "\n".join(filter(None, said))
+
+    def essentials(self) -> "Conversation":
+        """Without the ids, weights and other notes that two copies of one conversation may differ in."""
+
+        def essential(message: Message) -> Message:
+            kept = {key: message[key] for key in ("role", "content", *REASONING_KEYS) if key in message}
+            calls = map(function_of, message.get("tool_calls", ()))
+            named = [{key: call.get(key) for key in ("name", "arguments")} for call in calls]
+            return kept | {"tool_calls": named} if named else kept
+
+        return Conversation(list(map(essential, self.messages)), self.tools)
 
     def with_strings(self, change: Callable[[str], str]) -> "Conversation":
         """A copy in which every string has been changed, keys included."""

@@ -2,15 +2,14 @@
 
 import codecs
 import re
-import string
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from tokenmill.schemas.errors import UsageError, listed, suggestion
+from tokenmill.schemas.markup import marker_pairs, parse_template
 from tokenmill.schemas.registry import EXPORT_FORMATS, INPUT_FORMATS
 
 TRAIN = "train"
@@ -217,25 +216,6 @@ class Source(Settings, frozen=True, kw_only=True):
     @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
-
-
-def parse_template(template: str) -> list[tuple[str, str | None]]:
-    """Each stretch of plain text, with the field that follows it."""
-    try:
-        parsed = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise UsageError(f"the template is not valid: {error}. Write {{{{ and }}}} for plain braces.") from None
-    if not any(name for _, name, _, _ in parsed) or any(name == "" or spec or how for _, name, spec, how in parsed):
-        raise UsageError("a template names fields in braces and nothing else, as in {question}\\n{answer}.")
-    return [(literal, name) for literal, name, _, _ in parsed]
-
-
-def marker_pairs(spans: Sequence[str | Sequence[str]] | None) -> tuple[tuple[str, str], ...]:
-    """The distinct (OPEN, CLOSE) pairs of an `unscored_span`, which is one pair or a list of pairs, sorted."""
-    pairs: Any = [spans] if spans and all(isinstance(marker, str) for marker in spans) else spans or ()
-    if any(isinstance(pair, str) or len(pair) != 2 or not all(pair) for pair in pairs):
-        raise UsageError(f"unscored_span takes two markers, neither empty, or a list of such pairs, not {spans!r}.")
-    return tuple(sorted({(opening, closing) for opening, closing in pairs}))
 
 
 class Export(Settings, frozen=True, kw_only=True):

@@ -37,7 +37,8 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
             if self.nul != "keep" and b"\\u0000" in batch.utf8[row]:
                 stripped = conversation.with_strings(lambda text: text.replace("\0", ""))
                 nul_stripped[row], conversation = stripped != conversation, stripped
-                hashes[row : row + 1] = hash_texts([encode_conversation(conversation)])
+            if nul_stripped[row] or any(len(message) > 2 for message in conversation.messages):
+                hashes[row : row + 1] = hash_texts([encode_conversation(conversation.essentials())])
             if reason := "nul" if self.nul == "drop" and nul_stripped[row] else self._fault(conversation):
                 dropped[reason].append(row)
             else:

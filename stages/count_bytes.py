@@ -7,7 +7,8 @@ import numpy as np
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.recipe import Source, marker_pairs, parse_template
+from tokenmill.schemas.markup import marker_pairs, parse_template
+from tokenmill.schemas.recipe import Source
 from tokenmill.stages.stage import Stage
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
@@ -51,19 +52,28 @@ class CountBytes(Stage, frozen=True, kw_only=True):
         return counted
 
     def _mask_marked_spans(self, batch: Batch) -> None:
-        from tokenmill.tokenization.accounting.spans import find_spans, mask_spans
+        from tokenmill.tokenization.accounting.spans import mask_spans
 
         markers = [(opening.encode(), closing.encode()) for opening, closing in marker_pairs(self.unscored_span)]
         mask: Array = np.ones(len(batch.byte_lengths), bool) if batch.text_mask is None else batch.text_mask
         for row, text in enumerate(batch.utf8):
             if any(opening in text for opening, _ in markers):
                 tokens = slice(batch.offsets[row], batch.offsets[row + 1])
-                lengths, spans = batch.byte_lengths[tokens], find_spans(self._searched(batch, row, markers), markers)
+                lengths, spans = batch.byte_lengths[tokens], self._spans(batch, row, markers)
                 outside, straddling = mask_spans(spans, lengths)
                 mask[tokens] &= outside
                 batch.straddling_tokens[row] += straddling
                 batch.scored_tokens[row], batch.scored_bytes[row] = mask[tokens].sum(), lengths[mask[tokens]].sum()
         batch.text_mask = mask
+
+    def _spans(self, batch: Batch, row: int, markers: list[tuple[bytes, bytes]]) -> Array:
+        """In a conversation a span lies within one scored turn, so that no other role's marker reaches the mask."""
+        from tokenmill.tokenization.accounting.spans import find_spans
+
+        if not (rendering := batch.renderings and batch.renderings[row]):
+            return find_spans(self._searched(batch, row, markers), markers)
+        turns = zip(rendering.scored[::2], rendering.scored[1::2], strict=True)
+        return np.concatenate([start + find_spans(batch.utf8[row][start:stop], markers) for start, stop in turns])
 
     def _searched(self, batch: Batch, row: int, markers: list[tuple[bytes, bytes]]) -> bytes:
         """A row's text, in which the values of a template's fields are hidden, so that they cannot flip the mask."""

@@ -41,15 +41,15 @@ class Encode(Stage, frozen=True, kw_only=True):
         tokens, offsets = self._encode(
             batch.replace(texts=texts, utf8=list(map(str.encode, texts))), codec.with_controls
         )
-        found = []
+        found, pieces, controls = [], codec.vocabulary.pieces, {codec.special[each] for each in codec.control_tokens}
         for row, (rendering, (start, stop)) in enumerate(zip(renderings, pairwise(offsets.tolist()), strict=True)):
             ids = tokens[start:stop]
             if rendering and rendering.controls is not None:
                 ids = encode_in_pieces(batch.texts[row], rendering, codec)
-            if rendering and rendering.lead:
-                # SentencePiece puts its dummy prefix even before the BOS.
-                ids = ids[ids[:2].tolist().index(self.tokenizer.entry.bos_id) + 1 :]
-            found.append(ids)
+            # SentencePiece puts its dummy prefix even before a control token, where transformers has none.
+            if codec.dummy_prefix and len(ids) > 1 and pieces[ids[0]] == b" " and int(ids[1]) in controls:
+                ids = ids if texts[row].startswith(" ") or not texts[row] else ids[1:]
+            found.append(ids[1:] if rendering and rendering.lead else ids)
         return np.concatenate([tokens[:0], *found]), offsets_of(list(map(len, found)))
 
     def _encode(self, batch: Batch, codec: Codec) -> tuple[Array, Array]:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Self
 
 from tokenmill.schemas.batch import Batch
-from tokenmill.schemas.recipe import Source, parse_template
+from tokenmill.schemas.markup import parse_template
+from tokenmill.schemas.recipe import Source
 from tokenmill.stages.stage import Stage
 
 

@@ -96,7 +96,7 @@ def verify(
         stack.callback(workspace.end_run)
         audit = _plan_audit(root, manifest, data or {}, workspace, runner) if sources else None
         with watching(workspace, size + (audit.size if audit else 0), watcher):
-            target = {"root": root, "version": manifest.version, "workspace": workspace}
+            target: dict[str, Any] = {"root": root, "version": manifest.version, "workspace": workspace}
             launcher.run(partial(_graph, sources=audit, ids=not skip_ids, **target))
         verdict.add(msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict))
     if verdict.shards != sum(map(len, shards.values())):

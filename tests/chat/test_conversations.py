@@ -8,13 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 from chat_support import START, STOP, TEMPLATE, all_scored, build_chats, chat, chat_tokenizer
+from overlays import mistral_model
 from tokenizer_folders import END, NEXT
 
 from tokenmill.pipelines import overlap, refresh, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, InputError, Quota, UsageError
 
-from support import assert_sound, build_from, make_texts, sources_in, texts_of, write
+from support import assert_sound, build_from, make_texts, needs, sources_in, texts_of, write
 
 CALL = {"type": "function", "function": {"name": "weigh", "arguments": {"sack": "é"}}}
 TOOLS = [{"type": "function", "function": {"name": "weigh"}}]
@@ -112,7 +113,7 @@ def test_rows_that_cannot_be_trained_on_are_counted_with_their_reasons(tmp_path)
         {"messages": [{"role": "narrator", "content": "a"}]},
         {"messages": None},
         {"messages": ["a"]},
-        chat("a", [{"type": "image"}]),
+        chat("a", [{"type": "image", "text": ""}]),
         chat("a", "too long"),
     ]
     source = CHAT | {"where": "length(text) < 5 AND len(messages) = 2"}
@@ -177,6 +178,46 @@ def test_rows_with_tools_get_the_template_for_tools_and_a_file_goes_before_the_c
     assert [text[:6] for text in texts_of(dataset)] == [START[:6], "weigh!"]
     write(tmp_path / "other/tokenizer/chat_template.jinja", f"File:{TEMPLATE}".encode())
     assert texts_of(build_chats(tmp_path / "other", [chat("a", "b")]))[0].startswith("File:")
+
+
+def test_notes_on_messages_make_no_other_conversation_and_older_forms_lose_nothing(tmp_path):
+    noted = [each | {"id": "x", "tool_calls": ""} for each in chat("?", "👍", system="s")["messages"]]
+    calling = [WITH_TOOLS["messages"][0], {"role": "assistant", "function_call": CALL["function"]}]
+    with_id = [calling[0], {"role": "assistant", "tool_calls": [CALL | {"id": "1"}]}]
+    rows = [chat("?", "👍") | {"system": "s", "tools": "null"}, *({"messages": m} for m in (noted, calling, with_id))]
+    dataset = build_chats(tmp_path, rows, dedup=True)
+    assert [document.row for document in dataset["train"]] == [0, 2]
+    assert texts_of(dataset)[0].startswith(f"{START}system\ns") and "weigh" in all_scored(dataset)[1][0]
+    with pytest.raises(InputError, match="holds conversations, whose masks would be lost"):
+        build_from(dataset.root, tmp_path / "again")
+
+
+def test_parquet_gives_a_tool_call_no_other_rows_arguments(tmp_path):
+    calls = [{"function": {"name": "f", "arguments": {name: 1}}} for name in "ab"]
+    rows = [{"messages": [*chat("q")["messages"], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    dataset = build_from(tmp_path / "a.parquet", tmp_path / "out", source=CHAT, tokenizer=chat_tokenizer(tmp_path))
+    assert [json.loads(own.removesuffix(STOP))["arguments"] for (own,) in all_scored(dataset)] == [{"a": 1}, {"b": 1}]
+
+
+def test_a_span_marker_counts_only_within_a_scored_turn(tmp_path):
+    dataset = build_chats(tmp_path, [chat("why [?", "a[b]c[d", "e", "f")], unscored_span=("[", "]"))
+    assert all_scored(dataset) == [["a[", "c[", f"f{STOP}"]]
+    assert_sound(dataset.root, sources=True)
+
+
+@pytest.mark.parametrize("synthetic_bos", [False, True])
+@pytest.mark.parametrize("name", ["fineweb", pytest.param("mistral", marks=pytest.mark.slow)])
+def test_sentencepiece_gets_no_dummy_prefix_before_a_control_token(tmp_path, name, synthetic_bos):
+    loop = "{% for m in messages %} {{ m.content }}{{ eos_token if m.role != 'user' }}{% endfor %}"
+    template = write(tmp_path / "own.jinja", f"{{{{ bos_token }}}}{loop}".encode())
+    model = mistral_model() if name == "mistral" else needs("TOKENMILL_TEST_TOKENIZERS") / "fineweb_8192_bpe.model"
+    settings = {"tokenizer": str(model), "chat_template": str(template), "synthetic_bos": synthetic_bos}
+    dataset = build_chats(tmp_path, [chat("the", "mill"), chat("the </s>", "mill")], **settings)
+    for document in dataset["train"]:
+        pieces = dataset.vocabulary["bytes"].take(document.tokens[synthetic_bos:]).to_pylist()
+        assert (pieces[:2], pieces.count(b"</s>"), document.exact) == ([b"<s>", b" the"], 1, True)
+    assert_sound(dataset.root, sources=True)
 
 
 def test_a_refresh_uses_the_stored_template_and_takes_down_by_either_hash(tmp_path, cli):

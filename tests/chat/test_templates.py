@@ -52,7 +52,14 @@ def test_turns_are_found(kind):
     assert turns(source, chat("A", "B", "C", "D")) == expected
 
 
-CALLING = {"messages": [*chat("A")["messages"], {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]}
+def test_a_greeting_is_found_after_what_the_loop_writes_first():
+    source = TEMPLATE.replace("in messages %}", "in messages %}{{ 'Preamble' if loop.first }}")
+    assert turns(source, {"messages": chat("A", "B", "C", "D")["messages"][1:]}) == ["B<|stop|>", "D<|stop|>"]
+
+
+CALLING = {
+    "messages": [*chat("A")["messages"], {"role": "assistant", "content": "", "tool_calls": [{"name": "天 気"}]}]
+}
 
 
 @pytest.mark.parametrize(
@@ -60,7 +67,7 @@ CALLING = {"messages": [*chat("A")["messages"], {"role": "assistant", "content":
     [
         (LOOP + "{{ m.content if m.role != 'system' }}</s>{% endfor %}", chat("A", "B", system="S"), "out message 0"),
         (KINDS["no generation prompt"][0], CALLING, "leaves a tool call out"),
-        (KINDS["no generation prompt"][0], chat("A", "B", tools=[{"name": "f"}]), "leaves out the row's tools"),
+        (KINDS["no generation prompt"][0], chat("A", "B", tools=[{"name": "user"}]), "leaves out the row's tools"),
         (
             LOOP + "{{ m.content }}{{ loop.nextitem.content if m.role == 'assistant' and not loop.last }}{% endfor %}",
             chat("A", "B", "C", "D"),

@@ -47,6 +47,13 @@ def test_a_conversation_that_is_too_long_is_an_error_or_is_left_out(dataset):
         Loader(dataset, sequence_length=5, batch_size=1, skip_long=True)
 
 
+def test_plain_texts_beside_conversations_are_cut_as_needed(tmp_path):
+    sources = sources_in(tmp_path, chats=(ROWS, {"chat_field": "messages"}), texts=["c" * 500])
+    dataset = build_from(tmp_path, tmp_path / "out", sources=sources, tokenizer=chat_tokenizer(tmp_path))
+    batches = Loader(dataset, sequence_length=100, batch_size=2)
+    assert sum(batch.text_mask.sum() for batch in batches) == dataset["train"].entry.scored_tokens
+
+
 def test_bits_per_byte_count_the_assistants_bytes(dataset):
     score = BitsPerByte(loader := EvalLoader(dataset, "train", sequence_length=100, batch_size=2))
     for batch in loader:

@@ -12,14 +12,13 @@ from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
 
-from tokenmill.schemas.conversation import ASSISTANT, USER, Conversation, Message, function_of
+from tokenmill.schemas.conversation import ASSISTANT, REASONING_KEYS, USER, Conversation, Message, function_of
 from tokenmill.tokenization.chat.sandbox import Output, Stretch, Template, TemplateFailure
 
 _PROBE_LIMIT = 1 << 24
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
 _CURE = "Give a --chat-template with {% generation %} tags"
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def _probe_text(index: int) -> str:
@@ -87,8 +86,8 @@ class Turns:
         messages, tools = list(map(_for_template, conversation.messages)), conversation.tools
         found = self._turns(messages, tools, limit)
         if tools or any("tool_calls" in message for message in messages):
-            probes = [each | {"content": each["content"] and _probe_text(at)} for at, each in enumerate(messages)]
-            self._check(probes, tools, limit + _PROBE_LIMIT)
+            probes = [_as_probe(message, at) for at, message in enumerate(messages)]
+            self._check(probes, tools and _renamed(tools, "Tool"), limit + _PROBE_LIMIT)
         else:
             self._check_roles(tuple(message["role"] for message in messages))
         return found
@@ -101,6 +100,9 @@ class Turns:
         text, stretches = self._by_message(messages, tools, limit)
         turns = []
         for at, start, stop in (each for each in stretches if messages[each.message]["role"] == ASSISTANT):
+            if not at:  # The loop's first pass may also write a BOS or a default system prompt.
+                places = (text.find(each, start, stop) for each in self._headers if each)
+                start = min((place for place in places if place >= 0), default=start)
             header = next((each for each in self._headers if text.startswith(each, start, stop)), None)
             if header is None or (not header and at and messages[at - 1]["role"] != USER):
                 # After a tool's result the header may be another one, which only that prompt itself shows.
@@ -156,15 +158,27 @@ class Turns:
 
 
 def _names(tools_or_calls: Sequence[dict[str, Any]]) -> list[str]:
-    """Those that a template is sure to write as they are."""
-    names = (function_of(each).get("name") for each in tools_or_calls)
-    return [name for name in names if isinstance(name, str) and re.fullmatch(r"[\w.-]+", name, re.ASCII)]
+    return [function_of(each)["name"] for each in tools_or_calls]
+
+
+def _renamed(tools_or_calls: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    """Copies with names that no template holds, and that every template writes as they are."""
+    found = []
+    for index, each in enumerate(tools_or_calls):
+        function = function_of(each) | {"name": f"Probe{kind}{index}Name"}
+        found.append(function if function_of(each) is each else each | {"function": function})
+    return found
+
+
+def _as_probe(message: Message, index: int) -> Message:
+    calls = {"tool_calls": _renamed(message["tool_calls"], f"{index}Call")} if "tool_calls" in message else {}
+    return message | {"content": message["content"] and _probe_text(index)} | calls
 
 
 def _for_template(message: Message) -> Message:
     """Templates look for a message's reasoning under different names, so transformers gives it under both."""
     if len(message) > 2:
-        for reasoning in (message[key] for key in _REASONING_KEYS if key in message):
+        for reasoning in (message[key] for key in REASONING_KEYS if key in message):
             return {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
 

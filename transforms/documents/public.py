@@ -9,10 +9,10 @@ import numpy as np
 
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.markup import marker_pairs
 from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.ragged import boundary_mask
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import marker_pairs
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.count_bytes import CountBytes

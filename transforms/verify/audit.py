@@ -31,6 +31,7 @@ from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
 from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.work import plans
+from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.stored import StoredShard
@@ -172,6 +173,10 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
     split, _, shard = listed
     manifest, codec = manifest_of(target), _tokenizer(target).load()
     codec = codec.with_controls if manifest.tokenizer.chat else codec
+    chat = manifest.tokenizer.chat
+    written_bos = dict.fromkeys(
+        manifest.conversation_sources if chat and chat.writes_bos else (), manifest.tokenizer.bos_id
+    )
     # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.
     held_out, first = None if split == TRAIN else held_out_rows(target, listed), 0
     try:
@@ -182,7 +187,10 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             stops = offsets[1:] - manifest.has_eos
             # A library may crash on an id that it does not have. Such a document decodes without it, and so differs.
             known = ~np.append(codec.gaps, True).take(tokens, mode="clip")
-            decoded = [codec.decode(tokens[a + 1 : b][known[a + 1 : b]]) for a, b in zip(offsets, stops, strict=False)]
+            places = zip(offsets, stops, table["source"].to_pylist(), strict=False)
+            decoded = [
+                _decoded(codec, tokens[a + 1 : b][known[a + 1 : b]], written_bos.get(name)) for a, b, name in places
+            ]
             claims = np.zeros(len(table), _CLAIM)
             claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
             claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
@@ -202,6 +210,14 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             yield from _by_file(table, claims, target)
     except DatasetError as error:
         yield beam.pvalue.TaggedOutput("verdicts", Verdict(problems=[str(error)]))
+
+
+def _decoded(codec: Codec, ids: Array, written_bos: int | None) -> bytes:
+    """A decoder may treat the start of a text specially, so a conversation is decoded behind its template's BOS."""
+    if written_bos is None:
+        return codec.decode(ids)
+    text = codec.decode(np.insert(ids, 0, written_bos)).removeprefix(codec.vocabulary.pieces[written_bos] or b"")
+    return text.removeprefix(b" " * codec.dummy_prefix)
 
 
 def _dropped(page: Page, target: Target) -> Iterator[tuple[int, bytes]]:

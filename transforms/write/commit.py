@@ -31,8 +31,9 @@ from tokenmill.schemas.manifest import (
     SplitOverlap,
     fingerprint,
 )
+from tokenmill.schemas.markup import marker_pairs
 from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.recipe import TRAIN, marker_pairs
+from tokenmill.schemas.recipe import TRAIN
 from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, parquet_bytes, table_of
 from tokenmill.stages.registry import in_order
 from tokenmill.storage import files

@@ -75,8 +75,8 @@ def part_table(batch: Batch) -> pa.Table:
         values = [None, *map(attrgetter(name), batch.bad.values())]
         columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
     table = table_of(ROWS, columns)
-    for field, values in ((TEXT_HASH, batch.text_hashes), (WORD_LENGTHS, batch.word_lengths)):
-        table = table if values is None else table.append_column(field, arrow(values, field.type))
+    for field, given in ((TEXT_HASH, batch.text_hashes), (WORD_LENGTHS, batch.word_lengths)):
+        table = table if given is None else table.append_column(field, arrow(given, field.type))
     return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 
 
