@@ -56,7 +56,9 @@ def _mask_turns(
         turn, start = firsts[row], 0
         for at in range(offsets[row], offsets[row + 1]):
             stop = start + lengths[at]
-            while turn < firsts[row + 1] and edges[turn + 1] <= start:
+            # Whitespace that a tokenizer swallows counts in the next token, and must not pull that into a turn.
+            spelt_from = max(start, stop - max(id_lengths[tokens[at]], 1))
+            while turn < firsts[row + 1] and edges[turn + 1] <= spelt_from:
                 turn += 2
             if stop == start and at > offsets[row] and not id_lengths[tokens[at]]:
                 mask[at] = mask[at - 1]  # The rest of a character, whose bytes count in the token that starts it.
