@@ -28,8 +28,9 @@ def bare_loop(dataset: Dataset) -> Iterator[int]:
 
 
 def loader_loop(dataset: Dataset, **options: Any) -> Iterator[int]:
-    for batch in Loader(dataset, sequence_length=LENGTH, batch_size=BATCH, **options):
-        yield int(np.count_nonzero(batch.loss_mask))
+    for _ in Loader(dataset, sequence_length=LENGTH, batch_size=BATCH, **options):
+        pass
+    yield dataset["train"].entry.tokens
 
 
 def run(bench: Bench) -> None:
@@ -40,6 +41,7 @@ def run(bench: Bench) -> None:
         "`Loader`, concatenated": loader_loop,
         "`Loader`, packed documents": partial(loader_loop, packing="documents"),
         "`Loader`, concatenated, with weights": partial(loader_loop, weights=dict.fromkeys(sources, 1)),
+        "`Loader`, concatenated, inputs and labels only": partial(loader_loop, fields=("inputs", "labels")),
     }
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in loops}
     for _ in range(bench.repeats):

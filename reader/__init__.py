@@ -3,7 +3,9 @@
 from tokenmill.reader.batches import Batch
 from tokenmill.reader.comparing import Difference, diff
 from tokenmill.reader.dataset import Dataset, Document, ShardReader, SplitReader
-from tokenmill.reader.loader import EvalLoader, Loader
+from tokenmill.reader.epoch_rows import EpochRows
+from tokenmill.reader.evaluation import EvalLoader
+from tokenmill.reader.loader import Loader
 from tokenmill.reader.scoring import BitsPerByte, Score
 
 __all__ = [
@@ -12,6 +14,7 @@ __all__ = [
     "Dataset",
     "Difference",
     "Document",
+    "EpochRows",
     "EvalLoader",
     "Loader",
     "Score",

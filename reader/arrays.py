@@ -1,5 +1,6 @@
 """A shard's arrays: mapped into memory if they are local, and else read by range."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -50,19 +51,24 @@ class RemoteArray:
         parts = [part[max(start - first, 0) : last + 1 - first] for first, part in zip(firsts, blocks, strict=True)]
         return np.concatenate(parts)[:: wanted.step]
 
-    def scatter(self, target: Array, spans: Sequence[tuple[int, int, int]]) -> None:
-        """Copy each (start, size, place in the target). This asks for no byte outside the spans, and joins those that
-        touch. It leaves the cache alone: the rest of a block is some other rank's share."""
+    def slices(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
+        """Return the values from each start to its stop.
+
+        This asks for no byte outside the spans, and joins those that touch. It leaves the cache alone: the rest of a
+        block is some other rank's share.
+        """
         ranges: list[list[int]] = []
-        copies = []
-        for start, size, place in sorted(spans):
+        for start, stop in sorted(span for span in spans if span[0] < span[1]):
             if not ranges or start > ranges[-1][1]:
                 ranges.append([start, start])
-            ranges[-1][1] = max(ranges[-1][1], start + size)
-            copies.append((len(ranges) - 1, start - ranges[-1][0], size, place))
-        arrays = _fetch(self._extent, ranges)
-        for index, start, size, place in copies:
-            target[place : place + size] = arrays[index][start : start + size]
+            ranges[-1][1] = max(ranges[-1][1], stop)
+        arrays, firsts = _fetch(self._extent, ranges), [start for start, _ in ranges]
+
+        def cut(start: int, stop: int) -> Array:
+            at = bisect_right(firsts, start) - 1
+            return arrays[at][start - firsts[at] : stop - firsts[at]] if start < stop else np.empty(0, self.dtype)
+
+        return [cut(*span) for span in spans]
 
 
 TokenArray = Array | RemoteArray

@@ -4,9 +4,10 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import accumulate
-from typing import Any, Literal, overload
+from itertools import accumulate, chain
+from typing import Any, Literal, NamedTuple, overload
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,13 +20,11 @@ from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.tables import IDENTITY, VOCABULARY, WORD_COUNT, column
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
-from tokenmill.storage.dataset.shard_reader import read_documents_table
-from tokenmill.storage.dataset.versions import read_manifest, read_page, shards_of
+from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES, read_documents_table
+from tokenmill.storage.dataset.versions import read_manifest, read_page
 
 # Each open shard takes three memory maps, and a process may have only so many.
 OPEN_SHARDS = 128
-# The position of every such word is kept, and the others' are summed from there.
-_INDEXED_WORDS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +57,26 @@ class Document:
     """In a word stream: how many tokens each word has. The BOS is the first word."""
 
 
+class Outline(NamedTuple):
+    """What a loader needs of a shard's table."""
+
+    offsets: Array
+    """Where each document starts among the tokens, and lastly where the last one ends."""
+    sources: Array
+    """Each document's source, as an index into the shard's sorted sources."""
+    word_offsets: Array
+    """In a word stream: the same as `offsets`, among the words."""
+
+
+class Sizes(NamedTuple):
+    """What a loader needs of a split's list of shards."""
+
+    tokens: dict[str | None, Array]
+    """Each source's tokens in each shard, and under None those of all sources."""
+    has_wide_lengths: bool
+    """Whether any token stands for more than 255 bytes."""
+
+
 class ShardReader:
     """One shard: its three arrays, which are read only as they are sliced, and its table of documents.
 
@@ -66,6 +85,7 @@ class ShardReader:
 
     def __init__(self, root: str, entry: Shard, fields_schema: bytes | None = None) -> None:
         self._root, self.entry, self._fields_schema = root, entry, fields_schema
+        self._outline: Outline | None = None
 
     @cached_property
     def tokens(self) -> TokenArray:
@@ -88,40 +108,28 @@ class ShardReader:
         return open_array(self._root, self.entry, "word_lengths")
 
     @cached_property
-    def word_offsets(self) -> Array:
-        """In a word stream: where each document starts in `word_lengths`, and lastly where the last one ends."""
-        return offsets_of(column(read_documents_table(self._root, self.entry), WORD_COUNT.name))
-
-    @cached_property
-    def _indexed_words(self) -> Array:
-        lengths = self.word_lengths[:]
-        return offsets_of(lengths[: len(lengths) - len(lengths) % _INDEXED_WORDS].reshape(-1, _INDEXED_WORDS).sum(1))
-
-    def word_start(self, index: int) -> int:
-        """Return the position among the shard's tokens at which its word of this index starts."""
-        block, rest = divmod(index, _INDEXED_WORDS)
-        return int(self._indexed_words[block]) + int(self.word_lengths[index - rest : index].sum())
-
-    @cached_property
     def documents(self) -> pa.Table:
         """A row for each document."""
         return read_documents_table(self._root, self.entry, self._fields_schema)
 
-    @cached_property
-    def outline(self) -> tuple[Array, Array]:
-        """The documents' offsets, and each one's source as an index into the shard's sorted sources. Unlike the whole
-        table, these are small enough to keep for many shards."""
-        table = read_documents_table(self._root, self.entry)
-        sources = pc.index_in(table["source"], pa.array(sorted(self.entry.sources), pa.string()))
-        if sources.null_count:
-            raise DatasetError(f"{self.entry.files.documents.path} names a source that the manifest does not.")
-        return offsets_of(column(table, "tokens")), sources.to_numpy()
+    @property
+    def outline(self) -> Outline:
+        """Where its documents are, and whose. Unlike the whole table, that is small enough to keep for many shards."""
+        # Python 3.11's cached_property would let only one thread at a time read any shard's table.
+        if self._outline is None:
+            table = read_documents_table(self._root, self.entry, columns=("source",))
+            sources = pc.index_in(table["source"], pa.array(sorted(self.entry.sources), pa.string()))
+            if sources.null_count:
+                raise DatasetError(f"{self.entry.files.documents.path} names a source that the manifest does not.")
+            words = column(table, WORD_COUNT.name) if self.entry.files.word_lengths else np.empty(0, int)
+            self._outline = Outline(offsets_of(column(table, "tokens")), sources.to_numpy(), offsets_of(words))
+        return self._outline
 
     def document(self, index: int) -> Document:
         """Return the shard's document at `index`, or raise an IndexError."""
         index = range(self.entry.documents)[index]
         (row,) = self.documents.slice(index, 1).to_pylist()
-        words = slice(*self.word_offsets[index : index + 2]) if self.entry.files.word_lengths else None
+        words = slice(*self.outline.word_offsets[index : index + 2]) if self.entry.files.word_lengths else None
         span = slice(row["start"], row["start"] + row["tokens"])
         return Document(
             tokens=self.tokens[span],
@@ -138,15 +146,13 @@ class SplitReader(Sequence[Document]):
     """A split's documents, as a sequence. Get one with `dataset[name]`. An index out of range raises an IndexError."""
 
     def __init__(self, root: str, name: str, entry: SplitEntry, fields_schema: bytes | None = None) -> None:
-        self._root, self.name, self.entry, self._fields_schema = root, name, entry, fields_schema
+        self.root, self.name, self.entry, self._fields_schema = root, name, entry, fields_schema
         self._page = lru_cache(4)(lambda index: read_page(root, entry.shard_pages[index]))
-        self._shard = lru_cache(OPEN_SHARDS)(
-            lambda index: ShardReader(root, self._find("shards", index)[1], fields_schema)
-        )
+        self._shard = lru_cache(OPEN_SHARDS)(lambda index: ShardReader(root, self.entry_of(index), fields_schema))
         self._sums = lru_cache(16)(self._prefix_sums)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SplitReader, (self._root, self.name, self.entry, self._fields_schema)
+        return SplitReader, (self.root, self.name, self.entry, self._fields_schema)
 
     def shard(self, index: int) -> ShardReader:
         """Return the shard at `index`, counting from 0."""
@@ -156,9 +162,26 @@ class SplitReader(Sequence[Document]):
         """Return all shards, in order."""
         return map(self.shard, range(self.entry.shard_count))
 
+    def entry_of(self, shard: int) -> Shard:
+        """What the manifest says of the shard at this index."""
+        return self._find("shards", shard)[1]
+
     def entries(self) -> Iterator[Shard]:
         """What the manifest says of each shard."""
-        return shards_of(self._root, self.entry)
+        pages = map(self._page, range(len(self.entry.shard_pages)))
+        return chain(self.entry.shards, chain.from_iterable(pages))
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        """The shards' sizes, which the manifest has. No shard is read."""
+        names: list[str | None] = [None, *self.entry.sources]
+        tokens, wide = {name: np.zeros(self.entry.shard_count, np.int64) for name in names}, False
+        for index, shard in enumerate(self.entries()):
+            tokens[None][index] = shard.tokens
+            for name, totals in shard.sources.items():
+                tokens[name][index] = totals.tokens
+            wide |= shard.files.byte_lengths.bytes != NPY_HEADER_BYTES + shard.tokens
+        return Sizes(tokens, wide)
 
     def locate_document(self, index: int) -> tuple[int, int]:
         """The shard that holds the split's document of this index, and its index there."""

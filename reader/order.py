@@ -1,4 +1,4 @@
-"""The order of rows. It is a function of a row's place alone, so any rank can start anywhere without replaying.
+"""Shuffling and blending, as functions of a row's place alone, so that any rank can start anywhere without replaying.
 
 Saved loader states depend on these functions: a change here must change `ORDER`.
 """
@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.schemas.keys import Array, groups, mix
-from tokenmill.schemas.ragged import offsets_of
+from tokenmill.schemas.keys import Array, mix
 
 ORDER = 1
 # Rows are shuffled among this many shards at a time, which bounds the memory maps and the tables in use.
@@ -37,23 +36,12 @@ def permute(places: Array, size: int, *seeds: int) -> Array:
     return values.astype(np.int64)
 
 
-def locate(places: Array, counts: Array, seeds: tuple[int, ...] | None, pool_shards: int) -> tuple[Array, Array]:
-    """The shard of the row at each place of an endless run of epochs, and the row's index in it."""
-    shards, indices = np.empty_like(places), np.empty_like(places)
-    used = np.flatnonzero(counts)
-    epochs, within = np.divmod(places, counts.sum())
-    for epoch, chosen in groups(epochs):
-        order = used if seeds is None else used[np.argsort(_keys(len(used), *seeds, epoch), kind="stable")]
-        offsets, rows = offsets_of(counts[order]), within[chosen]
-        if seeds is not None:
-            pools = -(-len(order) // pool_shards)
-            edges = offsets[np.arange(pools + 1) * len(order) // pools]
-            for pool, inside in groups(edges.searchsorted(rows, "right") - 1):
-                first, size = int(edges[pool]), int(edges[pool + 1] - edges[pool])
-                rows[inside] = first + permute(rows[inside] - first, size, *seeds, epoch, pool)
-        found = offsets.searchsorted(rows, "right") - 1
-        shards[chosen], indices[chosen] = order[found], rows - offsets[found]
-    return shards, indices
+def pools(shards: Array, seeds: tuple[int, ...] | None, pool_shards: int) -> list[Array]:
+    """Put the shards in a seeded order, and divide them evenly into pools of at most `pool_shards`."""
+    if seeds is not None:
+        shards = shards[np.argsort(_keys(len(shards), *seeds), kind="stable")]
+    count = -(-len(shards) // pool_shards)
+    return [shards[len(shards) * pool // count : len(shards) * (pool + 1) // count] for pool in range(count)]
 
 
 def weight_units(weights: Sequence[float]) -> list[int]:
@@ -74,3 +62,12 @@ def blend(places: Array, units: Sequence[int]) -> tuple[Array, Array]:
         streams[waiting[takes]], before[waiting[takes]] = stream, taken[takes]
         waiting, places, left = waiting[~takes], (places - taken)[~takes], left - share
     return streams, before
+
+
+def filled(places: int, units: Sequence[int]) -> list[int]:
+    """How many of the first so many places of a blend each stream fills."""
+    found, left = [], sum(units)
+    for share in units:
+        found.append(places * share // left)
+        places, left = places - found[-1], left - share
+    return found

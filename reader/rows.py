@@ -1,162 +1,217 @@
-"""Cuts a split into rows. A row is a few slices of shards, and belongs to the shard in which it starts.
+"""Cuts a split into rows. A row is a few stretches of shards, and belongs to the shard in which it starts.
 
-Each token is the label of the one before it. The label of the split's last token is its first BOS.
+Each token is the label of the one before it. A row of `length` labels has one token more, or its last label is a BOS.
 """
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from tokenmill.reader.dataset import OPEN_SHARDS, SplitReader
-from tokenmill.schemas.keys import Array
+from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.ragged import offsets_of
+from tokenmill.storage import files
 
-Stretch = tuple[int, int, int]
-"""A shard's index, a position in it, and a number of tokens."""
+# A table of stretches, in which those of one `row` stand together and in order. In a `packed` stretch, a BOS takes the
+# place of the first token. A `cut` one stops inside a document, so the BOS that follows it is no label to train on.
+STRETCH = np.dtype(
+    [("row", int), ("shard", int), ("start", int), ("size", int), ("packed", bool), ("cut", bool)], align=True
+)
+
+
+def stretch_table(row: Array, **columns: Array | int) -> Array:
+    table = np.zeros(len(row), STRETCH)
+    for name, values in {"row": row, **columns}.items():
+        table[name] = values
+    return table
+
+
+def _runs(firsts: Array, counts: Array) -> Array:
+    """So many consecutive numbers from each first one, end to end."""
+    found: Array = np.arange(counts.sum()) + np.repeat(firsts - offsets_of(counts)[:-1], counts)
+    return found
+
+
+def _split_at(table: Array, edges: Array) -> tuple[Array, Array]:
+    """Split stretches at these ascending positions. Also returns the index of the edge before each piece."""
+    first = edges.searchsorted(table["start"], "right") - 1
+    counts = edges.searchsorted(table["start"] + table["size"]) - first
+    pieces, before = table.repeat(counts), _runs(first, counts)
+    stops = np.minimum(pieces["start"] + pieces["size"], edges[before + 1])
+    pieces["start"] = np.maximum(pieces["start"], edges[before])
+    pieces["size"] = stops - pieces["start"]
+    return pieces.compress(kept := pieces["size"] > 0), before[kept]
+
+
+def by_row(tables: Sequence[Array]) -> Array:
+    """Join tables of stretches, each of which has its own in order."""
+    # NumPy joins and indexes records field by field, which is ten times slower than these ways.
+    table = np.frombuffer(bytearray().join(each.view(np.uint8).data for each in tables), STRETCH)
+    return table.take(np.argsort(table["row"], kind="stable"))
 
 
 class Rows(ABC):
-    """The rows of `length` labels in a split, or in one source's part of it."""
+    """The rows of `length` labels in some consecutive shards of a split, or in one source's part of those."""
 
-    counts: Array
-    """How many rows start in each shard."""
+    least: Array
+    """For each shard, a lower bound of the rows that start in it. It is 0 only if none does."""
     left_out: Sequence[int] = ()
     """The size of each document that is in no row."""
 
-    def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
-        self._split, self._length, self._source = split, length, source
-        self._known: dict[int, tuple[Array, ...]] = {}
-        self._tokens: list[int] = []
-        self._whole: list[bool] = []
-        for entry in split.entries():
-            share = entry if source is None else entry.sources.get(source)
-            self._tokens.append(share.tokens if share else 0)
-            self._whole.append(self._tokens[-1] == entry.tokens)
+    def __init__(self, split: SplitReader, length: int, source: str | None, shards: range) -> None:
+        self.split, self.length, self.source = split, length, source
+        self._tokens = np.zeros(split.entry.shard_count, np.int64)
+        self._tokens[shards.start : shards.stop] = split.sizes.tokens[source][shards.start : shards.stop]
+        self._cache: Callable[[int], tuple[Array, Array]] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_known": {}}
+        return vars(self) | {"_cache": None}
+
+    def counts(self, shards: Array) -> Array:
+        """How many rows start in each of these shards."""
+        return self.least[shards]
+
+    @abstractmethod
+    def stretches(self, shards: Array, indices: Array) -> Array:
+        """Return a table of the stretches of some rows, each given by its shard and its index there."""
 
     def offsets(self, shard: int) -> Array:
         """Where a shard's documents start, in the unit that stretches count."""
-        return self._split.shard(shard).outline[0]
+        return self.split.shard(shard).outline.offsets
+
+    def _is_own(self, shard: int) -> Array:
+        """Which of a shard's documents are this source's."""
+        reader = self.split.shard(shard)
+        return np.array([self.source in (None, name) for name in sorted(reader.entry.sources)])[reader.outline.sources]
 
     def _documents(self, shard: int) -> tuple[Array, Array]:
         """The starts and sizes of this source's documents."""
-        offsets, sources = self.offsets(shard), self._split.shard(shard).outline[1]
-        starts, sizes = offsets[:-1], np.diff(offsets)
-        if self._source is None:
-            return starts, sizes
-        chosen = sources == sorted(self._split.shard(shard).entry.sources).index(self._source)
-        return starts[chosen], sizes[chosen]
+        offsets, own = self.offsets(shard), self._is_own(shard)
+        return offsets[:-1][own], np.diff(offsets)[own]
 
     @abstractmethod
-    def stretches(self, shard: int, index: int) -> tuple[list[Stretch], int]:
-        """Return where a row's tokens are, and how many labels it has. If they lack its last label, that is a BOS."""
-
-    @abstractmethod
-    def _build_index(self, shard: int) -> tuple[Array, ...]:
+    def _build_index(self, shard: int) -> tuple[Array, Array]:
         """Compute the arrays that locate a shard's rows."""
 
-    def _index(self, shard: int) -> tuple[Array, ...]:
-        """A cache around `_build_index`. An lru_cache could not be pickled for PyTorch's workers."""
-        if (known := self._known.get(shard)) is None:
-            if len(self._known) >= OPEN_SHARDS:
-                del self._known[next(iter(self._known))]
-            known = self._known[shard] = self._build_index(shard)
-        return known
+    def _index(self, shard: int) -> tuple[Array, Array]:
+        self._cache = self._cache or lru_cache(OPEN_SHARDS)(self._build_index)
+        return self._cache(shard)
 
 
 class Windows(Rows):
     """The documents end to end, in windows that overlap by one token. Only a shard of mixed sources needs its table."""
 
-    def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
-        super().__init__(split, length, source)
-        offsets = offsets_of(self._tokens)
-        firsts = -(-offsets // length)
-        self.counts = np.diff(firsts)
-        self._offsets: list[int] = offsets.tolist()
-        self._firsts: list[int] = firsts.tolist()
+    def __init__(self, split: SplitReader, length: int, source: str | None, shards: range) -> None:
+        super().__init__(split, length, source, shards)
+        self._offsets = offsets_of(self._tokens)
+        self._firsts = -(-self._offsets // length)
+        self.least = np.diff(self._firsts)
 
-    def _build_index(self, shard: int) -> tuple[Array, ...]:
-        """Where each run of the source's documents starts in the shard, and among the source's tokens there."""
+    def _build_index(self, shard: int) -> tuple[Array, Array]:
+        """Where each of the source's documents starts in the shard, and among the source's tokens there.
+
+        Documents that follow each other count as one.
+        """
         starts, sizes = self._documents(shard)
-        offsets = offsets_of(sizes)
         opens = np.append(True, starts[1:] != (starts + sizes)[:-1])
-        return starts[opens], offsets[np.append(opens, True)]
+        return starts[opens], offsets_of(sizes)[np.append(opens, True)]
 
-    def stretches(self, shard: int, index: int) -> tuple[list[Stretch], int]:
-        at, total = (self._firsts[shard] + index) * self._length, self._offsets[-1]
-        if self._whole[shard] and at + self._length < self._offsets[shard + 1]:
-            return [(shard, at - self._offsets[shard], self._length + 1)], self._length
-        labels, stop = min(self._length, total - at), min(at + self._length + 1, total)
-        found = []
-        while at < stop:
-            if at == self._offsets[shard + 1]:
-                shard = bisect_right(self._offsets, at) - 1
-            start, size = at - self._offsets[shard], min(stop, self._offsets[shard + 1]) - at
-            if not self._whole[shard]:
-                starts, offsets = self._index(shard)
-                run = int(offsets.searchsorted(start, "right")) - 1
-                size = min(size, offsets.item(run + 1) - start)
-                start += starts.item(run) - offsets.item(run)
-            found.append((shard, start, size))
-            at += size
-        return found, labels
+    def stretches(self, shards: Array, indices: Array) -> Array:
+        starts = (self._firsts[shards] + indices) * self.length
+        sizes = np.minimum(self.length + 1, self._offsets[-1] - starts)
+        table, shards = _split_at(stretch_table(np.arange(len(starts)), start=starts, size=sizes), self._offsets)
+        table["shard"] = shards
+        table["start"] -= self._offsets[shards]
+        if (self._tokens[shards] == self.split.sizes.tokens[None][shards]).all():
+            return table
+        # A row's shards ascend, so its stretches stay in order.
+        return by_row([self._in_shard(shard, table.take(chosen)) for shard, chosen in groups(shards)])
+
+    def _in_shard(self, shard: int, table: Array) -> Array:
+        """Turn stretches of the source's tokens in a shard into stretches of all its tokens."""
+        if self._tokens[shard] == self.split.sizes.tokens[None][shard]:
+            return table
+        starts, offsets = self._index(shard)
+        pieces, run = _split_at(table, offsets)
+        pieces["start"] += starts[run] - offsets[run]
+        return pieces
 
 
 class Packs(Rows):
-    """Whole documents, packed within each shard. One that is longer than a row first fills rows of its own."""
+    """Whole documents, packed within each shard. One that is longer than a row first fills rows of its own.
+
+    A shard's table is read when its rows are first counted, and no sooner.
+    """
 
     _unlabelled = 0
     """How many places of such a row have no label."""
+    _most_tokens = 1
+    """How many tokens one place of a row can hold."""
 
-    def __init__(self, split: SplitReader, length: int, source: str | None) -> None:
-        super().__init__(split, length, source)
-        self.counts = np.zeros(len(self._tokens), np.int64)
-        for shard in np.flatnonzero(self._tokens).tolist():
-            self.counts[shard] = len(self._index(shard)[0]) - 1
+    def __init__(self, split: SplitReader, length: int, source: str | None, shards: range) -> None:
+        super().__init__(split, length, source, shards)
+        self.least = -(-self._tokens // min(length * self._most_tokens, 2**62))
+        self._counts = np.full(len(self._tokens), -1)
 
-    def _build_index(self, shard: int) -> tuple[Array, ...]:
-        """Where each row's stretches begin in a table of them, whose columns are shard, start and size."""
-        (starts, sizes), stride = self._documents(shard), self._length - self._unlabelled
-        if not len(sizes):
-            return np.zeros(1, np.int64), np.empty((0, 3), np.int64)
+    def counts(self, shards: Array) -> Array:
+        if unknown := shards[self._counts[shards] < 0].tolist():
+            count = lambda shard: len(self._index(shard)[0]) - 1  # noqa: E731
+            self._counts[unknown] = files.map_requests(self.split.root, count, unknown)
+        return self._counts[shards]
+
+    def _build_index(self, shard: int) -> tuple[Array, Array]:
+        """Where each row's stretches begin in a table of them, and that table."""
+        (starts, sizes), stride = self._documents(shard), self.length - self._unlabelled
         full = (sizes - 1 - self._unlabelled) // stride
-        nth = np.arange(full.sum()) - np.repeat(offsets_of(full)[:-1], full)
-        cut_starts, rests = np.repeat(starts, full) + nth * stride, sizes - full * stride
-        rows = np.concatenate([np.arange(len(nth)), len(nth) + pack(rests, self._length)])
+        cut_starts = np.repeat(starts, full) + _runs(np.zeros_like(full), full) * stride
+        rests = sizes - full * stride
+        rows = np.concatenate([np.arange(len(cut_starts)), len(cut_starts) + pack(rests, self.length)])
         starts = np.concatenate([cut_starts, starts + full * stride])
-        sizes = np.concatenate([np.full(len(nth), stride + 1), rests])
-        # Rows stand in the order of their first tokens, so that an unshuffled pass is not sorted by length.
-        firsts = np.full(rows.max() + 1, starts.max())
-        np.minimum.at(firsts, rows, starts)
-        order = np.lexsort((starts, firsts[rows]))
-        edges = np.flatnonzero(np.diff(rows[order], prepend=-1, append=-1))
-        return edges, np.column_stack([np.full(len(order), shard), starts[order], sizes[order]])
+        sizes = np.concatenate([np.full(len(cut_starts), stride + 1), rests])
+        return _in_order(stretch_table(rows, shard=shard, start=starts, size=sizes, packed=True))
 
-    def stretches(self, shard: int, index: int) -> tuple[list[Stretch], int]:
-        edges, table = self._index(shard)
-        found = table[edges.item(index) : edges.item(index + 1)].tolist()
-        return found, min(sum([size for _, _, size in found]), self._length)
+    def stretches(self, shards: Array, indices: Array) -> Array:
+        found = []
+        for shard, chosen in groups(shards):
+            edges, table = self._index(shard)
+            counts = edges[indices[chosen] + 1] - edges[indices[chosen]]
+            found.append(table.take(_runs(edges[indices[chosen]], counts)))
+            found[-1]["row"] = chosen.repeat(counts)
+        return by_row(found)
+
+
+def _in_order(table: Array) -> tuple[Array, Array]:
+    """Sort rows by their first tokens, so that an unshuffled pass is not sorted by length. Returns a Packs' index."""
+    firsts = np.full(len(table), table["start"].max(initial=0))
+    np.minimum.at(firsts, table["row"], table["start"])
+    table = table.take(np.lexsort((table["start"], table["row"], firsts[table["row"]])))
+    return np.flatnonzero(np.diff(table["row"], prepend=-1, append=-1)) if len(table) else np.zeros(1, int), table
 
 
 class WholePacks(Packs):
-    """Packs in which the documents of the sources `uncut` stay whole. One that is longer than a row is left out."""
+    """Packs in which the documents of the sources `uncut` stay whole. One that is longer than a row is left out.
 
-    def __init__(self, split: SplitReader, length: int, source: str | None, uncut: Collection[str]) -> None:
+    To know of those at once, it reads every shard's table.
+    """
+
+    def __init__(
+        self, split: SplitReader, length: int, source: str | None, shards: range, uncut: Collection[str]
+    ) -> None:
+        super().__init__(split, length, source, shards)
         self._uncut = uncut
         self._too_long: dict[int, list[int]] = {}
-        super().__init__(split, length, source)
+        used = np.flatnonzero(self._tokens)
+        self.least[used] = self.counts(used)
         self.left_out = [size for sizes in self._too_long.values() for size in sizes]
 
     def _documents(self, shard: int) -> tuple[Array, Array]:
         starts, sizes = super()._documents(shard)
-        reader = self._split.shard(shard)
+        reader = self.split.shard(shard)
         is_uncut = np.array([name in self._uncut for name in sorted(reader.entry.sources)])
-        offsets, sources = reader.outline
-        fits = (sizes <= self._length) | ~is_uncut[sources[offsets.searchsorted(starts)]]
+        fits = (sizes <= self.length) | ~is_uncut[reader.outline.sources[self._is_own(shard)]]
         self._too_long[shard] = sizes[~fits].tolist()
         return starts[fits], sizes[fits]
 
@@ -165,9 +220,41 @@ class WordPacks(Packs):
     """Packs of words. A long document's rows overlap by one word, which has its label in the later row."""
 
     _unlabelled = 1
+    _most_tokens = 255
 
     def offsets(self, shard: int) -> Array:
-        return self._split.shard(shard).word_offsets
+        return self.split.shard(shard).outline.word_offsets
+
+
+class Leftovers(Packs):
+    """One source's part of the rows that a run without weights has not used, packed anew.
+
+    Args:
+        joint: The rows of all sources together.
+        source: The source to take out of them.
+        used: Gives the indices of a shard's rows that have been used.
+    """
+
+    def __init__(self, joint: Rows, source: str, used: Callable[[int], Array]) -> None:
+        super().__init__(joint.split, joint.length, source, range(0))
+        self._joint, self._used = joint, used
+
+    def offsets(self, shard: int) -> Array:
+        return self._joint.offsets(shard)
+
+    def _build_index(self, shard: int) -> tuple[Array, Array]:
+        rows = np.delete(np.arange(self._joint.counts(np.array([shard]))[0]), self._used(shard))
+        stretches, found = self._joint.stretches(np.full(len(rows), shard), rows), []
+        for holder, chosen in groups(stretches["shard"]):
+            if self.split.sizes.tokens[self.source][holder]:
+                offsets = self.offsets(holder)
+                pieces, document = _split_at(stretches[chosen], offsets)
+                stops = pieces["start"] + pieces["size"]
+                pieces["cut"] = (stops < offsets[document + 1]) & (pieces["size"] <= self.length)
+                found.append(pieces[self._is_own(holder)[document] & (pieces["size"] > 1)])
+        table = by_row(found)
+        table["row"], table["packed"] = pack(np.minimum(table["size"], self.length), self.length), True
+        return _in_order(table)
 
 
 def pack(sizes: Array, capacity: int) -> Array:
@@ -175,6 +262,8 @@ def pack(sizes: Array, capacity: int) -> Array:
 
     Rows that hold the same sizes are filled together, so the Python loop runs once for each distinct size, not item.
     """
+    if not len(sizes):
+        return np.empty(0, np.int64)
     distinct, counts = np.unique(sizes, return_counts=True)
     available = distinct.tolist()
     left = dict(zip(available, counts.tolist(), strict=True))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.reader.batches import Batch
-from tokenmill.reader.loader import EvalLoader
+from tokenmill.reader.evaluation import EvalLoader
 from tokenmill.reader.lost_bytes import MAX_LOST_SHARE, lost_bytes
 from tokenmill.reader.word_batches import END
 from tokenmill.schemas.errors import UsageError, listed

@@ -1,32 +1,41 @@
 """Builds batches of words for hierarchical byte models, laid out as WeLT's are."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
-from tokenmill.reader.batches import Batch
-from tokenmill.reader.dataset import Dataset
-from tokenmill.reader.rows import Stretch
+from tokenmill.reader.arrays import TokenArray
+from tokenmill.reader.batches import Batch, Step
+from tokenmill.reader.dataset import OPEN_SHARDS, Dataset
+from tokenmill.reader.shard_arrays import PADDING, ShardArrays
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.ragged import offsets_of
 
 START, END = 2, 3
 """The bytes around each word. The first is also a document's first word."""
+# The position of every such word is kept, and the others' are summed from there.
+_INDEXED_WORDS = 1024
 
 
 class WordAssembler:
-    """Reads rows of `length` words from a split, and makes a Batch of them."""
+    """Reads rows of `length` words from a split, and makes a Batch with these `fields` of them."""
 
-    def __init__(self, dataset: Dataset, split: str, length: int) -> None:
+    arrays = ("tokens", "byte_lengths", "text_mask", "word_lengths")
+    """The shards' arrays that it reads."""
+
+    def __init__(self, dataset: Dataset, split: str, length: int, fields: Collection[str]) -> None:
         if not (words := dataset.manifest.tokenizer.words):
             raise UsageError(f"{dataset.root} stores no words. Build it with --tokenizer bytes --words N.")
         self._split, self._length, self._width = dataset[split], length, words.max_bytes
         self._bos, self._sources = dataset.manifest.tokenizer.bos_id, sorted(self._split.entry.sources)
         self._conversations = set(dataset.manifest.conversation_sources)
+        self._unwanted: dict[str, Any] = dict.fromkeys(set(Batch._fields) - {*fields, "rows"})
+        self._indexes: dict[int, Array] = {}
 
-    def assemble(self, rows: Sequence[tuple[list[Stretch], int]], places: Array, sources: Array | None) -> Batch:
-        words, labels = (len(rows), self._length), (len(rows), self._length, self._width + 1)
+    def assemble(self, step: Step, arrays: ShardArrays) -> Batch:
+        words, labels = (len(step.places), self._length), (len(step.places), self._length, self._width + 1)
         batch = Batch(
             inputs=np.zeros((*words, self._width + 2), np.int32),
             labels=np.zeros(labels, np.int64),
@@ -36,24 +45,35 @@ class WordAssembler:
             position_ids=np.zeros(words, np.int32),
             segment_ids=np.zeros(words, np.int32),
             source_ids=np.full(words, -1, np.int32),
-            rows=places,
+            rows=step.places.copy(),
         )
-        for row, (stretches, _) in enumerate(rows):
-            column = 0
-            for segment, stretch in enumerate(stretches, 1):
-                self._fill(batch, row, column, segment, stretch)
-                column += stretch[2]
+        segment = 0
+        for shard, start, stop, first in zip(*step.spans, step.firsts.tolist(), strict=True):
+            if shard != PADDING:
+                row, column = divmod(first, self._length)
+                segment = segment + 1 if column else 1
+                self._fill(batch, arrays, row, column, segment, (shard, start, stop))
         np.logical_or(batch.loss_mask, batch.text_mask, out=batch.loss_mask)
-        return batch
+        return batch._replace(**self._unwanted)
 
-    def _fill(self, batch: Batch, row: int, column: int, segment: int, stretch: Stretch) -> None:
+    def _first_token(self, shard: int, word_lengths: TokenArray, word: int) -> int:
+        """The position among a shard's tokens at which its word of this index starts."""
+        if (index := self._indexes.get(shard)) is None:
+            blocks = word_lengths[: len(word_lengths) - len(word_lengths) % _INDEXED_WORDS].reshape(-1, _INDEXED_WORDS)
+            index = offsets_of(blocks.sum(1))
+            self._indexes = dict([*self._indexes.items()][-OPEN_SHARDS:]) | {shard: index}
+        block, rest = divmod(word, _INDEXED_WORDS)
+        return int(index[block]) + int(word_lengths[word - rest : word].sum())
+
+    def _fill(
+        self, batch: Batch, arrays: ShardArrays, row: int, column: int, segment: int, span: tuple[int, int, int]
+    ) -> None:
         """Write words of one document. If it goes on, the last has no label here: it is the first of the next row."""
-        index, start, size = stretch
-        shard = self._split.shard(index)
-        lengths, first = shard.word_lengths[start : start + size].astype(np.int64), shard.word_start(start)
+        index, start, stop = span
+        shard, size, word_lengths = self._split.shard(index), stop - start, arrays.array(index, "word_lengths")
+        lengths, first = word_lengths[start:stop].astype(np.int64), self._first_token(index, word_lengths, start)
         offsets = offsets_of(lengths)
-        span = slice(first, first + int(offsets[-1]))
-        tokens, counts, mask = shard.tokens[span], shard.byte_lengths[span], shard.text_mask[span]
+        tokens, counts, mask = (arrays.array(index, name)[first : first + int(offsets[-1])] for name in self.arrays[:3])
         words = column + np.arange(size)
         word, within = words.repeat(lengths), np.arange(len(tokens)) - offsets[:-1].repeat(lengths)
         batch.inputs[row, words, 0] = START
@@ -67,9 +87,9 @@ class WordAssembler:
         batch.labels[row, words[:-1], lengths[1:]] = END
         batch.text_mask[row, words[:-1], lengths[1:]] = mask[offsets[2:] - 1]
 
-        document = int(shard.word_offsets.searchsorted(start, "right")) - 1
-        source = sorted(shard.entry.sources)[shard.outline[1][document]]
-        if start + size == shard.word_offsets[document + 1]:
+        document = int(shard.outline.word_offsets.searchsorted(start, "right")) - 1
+        source = sorted(shard.entry.sources)[shard.outline.sources[document]]
+        if stop == shard.outline.word_offsets[document + 1]:
             batch.labels[row, words[-1], 0] = END
             batch.loss_mask[row, words[-1], 0] = source not in self._conversations
         assert batch.source_ids is not None

@@ -8,13 +8,14 @@ import msgspec
 from msgspec import Meta
 
 from tokenmill.schemas.errors import DatasetError, listed
-from tokenmill.schemas.recipe import Count, Positive
+from tokenmill.schemas.recipe import Amount, Count, Positive
 
 FORMAT_VERSION = 1
 SHARD_PAGES = "shard_pages"
 SPAN_PAIRS = "span_pairs"
 CONVERSATIONS = "conversations"
-FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS})
+MIXTURE = "mixture"
+FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS, MIXTURE})
 SHARDS_PER_PAGE = 10_000
 
 # No segment starts with a dot or holds a colon or a backslash, so no path can leave the dataset's folder.
@@ -240,6 +241,8 @@ class StoredSource(msgspec.Struct, frozen=True):
     keep_field: list[str] | None = None
     chat_field: str | None = None
     prompt_field: str | None = None
+    weight: Amount | None = None
+    repeats: Amount | None = None
 
 
 class StoredSettings(msgspec.Struct, frozen=True):
@@ -340,6 +343,10 @@ def fingerprint(splits: Iterable[tuple[str, Sequence[Shard]]]) -> str:
     digest = hashlib.sha256()
     for name, shards in sorted(splits, key=lambda split: split[0]):
         for shard in shards:
-            arrays = " ".join(file.sha256 for file in shard.files if file is not shard.files.documents)
-            digest.update(f"{name} {arrays} {shard.hashes_sha256}\n".encode())
+            digest.update(fingerprint_line(name, shard))
     return digest.hexdigest()
+
+
+def fingerprint_line(split: str, shard: Shard) -> bytes:
+    arrays = " ".join(file.sha256 for file in shard.files if file is not shard.files.documents)
+    return f"{split} {arrays} {shard.hashes_sha256}\n".encode()

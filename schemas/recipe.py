@@ -28,6 +28,7 @@ else:
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Word = Annotated[str, Meta(min_length=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 def about(description: str, metavar: str | tuple[str, str] = "N") -> Meta:
@@ -133,6 +134,8 @@ class Source(Settings, frozen=True, kw_only=True):
     as_is: Annotated[bool, about("Read every listed file, with no check for a likely misreading.")] = False
     limit_docs: Annotated[Positive | None, about("Stop reading a source after this many rows.")] = None
     token_budget: Annotated[Count | None, about("Sample at most this many train tokens from a source.")] = None
+    weight: Annotated[Amount | None, about("This source's share of the tokens that are trained on.")] = None
+    repeats: Annotated[Amount | None, about("In place of weights: how often an epoch has this source.")] = None
     validation: Annotated[Quota | None, about("This source's own share of the validation split.")] = None
 
     def __post_init__(self) -> None:
@@ -208,9 +211,8 @@ class Source(Settings, frozen=True, kw_only=True):
 
     def reading_only(self, **changes: Any) -> "Source":
         """Without what has no bearing on how a file is read. A long list of paths would also swell a job's graph."""
-        unset = dict.fromkeys(
-            ("dataset", "config", "revision", "data_dir", "data_files", "extensions", "token_budget", "validation")
-        )
+        places = ("dataset", "config", "revision", "data_dir", "data_files", "extensions")
+        unset = dict.fromkeys((*places, "token_budget", "weight", "repeats", "validation"))
         return msgspec.structs.replace(self, paths=("-",), **unset, **changes)
 
     @property
@@ -225,7 +227,8 @@ class Export(Settings, frozen=True, kw_only=True):
     out: Annotated[Word, about("The folder to write to.", "DIR")]
     name: Annotated[Word | None, about("The dataset's name, in formats whose file names hold one.", "NAME")] = None
     eos_token: Annotated[Word | None, about("The EOS, where one is needed and none is declared.", "S")] = None
-    sequence_length: Annotated[Positive | None, about("For hf: rows of this many tokens, not documents.")] = None
+    sequence_length: Annotated[Positive | None, about("For hf and mds: rows of this many tokens.")] = None
+    tokenizer_name: Annotated[Word | None, about("For datatrove: what nanotron calls the tokenizer.", "NAME")] = None
     discard_mask: Annotated[bool | None, about("Export to a format that cannot hold the dataset's mask.")] = None
 
 
@@ -307,6 +310,7 @@ class Recipe(Settings, frozen=True, kw_only=True):
         if self.bos_token and self.synthetic_bos:
             raise UsageError("give --bos-token or --synthetic-bos, not both.")
         self._check_kinds_of_data()
+        self._check_mixture()
         quotas = Counter((split.name, source.name) for split in self.held_out() for source in self.sources_of(split))
         for (name, source_name), count in quotas.items():
             if count > 1:
@@ -320,6 +324,18 @@ class Recipe(Settings, frozen=True, kw_only=True):
             raise UsageError("--word-rule needs --words, the most bytes that a word may have.")
         if self.words and self.tokenizer not in ("bytes", "-"):
             raise UsageError("a word stream is made of bytes, so --words needs --tokenizer bytes.")
+
+    def _check_mixture(self) -> None:
+        for source in (each for each in self.decontaminate if (each.weight, each.repeats) != (None, None)):
+            raise UsageError(f'"{source.name}" is only kept out of train, so it takes no weight or repeats.')
+        unweighted = [source.name for source in self.sources if source.weight is None]
+        if len(unweighted) < len(self.sources):
+            if any(source.repeats is not None for source in self.sources):
+                raise UsageError("give the sources weights or repeats, not both.")
+            if unweighted:
+                raise UsageError(f"give {listed(unweighted)} a weight too. With 0, a source is not trained on.")
+        if self.sources and all(0 in (source.weight, source.repeats) for source in self.sources):
+            raise UsageError("every source has a weight or repeats of 0, so there would be nothing to train on.")
 
     @property
     def conversation_sources(self) -> list[str]:

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from tokenmill.pipelines import Outcome
 
 SOURCE_FLAGS = [
-    name for name in Source.__struct_fields__ if name not in ("name", "paths", "data", "validation", "apply_digest")
+    name
+    for name in Source.__struct_fields__
+    if name not in ("name", "paths", "data", "validation", "apply_digest", "weight", "repeats")
 ]
 READING_FLAGS = [
     name

@@ -37,7 +37,10 @@ from tokenmill.tokenization.finding import find_tokenizer
 from tokenmill.tokenization.pinning import pinned_for_refresh
 
 # What a refresh may change of a source that the dataset already has.
-_MOVABLE = ("paths", "extensions", "revision", "data_dir", "data_files", "token_budget", "as_is", "apply_digest")
+_MOVABLE = (
+    *("paths", "extensions", "revision", "data_dir", "data_files", "as_is", "apply_digest"),
+    *("token_budget", "weight", "repeats"),
+)
 
 
 def refresh(

@@ -42,9 +42,10 @@ def parse_npy_header(data: bytes, url: str, shard: Shard, name: str) -> np.dtype
     return dtype
 
 
-def array_extent(root: str, shard: Shard, name: str) -> Extent:
+def array_extent(root: str, shard: Shard, name: str, copy: str | None = None) -> Extent:
+    """Where the values of one of a shard's arrays are: in the dataset, or in this copy of their file."""
     file: File = getattr(shard.files, name)
-    url = join(root, file.path)
+    url = copy or join(root, file.path)
     dtype = parse_npy_header(files.read(url, 0, NPY_HEADER_BYTES), url, shard, name)
     return Extent(url, NPY_HEADER_BYTES, file.bytes - NPY_HEADER_BYTES, dtype.str)
 
@@ -56,12 +57,18 @@ def shard_segment(root: str, shard: Shard) -> Segment:
     return Segment(documents=Extent(join(root, table.path), 0, table.bytes, "parquet"), **arrays)  # type: ignore[arg-type]
 
 
-def read_documents_table(root: str, shard: Shard, fields_schema: bytes | None = None) -> pa.Table:
-    """A shard's table, whose rows must cover its arrays end to end. With the manifest's schema, it has its `fields`."""
+def read_documents_table(
+    root: str, shard: Shard, fields_schema: bytes | None = None, columns: tuple[str, ...] = ()
+) -> pa.Table:
+    """A shard's table, whose rows must cover its arrays end to end. With the manifest's schema, it has its `fields`.
+
+    If `columns` are given, it has only those, and what tells where each document is.
+    """
     url = join(root, shard.files.documents.path)
     schema = DOCUMENTS.append(pa.field(FIELDS, decode_type(fields_schema))) if fields_schema else DOCUMENTS
-    table = read_listed_table(root, shard.files.documents, schema)
-    if empty := [name for name in DOCUMENTS.names if table[name].null_count and name not in _NULLABLE]:
+    table = read_listed_table(root, shard.files.documents, schema, *(columns and ("start", "tokens", *columns)))
+    required = (name for name in DOCUMENTS.names if name in table.column_names and name not in _NULLABLE)
+    if empty := [name for name in required if table[name].null_count]:
         raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
     sizes = column(table, "tokens")
     offsets = ragged.offsets_of(sizes)

@@ -6,53 +6,27 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reader.support import labels_of, rows_of, stream
 
-from tokenmill.reader import Dataset, Loader, order
+from tokenmill.reader import Batch, Dataset, Loader, order
+from tokenmill.reader import dataset as dataset_module
 from tokenmill.reader.rows import pack
+from tokenmill.reader.streams import Cursor, Stream
 from tokenmill.schemas import DatasetError, UsageError
+from tokenmill.storage.dataset.shard_reader import read_documents_table
 
 from support import ROOT, build_texts, hub
 
 PACKINGS = ("concatenate", "documents")
 RELEASED = ROOT / "tests" / "reader" / "released"
-
-
-def stream(dataset, source=None):
-    """Each token as (id, bytes, text mask, loss mask, index in its document), worked out document by document."""
-    eos = dataset.manifest.recipe["eos"]
-    return [
-        (int(token), int(size), bool(text), bool(text) or at == 0 or (eos and at == len(document.tokens) - 1), at)
-        for document in dataset["train"]
-        if source in (None, document.source)
-        for at, (token, size, text) in enumerate(
-            zip(document.tokens, document.byte_lengths, document.text_mask, strict=True)
-        )
-    ]
-
-
-def rows_of(batches):
-    """Rows by their place in the shared order, each a dict of lists without its padding."""
-    found = {}
-    for batch in batches:
-        for index, place in enumerate(batch.rows.tolist()):
-            real = batch.segment_ids[index] > 0
-            assert not (batch.loss_mask | batch.text_mask | (batch.label_bytes > 0))[index][~real].any()
-            assert real.any() == (place >= 0) and place not in found
-            if place >= 0:
-                fields = ((name, values) for name, values in batch._asdict().items() if np.ndim(values) == 2)
-                found[place] = {name: values[index][real].tolist() for name, values in fields}
-    return [found[place] for place in sorted(found)]
-
-
-def labels_of(rows):
-    names = ("labels", "label_bytes", "text_mask", "loss_mask")
-    return [label for row in rows for label in zip(*(row[name] for name in names), strict=True)]
 
 
 @pytest.mark.parametrize("length", [1, 7, 64, 1000, 100_000])
@@ -132,7 +106,10 @@ def test_each_epoch_and_seed_has_its_own_order_of_the_same_rows(plain, monkeypat
 
 
 def test_the_order_that_saved_states_rest_on_is_pinned():
-    shards, indices = order.locate(np.arange(12), np.array([3, 0, 2, 1]), (7, 0), 2)
+    counts = np.array([3, 0, 2, 1])
+    rows = SimpleNamespace(least=counts, counts=counts.take)
+    runs = Stream(lambda *_: rows, None, 7, Cursor(key=0, pool_shards=2, shards=(4,))).locate(np.arange(12))
+    shards, indices = np.concatenate([pool.locate(places) for _, pool, places in runs], axis=1)
     assert (order.ORDER, shards.tolist(), indices.tolist()) == (
         1,
         [2, 2, 0, 0, 3, 0, 0, 0, 0, 2, 3, 2],
@@ -153,6 +130,7 @@ def test_a_blend_keeps_its_shares_and_skips_no_row(first):
     streams, before = order.blend(first + np.arange(1000), order.weight_units([5, 3, 2]))
     assert np.abs(np.bincount(streams) - [500, 300, 200]).max() <= 2
     assert all((np.diff(before[streams == stream]) == 1).all() for stream in range(3))
+    assert order.filled(first, order.weight_units([5, 3, 2])) == [before[streams == each][0] for each in range(3)]
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -282,6 +260,8 @@ def test_a_state_of_other_data_or_settings_is_refused(plain, spanned_bytes):
         ({"batch_size": 2.5}, "batch_size must be"),
         ({"rank": 2, "world_size": 2}, "from 0 to 1, not 2"),
         ({"packing": "best"}, '"concatenate", "documents", "whole" or "words"'),
+        ({"fields": ["label"]}, 'Did you mean "labels"'),
+        ({"weights": "even"}, '"recipe" or None'),
         ({"weights": {"webb": 1}}, 'Did you mean "web"'),
         ({"weights": {"web": 1}}, "does not name code"),
         ({"weights": {"web": float("nan"), "code": 1}}, "at least 0, not nan"),
@@ -291,6 +271,44 @@ def test_a_state_of_other_data_or_settings_is_refused(plain, spanned_bytes):
 def test_wrong_settings_are_named(plain, options, message):
     with pytest.raises(UsageError, match=message):
         Loader(plain, **{"sequence_length": 8, "batch_size": 2} | options)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_each_field_alone_is_what_it_is_among_all(dataset, packing):
+    options = {"sequence_length": 50, "batch_size": 64, "packing": packing}
+    whole = list(Loader(dataset, fields=Batch._fields, **options))
+    for name in Batch._fields:
+        wanted = [batch._replace(**dict.fromkeys(set(Batch._fields) - {name, "rows"})) for batch in whole]
+        np.testing.assert_equal(list(Loader(dataset, fields=[name], **options)), wanted)
+
+
+@pytest.mark.parametrize("weights", [None, {"web": 1, "code": 2}])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_rows_by_index_are_those_of_the_epoch(plain, packing, weights):
+    loader = Loader(plain, packing=packing, weights=weights, **SHAPE)
+    for epoch in range(2):
+        fields = [{k: v for k, v in batch._asdict().items() if v is not None} for batch in loader]
+        wanted = [{k: v[at] for k, v in each.items()} for each in fields for at in np.flatnonzero(each["rows"] >= 0)]
+        rows = pickle.loads(pickle.dumps(loader.rows(epoch)))
+        assert len(rows) == loader.rows_per_epoch and repr(rows) == repr(loader.rows(epoch))
+        np.testing.assert_equal([rows[-1], *rows.__getitems__([5, 0, 5])], [wanted[at] for at in (-1, 5, 0, 5)])
+    np.testing.assert_equal(list(rows), wanted)
+
+
+@pytest.mark.parametrize("weights", [None, {"web": 1, "code": 1}])
+def test_packing_reads_only_the_tables_that_it_gets_to_at_the_start_and_on_resuming(plain, monkeypatch, weights):
+    monkeypatch.setattr(order, "POOL_SHARDS", 2)
+    options = {"sequence_length": 16, "batch_size": 1, "packing": "documents", "weights": weights}
+    loader = Loader(plain, **options)
+    list(loader)
+    loader.advance(loader.steps // 2)
+    for state in (Loader(plain, **options).state_dict(), loader.state_dict()):
+        with mock.patch.object(dataset_module, "read_documents_table", wraps=read_documents_table) as reading:
+            fresh = Loader(Dataset.open(plain.root), **options)
+            fresh.load_state_dict(state)
+            next(iter(fresh))
+            fresh.state_dict()
+        assert 0 < reading.call_count <= 4 < plain["train"].entry.shard_count / 2
 
 
 def test_a_window_crosses_many_shards_of_a_paged_list(tmp_path, monkeypatch):

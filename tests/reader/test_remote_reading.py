@@ -1,4 +1,8 @@
+import fcntl
+import os
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -8,7 +12,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.reader import Dataset, Loader, arrays
+from tokenmill.reader import Dataset, Loader, arrays, order, shard_arrays
+from tokenmill.reader.cache import DiskCache
+from tokenmill.schemas import DatasetError
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -68,19 +74,89 @@ def test_the_cache_is_bounded_and_a_caller_cannot_spoil_it(plain, remote, reques
 
 
 @pytest.mark.parametrize("packing", ["concatenate", "documents"])
-def test_a_worker_of_a_rank_reads_only_its_own_rows(plain, remote, requests, packing):
+def test_without_a_cache_a_worker_of_a_rank_reads_only_its_own_rows(plain, remote, requests, packing):
     options = {"sequence_length": 24, "batch_size": 4, "rank": 1, "world_size": 3, "packing": packing}
-    near, far = (list(Loader(dataset, **options).share(1, 2)) for dataset in (plain, remote))
+    near, far = (list(Loader(dataset, cache_bytes=0, **options).share(1, 2)) for dataset in (plain, remote))
     np.testing.assert_equal(far, near)
     rows = sum(int((batch.rows >= 0).sum()) for batch in far)
     assert 0 < sum(requests) <= rows * 25 * (2 + 1 + 1)
 
 
+@pytest.mark.parametrize("options", [{}, {"packing": "documents"}, {"weights": {"web": 1, "code": 2}}])
+def test_all_ranks_and_epochs_fetch_each_file_once(plain, remote, requests, tmp_path, options):
+    options = options | {"sequence_length": 24, "batch_size": 4, "world_size": 3, "epochs": 2, "cache_dir": tmp_path}
+    with ThreadPoolExecutor(3) as threads:
+        far = list(threads.map(lambda rank: list(Loader(remote, rank=rank, **options)), range(3)))
+    np.testing.assert_equal(far, [list(Loader(plain, rank=rank, **options)) for rank in range(3)])
+    assert sorted(requests) == sorted(file.bytes for file in arrays_of(plain))
+
+
+def arrays_of(dataset):
+    return [file for shard in dataset["train"].entries() for file in (shard.files.tokens, shard.files.byte_lengths)]
+
+
+def cached_bytes(folder):
+    with open(folder / "cache.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return sum(path.stat().st_size for path in folder.iterdir() if len(path.stem) == 64)
+
+
+@pytest.mark.parametrize("most", [100, 2000, 6000])
+def test_the_cache_stays_within_its_bound_and_deletes_only_its_own_files(plain, remote, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(order, "POOL_SHARDS", 2)
+    (tmp_path / "notes.txt").write_text("mine")
+    options, far, sizes = {"sequence_length": 24, "batch_size": 2, "cache_dir": tmp_path, "cache_bytes": most}, [], []
+    for batch in Loader(remote, **options):
+        far.append(batch)
+        sizes.append(cached_bytes(tmp_path))
+    np.testing.assert_equal(far, list(Loader(plain, **options)))
+    assert most - 1200 <= max(sizes) <= most < sum(file.bytes for file in arrays_of(plain))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_file_is_evicted_only_when_no_running_process_needs_it(remote, tmp_path):
+    old, new = (shard.files.tokens for shard in list(remote["train"].entries())[:2])
+    first, second = (DiskCache(str(tmp_path), old.bytes + new.bytes - 1) for _ in range(2))
+    first.pin([old])
+    second.pin([new])
+    path = first.fetch(remote.root, old)
+    assert second.fetch(remote.root, new) is None and os.path.exists(path)
+    del first
+    assert second.fetch(remote.root, new) and not os.path.exists(path)
+
+
+def test_a_download_that_was_cut_off_is_done_again(plain, remote, tmp_path):
+    file = arrays_of(plain)[0]
+    (tmp_path / f"{file.sha256}.part").write_bytes(b"junk")
+    assert Path(DiskCache(str(tmp_path), None).fetch(remote.root, file)).read_bytes() == files.read(
+        f"{plain.root}/{file.path}"
+    )
+
+
+def test_a_damaged_file_is_named_and_not_kept(plain, tmp_path):
+    memory, file = fsspec.filesystem("memory"), arrays_of(plain)[0]
+    memory.put(plain.root, folder := f"/{uuid.uuid4().hex}", recursive=True)
+    memory.pipe(f"{folder}/{file.path}", memory.cat(f"{folder}/{file.path}")[:-2] + b"\xff\0")
+    with pytest.raises(DatasetError, match=f"{file.path} is damaged: its checksum"):
+        list(Loader(Dataset.open(f"memory:/{folder}"), sequence_length=24, batch_size=4, cache_dir=tmp_path))
+    assert not list(tmp_path.glob(f"{file.sha256}*"))
+
+
+def test_batches_do_not_wait_for_a_slow_download(plain, remote, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_arrays, "_PATIENCE_SECONDS", 0)
+    released = threading.Event()
+    monkeypatch.setattr(DiskCache, "fetch", lambda *_: released.wait() and None)
+    options = {"sequence_length": 24, "batch_size": 16, "cache_dir": tmp_path}
+    np.testing.assert_equal(list(Loader(remote, **options)), list(Loader(plain, **options)))
+    released.set()
+
+
 @pytest.mark.slow
-def test_a_bucket_gives_the_batches_of_a_disk(spanned_bytes, gcs):  # noqa: F811
+def test_a_bucket_gives_the_batches_of_a_disk(spanned_bytes, gcs, tmp_path):  # noqa: F811
     for path in digests(spanned_bytes.root):
         files.write(f"{gcs.url}/data/{path}", Path(spanned_bytes.root, path).read_bytes())
     options = {"sequence_length": 200, "batch_size": 4, "weights": {"web": 2, "code": 1}, "world_size": 2}
+    options["cache_dir"] = tmp_path
     far = Dataset.open(f"{gcs.url}/data")
     np.testing.assert_equal(list(Loader(far, **options)), list(Loader(spanned_bytes, **options)))
     assert texts_of(far, "validation") == texts_of(spanned_bytes, "validation")

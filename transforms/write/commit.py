@@ -17,6 +17,7 @@ from tokenmill.schemas.errors import InputError, JobError, MissingFileError, cou
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import (
     CONVERSATIONS,
+    MIXTURE,
     SHARD_PAGES,
     SHARDS_PER_PAGE,
     SPAN_PAIRS,
@@ -114,6 +115,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         SHARD_PAGES: any(split.shard_pages for split in paged.values()),
         CONVERSATIONS: bool(spec.tokenizer.chat),
         SPAN_PAIRS: len(marker_pairs(spec.recipe["unscored_span"])) > 1,
+        MIXTURE: any((each["weight"], each["repeats"]) != (None, None) for each in spec.recipe["sources"]),
     }
     skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
     groups = table_of(GROUPS, {"group": held_out.groups})
