@@ -2,16 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 
-import msgspec
-
-from tokenmill.exports.layout import Layout, Splits
+from tokenmill.exports.file_sets import FileSet, Splits
+from tokenmill.exports.layout import Layout, as_json
 from tokenmill.exports.state import State, check_owner, place_of, read_state
 from tokenmill.exports.turn import Turn
 from tokenmill.schemas.errors import DatasetError, listed
-from tokenmill.schemas.manifest import Manifest, Shard
+from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.stored_recipe import differences
 from tokenmill.storage import files, urls
 from tokenmill.storage.outputs import EXPORT_STATE
@@ -26,39 +24,33 @@ Contents = Mapping[str, bytes | str]
 
 
 class Folder:
-    """An export's folder, as one version of a dataset sees it. Only inside `opened` can it be changed."""
+    """An export's folder, as one version of a dataset sees it. Only a run that has its `turn` can change it."""
 
     def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, workspace: Workspace) -> None:
         self._layout, self._splits, self._manifest, self._workspace = layout, splits, manifest, workspace
-        self._turn = Turn(workspace)
-        self._shard_files = {
-            path for split, shards in splits.items() for shard in shards for path in layout.paths(split, shard)
-        }
-        self._links = {
-            name: path
-            for split, shards in splits.items()
-            for index, shard in enumerate(shards)
-            for name, path in zip(layout.links(split, index), layout.paths(split, shard), strict=False)
-        }
-        self._rewritten: set[str] = set()
+        self.turn = Turn(workspace)
+        self._shard_files = {path for sets in splits.values() for each in sets for path in layout.paths(each)}
+        self._links = {name: path for sets in splits.values() for name, path in layout.links(sets).items()}
+        self.rewritten: set[str] = set()
+        """The files that this run writes. A link to one of them has the old content."""
 
-    @contextmanager
-    def opened(self, *, take_over: bool) -> Iterator[None]:
+    def claim(self, *, take_over: bool) -> None:
         """Claim an empty folder, or one with this dataset's export in the same settings. Any other is left alone."""
-        self._read(take_over)
-        with self._turn.taken():
-            self._turn.check_not_being_deleted(
-                self._shard_files | {self._own(name) for name in self._links} | self._lists().keys()
-            )
-            self._read(take_over)  # Another run may have changed the folder before this one took its turn.
-            yield
+        self.read(take_over=take_over)
+        with self.turn.ending_on_error():
+            self.turn.take()
+            names = {self._own(name) for name in self._links}
+            self.turn.check_not_being_deleted(self._shard_files | names | self._lists().keys())
+            self.read(take_over=take_over)  # Another run may have changed the folder before this one took its turn.
 
-    def _read(self, take_over: bool) -> None:
+    def read(self, *, take_over: bool) -> None:
+        """See what the folder holds. Raises a DatasetError unless that is nothing, or this export."""
         layout, manifest, out = self._layout, self._manifest, self._layout.out
         settings = {
             "format": layout.settings.format,
             "name": layout.settings.name,
             "sequence_length": layout.settings.sequence_length,
+            "tokenizer_name": layout.settings.tokenizer_name,
             "tokenizer": layout.tokenizer.sha256,
             "bos_id": layout.tokenizer.bos_id,
             "eos_id": layout.eos_id,
@@ -100,18 +92,18 @@ class Folder:
     @property
     def shown(self) -> int | None:
         """The version that the top-level names show, if there are any."""
-        return self._state.current if self._state.links or self._layout.descriptions(self._splits, "") else None
+        return self._state.current if self._links or self._layout.descriptions(self._splits, "") else None
 
-    def holds(self, split: str, shard: Shard) -> bool:
-        paths = self._layout.paths(split, shard)
-        whole = self._layout.token_file_bytes(shard) in (None, self._sizes.get(paths[0]))
+    def holds(self, each: FileSet) -> bool:
+        paths = self._layout.paths(each)
+        whole = self._layout.token_file_bytes(each) in (None, self._sizes.get(paths[0]))
         return whole and all(self._sizes.get(path) for path in paths)
 
     def begin(self, rewritten: list[str]) -> None:
-        """Record the owner, and write what all versions share. A link to a `rewritten` file has the old content."""
+        """Record the owner and the sets' files that are to be written, and write what all versions share."""
         absent = {path: data for path, data in self._layout.constants().items() if not self._sizes.get(path)}
-        self._rewritten = {*rewritten, *absent}
-        self._state.links = {name: "" if path in self._rewritten else path for name, path in self._state.links.items()}
+        self.rewritten = {*rewritten, *absent}
+        self._state.links = {name: "" if path in self.rewritten else path for name, path in self._state.links.items()}
         self._save()
         self.publish(absent)
 
@@ -119,8 +111,8 @@ class Folder:
         """Complete this version's folder, and then point to it unless a later one is there."""
         layout = self._layout
         self._walk()
-        for split, shards in self._splits.items():
-            if absent := [shard.stem for shard in shards if not self.holds(split, shard)]:
+        for split, sets in self._splits.items():
+            if absent := [each.stem for each in sets if not self.holds(each)]:
                 raise DatasetError(f"{layout.out} lacks shard {listed(absent, 3)} of {split}. Export again.")
         files.sync_tree(layout.out, self._shard_files)
         shared = {path: path for path in layout.constants()}
@@ -130,16 +122,13 @@ class Folder:
             self.publish({LATEST: f"{layout.version_folder}\n".encode()})
 
     def _lists(self) -> dict[str, bytes]:
-        layout = self._layout
-        return {
-            f"{folder}/{split}.txt": os.fsencode("".join(f"{layout.listed_path(split, shard)}\n" for shard in shards))
-            for split, shards in self._splits.items()
-            for folder in (layout.version_folder, f"lists/{layout.version:06d}")
-        }
+        lists = self._layout.lists(self._splits)
+        copies = {f"lists/{self._layout.version:06d}/{split}.txt": lists[f"{split}.txt"] for split in self._splits}
+        return {self._own(name): content for name, content in lists.items()} | copies
 
     def show_version(self, reports: dict[str, bytes]) -> None:
         """Make the top-level names show this version."""
-        self._turn.check_not_being_deleted(self._links)
+        self.turn.check_not_being_deleted(self._links)
         known = self._state.links
         right = {name: path for name, path in self._links.items() if known.get(name) == path}
         self._state.links, self._state.current = dict.fromkeys(known | self._links, "") | right, None
@@ -147,21 +136,21 @@ class Folder:
         # Emptied first, so that a loader fails on a change that was cut short, and does not read a mix of versions.
         stale = {name: b"" for name in self._links if name not in right}
         self.publish(stale, stale)
-        self._turn.delete([name for name in known if name not in self._links and name in self._sizes])
+        self.turn.delete([name for name in known if name not in self._links and name in self._sizes])
         contents: Contents = {**self._links, **self._layout.descriptions(self._splits, ""), **reports}
         self.publish(contents, stale)
         self._state.links, self._state.current = self._links, self._layout.version
         self._save()
 
     def _save(self) -> None:
-        self.publish({EXPORT_STATE: msgspec.json.format(msgspec.json.encode(self._state)) + b"\n"})
+        self.publish({EXPORT_STATE: as_json(self._state)})
 
     def publish(self, contents: Contents, stale: Collection[str] = ()) -> None:
         """Write the names that are `stale` or do not have their content yet, and sync them all."""
 
         def publish(name: str, content: bytes | str) -> None:
             if name in stale or not self._has(name, content):
-                self._turn.publish(name, content)
+                self.turn.publish(name, content)
 
         files.map_requests(self._layout.out, publish, contents, contents.values())
         files.sync_tree(self._layout.out, contents)
@@ -173,7 +162,7 @@ class Folder:
             return files.read(self._url(name)) == content
         if files.backend(self._layout.out).is_disk:
             return files.attempt("read", self._url(name), lambda: os.path.samefile(self._url(name), self._url(content)))
-        return self._sizes[name] == self._sizes.get(content) and content not in self._rewritten
+        return self._sizes[name] == self._sizes.get(content) and content not in self.rewritten
 
     def prune(self) -> int:
         """Remove the earlier versions, and then the shard files that no other one lists. Returns how many of those."""
@@ -185,7 +174,7 @@ class Folder:
         needed = {_shard_of("/".join(f"{line}.".split("/")[-3:])) for line in lines}
         needed |= {None, *map(_shard_of, self._shard_files)}
         unused = [path for path in self._sizes if _shard_of(path) not in needed]
-        self._turn.delete(earlier, unused)
+        self.turn.delete(earlier, unused)
         return len(unused)
 
 

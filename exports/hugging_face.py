@@ -1,21 +1,24 @@
 """Parquet for `datasets.load_dataset`: a row for each document, or rows of one length that start with a BOS."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
-from tokenmill.exports.layout import Layout, Splits
+from tokenmill.exports import advice
+from tokenmill.exports.file_sets import FileSet, Splits
+from tokenmill.exports.fixed_rows import fixed_rows
+from tokenmill.exports.layout import Append, Layout
 from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.tables import column
-from tokenmill.storage.files import Draft
+from tokenmill.storage.files import Draft, backend
 from tokenmill.storage.work.segments import Documents
 
 # The label that PyTorch's cross-entropy skips.
@@ -45,58 +48,43 @@ def _document_rows(chunk: Documents) -> pa.Table:
     return pa.table(lists | {name: chunk.table[name] for name in names if name in chunk.table.column_names})
 
 
-def fixed_rows(chunks: Iterable[Array], length: int, bos: int) -> Iterator[pa.Table]:
-    """Cut tokens into rows of one length. A row that starts within a document gets a BOS, and BOS ids pad the last."""
-
-    def table(rows: list[Array]) -> pa.Table:
-        tokens = np.full((len(rows), length), bos, np.int32)
-        for target, row in zip(tokens, rows, strict=True):
-            target[1 : 1 + len(row)] = row
-        sizes = pa.array([1 + len(row) for row in rows], pa.int32())
-        return pa.table({"tokens": pa.FixedSizeListArray.from_arrays(tokens.ravel(), length), "length": sizes})
-
-    rest = np.empty(0, np.int32)
-    for chunk in chunks:
-        rest, rows = np.concatenate([rest, chunk]), []
-        while len(rest) >= length:
-            start = int(rest[0] == bos)
-            rows.append(rest[start : start + length - 1])
-            rest = rest[start + length - 1 :]
-        if rows:
-            yield table(rows)
-    if len(rest):
-        yield table([rest[int(rest[0] == bos) :]])
+def _fixed_table(tokens: Array, sizes: Array) -> pa.Table:
+    return pa.table({"tokens": pa.FixedSizeListArray.from_arrays(tokens.ravel(), tokens.shape[1]), "length": sizes})
 
 
 class HuggingFace(Layout):
     options = ("sequence_length",)
     splits_at_boundary_id = False
     keeps_mask = True
+    keeps_fields = True
+    mixes = True
 
-    @property
-    def keeps_fields(self) -> bool:  # type: ignore[override]
-        return not self.settings.sequence_length
+    def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
+        if any(other != split and _split_name(other) == _split_name(split) for other in self.split_names):
+            raise UsageError('`datasets` reads "-" in a split\'s name as "_", which makes two names one. Rename one.')
+        return super().divide(split, shards)
 
-    def paths(self, split: str, shard: Shard) -> list[str]:
-        # `datasets` needs one schema in all files, so they are written anew when a refresh changes the fields' type.
-        kind = f"-{xxhash.xxh32_hexdigest(self.fields_schema)}" if self.fields_schema else ""
-        return [f"shards/{split}/{shard.stem}{kind}.parquet"]
+    def paths(self, files: FileSet) -> list[str]:
+        return [f"shards/{files.split}/{files.stem}.parquet"]
 
-    def token_file_bytes(self, shard: Shard) -> None:
+    def token_file_bytes(self, files: FileSet) -> None:
         return None
 
-    def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
-        chunks, length = self.chunks(shard, table), self.settings.sequence_length
-        tables: Iterator[pa.Table] = map(_document_rows, chunks)
-        if self.tokenizer.chat:
-            tables = map(self._training_rows, chunks)
-        if length:
-            tables = fixed_rows((chunk.tokens for chunk in chunks), length, self.tokenizer.bos_id)
-        first = next(tables)
-        with pq.ParquetWriter(drafts[0], first.schema, compression="zstd") as writer:
-            writer.write_table(first)
-            for rows in tables:
-                writer.write_table(rows)
+    @contextmanager
+    def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
+        with ExitStack() as stack:
+            writers: list[pq.ParquetWriter] = []
+
+            def write(table: pa.Table) -> None:
+                if not writers:  # Only now is the schema known.
+                    writers.append(stack.enter_context(pq.ParquetWriter(drafts[0], table.schema, compression="zstd")))
+                writers[0].write_table(table)
+
+            if length := self.settings.sequence_length:
+                with fixed_rows(length, self.tokenizer.bos_id, lambda *rows: write(_fixed_table(*rows))) as add:
+                    yield lambda chunk: add(chunk.tokens)
+            else:
+                yield lambda chunk: write(self._training_rows(chunk) if self.tokenizer.chat else _document_rows(chunk))
 
     def _training_rows(self, chunk: Documents) -> pa.Table:
         """Documents with the columns that transformers' Trainer and TRL take as well.
@@ -123,15 +111,26 @@ class HuggingFace(Layout):
 
     def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
         """The card names each file, since a glob would also find those of other versions."""
-        if len(set(map(_split_name, splits))) < len(splits):
-            raise UsageError('`datasets` reads "-" in a split\'s name as "_", which makes two names one. Rename one.')
         data_files = [
-            {"split": _split_name(split), "path": [up + self.paths(split, shard)[0] for shard in shards]}
-            for split, shards in splits.items()
+            {"split": _split_name(split), "path": [up + self.paths(each)[0] for each in sets]}
+            for split, sets in splits.items()
         ]
         about = f"Token ids below {self.tokenizer.vocab_size}, with BOS {self.tokenizer.bos_id}"
         return {"README.md": _card(data_files, f"{about}, from version {self.version} of a tokenmill dataset.")}
 
     def usage(self, splits: Splits) -> list[str]:
-        folder = self.version_url("").removesuffix("/")
-        return [f"datasets: load_dataset({folder!r}), with the splits {', '.join(map(_split_name, splits))}"]
+        lines = ["datasets:", "  import datasets, fsspec, json"]
+        if backend(self.out).is_disk:
+            lines.append(f"  data = datasets.load_dataset({self.version_url('').removesuffix('/')!r})")
+        else:  # `datasets` takes a bucket's files by their names, and not its folder.
+            lists = ", ".join(f"{_split_name(split)!r}: {advice.lines_of(self.list_path(split))}" for split in splits)
+            lines.append(f"  data = datasets.load_dataset('parquet', data_files={{{lists}}})")
+        if self.follows_mixture:
+            lines += [
+                f"  mixture = {advice.mixture(self)}",
+                "  parts = [datasets.load_dataset('parquet', data_files=s['paths'], split='train') for s in mixture]",
+                "  rows = [len(part) * s['repeats'] for part, s in zip(parts, mixture)]",
+                "  shares = [count / sum(rows) for count in rows]",
+                "  data['train'] = datasets.interleave_datasets(parts, shares, 0, stopping_strategy='all_exhausted')",
+            ]
+        return lines

@@ -3,13 +3,15 @@
 import csv
 import gzip
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import pyarrow as pa
-
-from tokenmill.exports.layout import Layout, Splits
+from tokenmill.exports import advice
+from tokenmill.exports.file_sets import FileSet, Splits
+from tokenmill.exports.layout import Append, Layout
 from tokenmill.schemas.errors import printable
-from tokenmill.schemas.manifest import Shard
 from tokenmill.storage.files import Draft
+from tokenmill.storage.work.segments import Documents
 
 
 def _escaped(text: str) -> str:
@@ -24,27 +26,56 @@ def _escaped(text: str) -> str:
 class Olmo(Layout):
     options = ("eos_token",)
     keeps_mask = True
+    mixes = True
 
-    def paths(self, split: str, shard: Shard) -> list[str]:
-        part = f"shards/{split}/part-{shard.stem}-00000"
+    @property
+    def follows_mixture(self) -> bool:
+        """OLMo's mixtures take no label masks."""
+        return super().follows_mixture and not self.masked
+
+    def paths(self, files: FileSet) -> list[str]:
+        part = f"shards/{files.split}/part-{files.stem}-00000"
         return [f"{part}.npy", f"{part}.csv.gz", *[f"{part}.npy.mask"] * self.masked]
 
-    def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
-        tokens, documents, *masks = drafts
-        self.write_tokens(shard, table, tokens, *masks)
-        offsets, text = self.offsets(table).tolist(), io.StringIO()
+    @contextmanager
+    def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
+        (tokens, documents, *masks), text = drafts, io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        for index, row in enumerate(table.select(["id", "hash", "source", "file", "row"]).to_pylist()):
-            name = _escaped(row["id"] or row["hash"].hex())
-            place = _escaped(f"{row['source']}/{row['file'] or ''}")
-            writer.writerow((offsets[index], offsets[index + 1], name, place, (row["row"] or 0) + 1))
+
+        def append(chunk: Documents) -> None:
+            offsets = (tokens.size // self.dtype.itemsize + self.offsets(chunk.table)).tolist()
+            for index, row in enumerate(chunk.table.select(["id", "hash", "source", "file", "row"]).to_pylist()):
+                name = _escaped(row["id"] or row["hash"].hex())
+                place = _escaped(f"{row['source']}/{row['file'] or ''}")
+                writer.writerow((offsets[index], offsets[index + 1], name, place, (row["row"] or 0) + 1))
+            tokens.write(self.tokens_of(chunk))
+            for mask in masks:
+                mask.write(self.mask_of(chunk))
+
+        yield append
         documents.write(gzip.compress(text.getvalue().encode(), 1, mtime=0))
 
     def usage(self, splits: Splits) -> list[str]:
-        masks = ", label_mask_paths=[path + '.mask' for path in paths]" * self.masked
-        bos = f", bos_token_id={self.tokenizer.bos_id}" * self.keeps_bos
+        ids = f"eos_token_id={self.eos_id}, pad_token_id={self.eos_id}"
+        ids += f", bos_token_id={self.tokenizer.bos_id}" * self.keeps_bos
+        masks = ", label_mask_paths=[path + '.mask' for path in own]" * self.masked
+        lists = ", ".join(f"{split!r}: {advice.lines_of(self.list_path(split))}" for split in splits)
+        mixture = [
+            "  from olmo_core.data import source_mixture as m",
+            f"  mixture = {advice.mixture(self)}",
+            "  most = lambda s: 1 + requested_tokens * s['weight'] / s['tokens']",
+            "  sources = [m.SourceMixtureConfig(s['source'], s['weight'], s['paths'], most(s)) for s in mixture]",
+            "  mix = m.SourceMixtureDatasetConfig(m.SourceMixtureList(sources), requested_tokens, global_batch_size)",
+            "  configs['train'] = NumpyFSLDatasetConfig.from_src_mix(mix, **options)",
+        ]
         return [
-            f"OLMo: NumpyFSLDatasetConfig(paths=paths, dtype=NumpyDatasetDType.{self.dtype.name}{masks}, ...)",
-            f"with the lines of {self.list_path('SPLIT')} as paths",
-            f"with TokenizerConfig(vocab_size={self.tokenizer.vocab_size}, eos_token_id={self.eos_id}{bos}, ...)",
+            "OLMo-core:",
+            "  import fsspec, json",
+            "  from olmo_core.data import NumpyDatasetDType, NumpyFSLDatasetConfig, TokenizerConfig",
+            f"  tokenizer = TokenizerConfig(vocab_size={self.tokenizer.vocab_size}, {ids})",
+            f"  options = dict(tokenizer=tokenizer, dtype=NumpyDatasetDType.{self.dtype.name})",
+            "  options.update(sequence_length=sequence_length, work_dir=work_dir)",
+            f"  paths = {{{lists}}}",
+            f"  configs = {{name: NumpyFSLDatasetConfig(paths=own{masks}, **options) for name, own in paths.items()}}",
+            *mixture * self.follows_mixture,
         ]

@@ -3,13 +3,16 @@
 import io
 import shlex
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 import xxhash
 
-from tokenmill.exports.layout import Review, Splits
+from tokenmill.exports import advice
+from tokenmill.exports.file_sets import FileSet, Splits, file_set
+from tokenmill.exports.layout import Append, Review, as_json
 from tokenmill.exports.llmc import Llmc, file_name, header
 from tokenmill.formats.readers.token_files import LLMC_HEADER_BYTES
 from tokenmill.schemas.errors import DatasetError, UsageError, counted, listed
@@ -18,10 +21,11 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.recipe import TRAIN, VALIDATION
 from tokenmill.schemas.tables import column
 from tokenmill.schemas.verdict import Audit
-from tokenmill.storage import files, urls
+from tokenmill.storage import urls
 from tokenmill.storage.dataset.shard_reader import read_documents_table
 from tokenmill.storage.dataset.versions import read_listed
-from tokenmill.storage.files import Draft
+from tokenmill.storage.files import Draft, read
+from tokenmill.storage.work.segments import Documents
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # Its scripts look for this prefix, whatever the dataset's name.
@@ -41,7 +45,7 @@ def table_bytes(table: dict[str, Array], tokens: Array) -> Array:
 
 
 def _read_values(url: str, count: int) -> Array:
-    data = files.read(url)
+    data = read(url)
     if data[:LLMC_HEADER_BYTES] != header(2, count) or len(data) != LLMC_HEADER_BYTES + 2 * count:
         raise DatasetError(f"{url} is damaged: it should hold {count:,} values. Delete it, and export again.")
     return np.frombuffer(data, "<u2", offset=LLMC_HEADER_BYTES)
@@ -51,37 +55,50 @@ class ParameterGolf(Llmc):
     takes_conversations = False  # Its readers, and so the audit, find documents by the BOS's id.
     audited_split = VALIDATION
 
-    def check(self, shard: Shard) -> None:
-        super().check(shard)
+    def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
+        """Its loaders read on from one file into the next, so a file may be as short as a shard is."""
         if self.dtype.itemsize > 2:
             raise UsageError(
                 f"parameter-golf reads 16-bit ids, and this tokenizer has {self.tokenizer.vocab_size:,}. "
                 "Use --format llmc, or a smaller vocabulary."
             )
+        return [self.checked(file_set(split, [shard]), 2**31 - 1) for shard in shards]
 
     @property
     def table_path(self) -> str:
         return f"tokenizers/{self.name}.meta.npz"
 
-    def paths(self, split: str, shard: Shard) -> list[str]:
-        return super().paths(split, shard) + [f"shards/{split}/{shard.stem}.bytes"] * (split != TRAIN)
+    def paths(self, files: FileSet) -> list[str]:
+        return super().paths(files) + [f"shards/{files.split}/{files.stem}.bytes"] * (files.split != TRAIN)
 
-    def links(self, split: str, index: int) -> list[str]:
-        prefixes = [_PREFIX] + [f"{_PREFIX}_bytes"] * (split != TRAIN)
-        return [f"datasets/{self.name}/{file_name(prefix, split, f'{index:06d}')}" for prefix in prefixes]
+    def _folder(self, *, sidecars: bool) -> str:
+        """The stock script's glob for validation would also match the sidecars, so those have a folder of their own."""
+        return f"datasets/{self.name}{'_bytes' * sidecars}"
 
-    def fill(self, drafts: list[Draft], shard: Shard, table: pa.Table) -> None:
-        for draft in drafts:
-            draft.write(header(2, shard.tokens))
-        for chunk in self.chunks(shard, table):
+    def links(self, sets: list[FileSet]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for index, each in enumerate(sets):
+            tokens, *sidecars = self.paths(each)
+            name, sidecar_name = (file_name(_PREFIX, each.split, f"{kind}{index:06d}") for kind in ("", "bytes_"))
+            found |= {f"{self._folder(sidecars=has)}/{name}": tokens for has in (False, True)}
+            found |= {f"{self._folder(sidecars=True)}/{sidecar_name}": path for path in sidecars}
+        return found
+
+    @contextmanager
+    def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
+        def append(chunk: Documents) -> None:
             drafts[0].write(self.tokens_of(chunk))
             for sidecar in drafts[1:]:
                 if (longest := int(chunk.byte_lengths.max())) > 0xFFFF:
                     raise UsageError(
-                        f"a token of shard {shard.stem} stands for {longest:,} bytes, and parameter-golf's sidecar "
+                        f"a token of shard {files.stem} stands for {longest:,} bytes, and parameter-golf's sidecar "
                         "holds at most 65,535. Use --format llmc, or a tokenizer that skips no text."
                     )
                 sidecar.write(chunk.byte_lengths.astype("<u2"))
+
+        for draft in drafts:
+            draft.write(header(2, files.tokens))
+        yield append
 
     def byte_table(self) -> dict[str, Array]:
         """Return the table of each id's bytes.
@@ -122,13 +139,13 @@ class ParameterGolf(Llmc):
         return {self.table_path: table.getvalue()} | {path: read_listed(self.root, file) for path, file in copies}
 
     def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
-        entry, folder = self.tokenizer, f"datasets/{self.name}"
+        entry, folder = self.tokenizer, self._folder(sidecars=False)
         shares = {"train": splits.get(TRAIN, []), "val": splits.get(VALIDATION, [])}
         stats = {}
-        for label, shards in {"total": shares["train"] + shares["val"], **shares}.items():
-            stats[f"docs_{label}"] = sum(shard.documents for shard in shards)
-            stats[f"files_{label}"] = len(shards)
-            stats[f"tokens_{label}"] = sum(shard.tokens for shard in shards)
+        for label, sets in {"total": shares["train"] + shares["val"], **shares}.items():
+            stats[f"docs_{label}"] = sum(each.documents for each in sets)
+            stats[f"files_{label}"] = len(sets)
+            stats[f"tokens_{label}"] = sum(each.tokens for each in sets)
         ids = {
             "vocab_size": entry.vocab_size,
             "bos_id": entry.bos_id,
@@ -151,34 +168,57 @@ class ParameterGolf(Llmc):
                     "path": folder,
                     "train_glob": f"{folder}/{file_name(_PREFIX, TRAIN, '*')}",
                     "val_glob": f"{folder}/{file_name(_PREFIX, VALIDATION, '*')}",
-                    "val_bytes_glob": f"{folder}/{file_name(f'{_PREFIX}_bytes', VALIDATION, '*')}",
+                    "val_bytes_glob": f"{self._folder(sidecars=True)}/{file_name(_PREFIX, VALIDATION, 'bytes_*')}",
                     **ids,
                     "stats": stats,
                 }
             ],
         }
-        return {"manifest.json": msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"}
+        return {"manifest.json": as_json(manifest)}
+
+    def loader_warnings(self, splits: Splits) -> Iterator[str]:
+        if not self._suits_stock_script:
+            yield (
+                "parameter-golf's stock script takes only a SentencePiece .model, with no id added to it. For this "
+                "tokenizer, use a script that counts bytes from the table or the sidecars."
+            )
+
+    @property
+    def _suits_stock_script(self) -> bool:
+        is_model = self.tokenizer.kind == "sentencepiece" and len(self.tokenizer.files) == 1
+        return is_model and not self.tokenizer.synthetic_bos
 
     def usage(self, splits: Splits) -> list[str]:
-        paths = {"DATA_PATH": f"datasets/{self.name}", "TOKENIZER_META_PATH": self.table_path}
-        if copies := self._tokenizer_paths():
-            paths["TOKENIZER_PATH"] = copies[0]
-        variables = " ".join(f"{name}={shlex.quote(self.version_url(path))}" for name, path in paths.items())
-        return [f"parameter-golf: {variables} VOCAB_SIZE={self.tokenizer.vocab_size}"]
+        def variables(**paths: str) -> str:
+            if copies := self._tokenizer_paths():
+                paths["TOKENIZER_PATH"] = copies[0]
+            given = (f"{name}={shlex.quote(advice.on_disk(self, path))}" for name, path in paths.items())
+            return f"  {' '.join(given)} VOCAB_SIZE={self.tokenizer.vocab_size}"
+
+        folder = self._folder(sidecars=False)
+        stock = ["parameter-golf's train_gpt.py:", variables(DATA_PATH=folder)]
+        return [
+            *advice.download(self, "parameter-golf"),
+            *stock * self._suits_stock_script,
+            "parameter-golf scripts that read a table of bytes:",
+            variables(DATA_PATH=folder, TOKENIZER_META_PATH=self.table_path),
+            "parameter-golf scripts that read byte sidecars:",
+            variables(DATA_PATH=self._folder(sidecars=True)),
+        ]
 
     def _exported_table(self) -> dict[str, Array]:
         url = urls.join(self.out, self.table_path)
-        data = files.read(url)
+        data = read(url)
         try:
             with np.load(io.BytesIO(data)) as archive:
                 return {name: archive[name].reshape(self.tokenizer.vocab_size) for name in _COLUMNS}
         except Exception as error:  # A broken archive fails in zipfile, in zlib or in NumPy.
             raise DatasetError(f"{url} is damaged: {error}. Delete it, and export again.") from None
 
-    def audit(self, shard: Shard) -> Audit:
+    def audit(self, files: FileSet, shard: Shard) -> Audit:
         """Check the exported files against each source text's size and hash. The dataset's tokens are not read."""
         codec = PinnedTokenizer(self.root, self.tokenizer, tuple(self.recipe.allow_special)).load()
-        token_url, sidecar_url = (urls.join(self.out, path) for path in self.paths(VALIDATION, shard))
+        token_url, sidecar_url = (urls.join(self.out, path) for path in self.paths(files))
         tokens, sidecar = _read_values(token_url, shard.tokens), _read_values(sidecar_url, shard.tokens)
         if tokens.max() >= self.tokenizer.vocab_size:
             raise DatasetError(f"{token_url} is damaged: it holds the id {tokens.max()}. Delete it, and export again.")
@@ -214,7 +254,7 @@ class ParameterGolf(Llmc):
             **{name: value for name, value in msgspec.structs.asdict(audit).items() if name not in _DOCUMENT_COUNTS},
             "bad_table_entries": len(wrong),
         }
-        reports = {"audit.json": msgspec.json.format(msgspec.json.encode(record)) + b"\n"}
+        reports = {"audit.json": as_json(record)}
         totals = (
             f"the sources have {audit.source_bytes:,} bytes, the table counts {audit.meta_bytes:,} and the tokens "
             f"decode to {audit.decoded_bytes:,}"

@@ -22,21 +22,30 @@ class Turn:
         self._workspace, self._out = workspace, workspace.root
         self._ticket = workspace.own("turn")
 
+    def take(self) -> None:
+        """Stop all earlier runs."""
+        files.write(self._ticket, b"", durable=False)
+        # The tickets go first, so that the second listing has every file that those runs could still publish.
+        files.remove([url for url in self._others() if urls.base_name(url) == "turn"])
+        files.remove(self._others())
+
+    def end(self) -> None:
+        """Clear this run's work."""
+        self._workspace.end_run()
+        files.remove_empty_folders(self._workspace.folder)
+
     @contextmanager
-    def taken(self) -> Iterator[None]:
-        """Stop all earlier runs, and clear this one's work afterwards."""
+    def ending_on_error(self) -> Iterator[None]:
+        """After any failure, clear this run's work. If it has lost its turn, that is reported as the cause."""
         try:
-            files.write(self._ticket, b"", durable=False)
-            # The tickets go first, so that the second listing has every file that those runs could still publish.
-            files.remove([url for url in self._others() if urls.base_name(url) == "turn"])
-            files.remove(self._others())
-            yield
-        except TokenmillError:
-            self.check()
+            try:
+                yield
+            except TokenmillError:
+                self.check()
+                raise
+        except BaseException:
+            self.end()
             raise
-        finally:
-            self._workspace.end_run()
-            files.remove_empty_folders(self._workspace.folder)
 
     def _others(self) -> list[str]:
         kept = (self._workspace.own(""), self._workspace.url("deleting/"))

@@ -8,22 +8,14 @@ import pyarrow as pa
 from tokenmill.overlap.shingles import describe_texts
 from tokenmill.overlap.words import Words, words_of
 from tokenmill.schemas import ragged
-from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.markup import parse_template
 from tokenmill.schemas.recipe import TRAIN, Recipe
-from tokenmill.schemas.tables import SHINGLES, TEXTS, by_identity, column, table_of, with_words
+from tokenmill.schemas.tables import SHINGLES, TEXTS, as_texts, by_identity, column, with_words
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard
 from tokenmill.storage.dataset.versions import shards_of
 from tokenmill.tokenization.codec import Codec
-
-
-def spelt(codec: Codec, ids: Array) -> bytes:
-    """The text of tokens without boundaries, with a byte that is not UTF-8 for each unknown token."""
-    return (
-        codec.spell(ids).removeprefix(b" " * codec.dummy_prefix) if codec.vocabulary.context_free else codec.decode(ids)
-    )
 
 
 def shard_words(root: str, shard: Shard, recipe: Recipe, codec: Codec) -> Iterator[tuple[pa.Table, Words]]:
@@ -37,7 +29,7 @@ def shard_words(root: str, shard: Shard, recipe: Recipe, codec: Codec) -> Iterat
         offsets = ragged.offsets_of(column(documents.table, "tokens"))
         ids = documents.tokens.clip(max=len(codec.vocabulary.pieces) - 1)
         places = zip(offsets[:-1] + 1, offsets[1:] - recipe.eos, documents.table["source"].to_pylist(), strict=True)
-        texts = [_without(literals.get(source, []), spelt(codec, ids[start:stop])) for start, stop, source in places]
+        texts = [_without(literals.get(source, []), codec.text_of(ids[start:stop])) for start, stop, source in places]
         yield by_identity(documents.table), words_of(texts)
 
 
@@ -64,7 +56,6 @@ def held_out_texts(root: str, manifest: Manifest, recipe: Recipe, codec: Codec) 
                 tables.append(describe_texts(words, np.arange(len(table)), columns, table))
     if manifest.tokenizer.chat and manifest.ledger.shingles:
         # A conversation's tokens also spell its template and its system prompt, which say nothing about it.
-        stored = read_listed_table(root, manifest.ledger.shingles, SHINGLES)
-        better = table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(stored))), stored)
+        better = as_texts(read_listed_table(root, manifest.ledger.shingles, SHINGLES))
         return with_words(pa.concat_tables(tables), better)
     return pa.concat_tables(tables)

@@ -1,7 +1,7 @@
 """Whole jobs. Importing this does not import Beam: a job starts its workers first, and they load side by side."""
 
 from tokenmill.pipelines.jobs.build import build
-from tokenmill.pipelines.jobs.export import Exported, export
+from tokenmill.pipelines.jobs.export import export
 from tokenmill.pipelines.jobs.overlap import overlap
 from tokenmill.pipelines.jobs.own_pipeline import pin_tokenizer, write_dataset
 from tokenmill.pipelines.jobs.refresh import refresh
@@ -10,7 +10,7 @@ from tokenmill.pipelines.launcher import Watcher
 from tokenmill.pipelines.recipes import load_recipe
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.submit import Outcome
-from tokenmill.schemas.verdict import Audit, Verdict
+from tokenmill.schemas.verdict import Audit, Exported, Verdict
 from tokenmill.storage.dataset.gc import Collection, gc
 from tokenmill.tokenization.pinning import PinnedTokenizer
 

@@ -10,7 +10,7 @@ from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.fields import decode_type, only_fields
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import TRAIN, Recipe
-from tokenmill.schemas.tables import HELD_OUT_IDS, SHINGLES, TEXTS, table_of
+from tokenmill.schemas.tables import HELD_OUT_IDS, SHINGLES, as_texts
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import read_manifest, root_and_version
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -28,7 +28,7 @@ class Donor:
         root, manifest, file = self.root, self.manifest, self.manifest.ledger.shingles
         stored = read_listed_table(root, file, SHINGLES) if file else SHINGLES.empty_table()
         if len(held := stored.filter(pc.field("split").is_valid())):
-            return table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(held))), held)
+            return as_texts(held)
         return held_out_texts(root, manifest, stored_recipe(root, manifest), PinnedTokenizer.of(root, manifest).load())
 
     def fields(self, recipe: Recipe) -> list[pa.DataType]:

@@ -75,7 +75,6 @@ def _read(
 ) -> Iterator[pa.Table]:
     """The files' texts, or those with `only` these sorted hashes."""
     from tokenmill.overlap.shingles import describe_texts
-    from tokenmill.overlap.stored import spelt
     from tokenmill.overlap.words import Words, words_of
 
     stages = text_stages(recipe, words=True, to_train=False)
@@ -85,7 +84,7 @@ def _read(
         words = Words(*batch.words)
         if codec:
             ids, offsets = codec.encode(batch.texts)
-            words = words_of([spelt(codec, ids[start:stop]) for start, stop in pairwise(offsets)])
+            words = words_of([codec.text_of(ids[start:stop]) for start, stop in pairwise(offsets)])
         yield describe_texts(words, rows, _columns(batch, rows))
 
 

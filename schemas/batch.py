@@ -108,6 +108,12 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
         """A copy with these columns. Beam does not let a step change its input."""
         return msgspec.structs.replace(self, **columns)
 
+    def with_texts(self, texts: list[str], **columns: Any) -> Self:
+        """A copy of a cleaned batch with other texts. A row that has none keeps its `text_bytes`."""
+        utf8, sizes = list(map(str.encode, texts)), self.text_bytes.copy()
+        sizes[:] = [len(data) or size for data, size in zip(utf8, sizes.tolist(), strict=True)]
+        return self.replace(texts=texts, utf8=utf8, text_bytes=sizes, **columns)
+
     def drop(self, rows: list[int], reason: str) -> Self:
         """A copy of a cleaned batch in which these rows are dropped. They keep their hash and their `text_bytes`."""
         texts, utf8 = list(self.texts), list(self.utf8)

@@ -14,6 +14,8 @@ class Share(NamedTuple):
     """Its share of the tokens. The weights sum to 1."""
     repeats: float
     """How often its documents come in an epoch."""
+    tokens: int
+    """How many it has in train."""
 
 
 def mixture_of(manifest: Manifest) -> dict[str, Share]:
@@ -36,4 +38,6 @@ def mixture_of(manifest: Manifest) -> dict[str, Share]:
     total = sum(drawn.values())
     # With weights, an epoch is as long as the sources in use.
     epoch = sum(tokens[name] for name in drawn) if by_weight else total
-    return {name: Share(amount / total, amount / total * epoch / tokens[name]) for name, amount in drawn.items()}
+    return {
+        name: Share(each / total, each * epoch / total / tokens[name], tokens[name]) for name, each in drawn.items()
+    }

@@ -65,5 +65,7 @@ EXPORT_FORMATS: Registry[Any] = Registry(
         "datatrove": "datatrove:Datatrove",
         "olmo": "olmo:Olmo",
         "hf": "hugging_face:HuggingFace",
+        "mds": "mds:Mds",
+        "jsonl": "json_lines:JsonLines",
     },
 )

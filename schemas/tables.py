@@ -188,6 +188,11 @@ def summarize(documents: pa.Table) -> Summary:
     return summary
 
 
+def as_texts(shingles: pa.Table) -> pa.Table:
+    """A table of SHINGLES as one of TEXTS."""
+    return table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(shingles))), shingles)
+
+
 def with_words(texts: pa.Table, better: pa.Table) -> pa.Table:
     """A table of TEXTS in which those that another has too have its words."""
     at = pc.index_in(texts["hash"], better["hash"].combine_chunks()).fill_null(-1).to_numpy()

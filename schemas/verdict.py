@@ -1,4 +1,6 @@
-"""What `verify` found."""
+"""What `verify` found, and what `export` did."""
+
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -49,3 +51,24 @@ class Verdict(msgspec.Struct, kw_only=True):
             self.audit.setdefault(split, Audit()).add(audit)
         self.ok = not self.problems
         return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    """The result of an export."""
+
+    out: str
+    folder: str
+    """This version's own folder, which never changes."""
+    version: int
+    vocab_size: int
+    written_shards: int
+    skipped_shards: int
+    lists: dict[str, str]
+    """For each split, the file that lists its paths in this version."""
+    usage: list[str]
+    """How to point the trainer at the export."""
+    warnings: list[str] = field(default_factory=list)
+    pruned_files: int = 0
+    audit: Audit | None = None
+    """The result of reading the exported files back, for a format that has an audit."""

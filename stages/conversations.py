@@ -43,16 +43,7 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
                 dropped[reason].append(row)
             else:
                 conversations[row], texts[row] = conversation, conversation.own_text()
-        utf8, sizes = list(map(str.encode, texts)), batch.text_bytes.copy()
-        sizes[:] = [len(data) or size for data, size in zip(utf8, sizes.tolist(), strict=True)]
-        batch = batch.replace(
-            conversations=conversations,
-            texts=texts,
-            utf8=utf8,
-            text_bytes=sizes,
-            hashes=hashes,
-            nul_stripped=nul_stripped,
-        )
+        batch = batch.with_texts(texts, conversations=conversations, hashes=hashes, nul_stripped=nul_stripped)
         for reason, rows in dropped.items():
             batch = batch.drop(rows, reason)
         return batch

@@ -38,15 +38,5 @@ class Render(Stage, frozen=True, kw_only=True):
                 if len(bad) > self.max_bad_rows:
                     place = place_of(batch, row, self.sources[batch.origin.source])
                     raise bad_row_error(place, str(failure), self.max_bad_rows) from None
-        utf8, sizes = list(map(str.encode, texts)), batch.text_bytes.copy()
-        sizes[:] = [len(data) or size for data, size in zip(utf8, sizes.tolist(), strict=True)]
-        return batch.replace(
-            texts=texts,
-            utf8=utf8,
-            bad=bad,
-            conversations=None,
-            renderings=renderings,
-            text_hashes=hash_texts(utf8),
-            text_bytes=sizes,
-            source_bytes=batch.text_bytes,
-        )
+        rendered = batch.with_texts(texts, bad=bad, conversations=None, renderings=renderings)
+        return rendered.replace(text_hashes=hash_texts(rendered.utf8), source_bytes=batch.text_bytes)

@@ -221,8 +221,7 @@ def mock_hub(monkeypatch, tmp_path):
     with serving(_HubHandler, monkeypatch) as server:
         server.commits, server.tokens, server.commit = {}, {}, commit
         endpoint, home = server.endpoint, tmp_path / "hf-home"
-        # The count of downloads goes to a host of its own.
-        for name, value in {"HF_ENDPOINT": endpoint, "HF_HOME": home, "HF_UPDATE_DOWNLOAD_COUNTS": 0}.items():
+        for name, value in {"HF_ENDPOINT": endpoint, "HF_HOME": home}.items():
             monkeypatch.setenv(name, str(value))
         for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
             monkeypatch.delenv(name, raising=False)
@@ -234,7 +233,6 @@ def mock_hub(monkeypatch, tmp_path):
             (constants, "HF_HUB_OFFLINE", False),
             (datasets.config, "HF_ENDPOINT", endpoint),
             (datasets.config, "HF_DATASETS_CACHE", home / "datasets"),
-            (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
         ):
             monkeypatch.setattr(module, name, value)
         HfFileSystem.clear_instance_cache()

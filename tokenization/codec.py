@@ -157,6 +157,12 @@ class Codec:
     def size_limit(self) -> SizeLimit:
         return SizeLimit(partial(self._round_trip, self.spell), getattr(self.tokenizer, "costs", Costs()))
 
+    def text_of(self, ids: Array) -> bytes:
+        """The text of a document's tokens without boundaries, with a byte that is not UTF-8 for each unknown token."""
+        return (
+            self.spell(ids).removeprefix(b" " * self.dummy_prefix) if self.vocabulary.context_free else self.decode(ids)
+        )
+
     def decode(self, ids: Array) -> bytes:
         """A document's text from the tokenizer's own decoder, without any dummy prefix."""
         with _reporting("the tokenizer's decoder failed"):

@@ -16,7 +16,7 @@ def register(commands: flags.Commands) -> None:
     flags.add_settings(parser, Export, Export.__struct_fields__)
     parser.add_argument("--prune", action="store_true", help="Then remove the earlier versions from the export.")
     parser.add_argument("--take-over", action="store_true", help="Take the export from the dataset's former place.")
-    parser.add_argument("--allow-lossy", action="store_true", help="Accept an audit that finds text changed.")
+    parser.add_argument("--allow-lossy", action="store_true", help="Accept texts that the tokenizer changed.")
     flags.add_json(parser)
     add_runner(parser)
 

@@ -104,7 +104,11 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
 
 
 def _word_notes(recipe: Recipe, entry: TokenizerEntry) -> Iterator[str]:
-    if entry.words and entry.words.rule == "spaces" and not recipe.word_rule:
+    if not entry.words or recipe.word_rule:
+        return
+    from tokenmill.tokenization.word_streams.rules import SPACES
+
+    if entry.words.rule == SPACES:
         yield (
             "WeLT's segmenters are not installed, so Chinese, Japanese, Thai and SignWriting are cut at whitespace "
             f"and after {recipe.words} bytes. For WeLT's words, run `pip install 'tokenmill[words]'` and build anew."

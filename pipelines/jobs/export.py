@@ -1,9 +1,6 @@
 """export: a version in another tool's format. Only the shards that the export lacks are written."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,44 +8,16 @@ import msgspec
 
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.runners import Runner
-from tokenmill.schemas.errors import (
-    ConflictError,
-    DatasetError,
-    JobError,
-    MissingFileError,
-    TokenmillError,
-    UsageError,
-    counted,
-)
+from tokenmill.schemas.errors import TokenmillError, UsageError, counted
 from tokenmill.schemas.recipe import Export, Recipe, plain
-from tokenmill.schemas.verdict import Audit, Verdict
+from tokenmill.schemas.verdict import Exported, Verdict
 from tokenmill.storage import files, urls
-from tokenmill.storage.dataset.versions import read_manifest, shards_of, versions
+from tokenmill.storage.dataset.versions import read_manifest, versions
 from tokenmill.storage.work.workspace import Workspace, new_workspace
 
 if TYPE_CHECKING:
-    from tokenmill.exports.layout import Layout, Task
-
-
-@dataclass(frozen=True, kw_only=True)
-class Exported:
-    """The result of an export."""
-
-    out: str
-    folder: str
-    """This version's own folder, which never changes."""
-    version: int
-    vocab_size: int
-    written_shards: int
-    skipped_shards: int
-    lists: dict[str, str]
-    """For each split, the file that lists its paths in this version."""
-    usage: list[str]
-    """How to point the trainer at the export."""
-    warnings: list[str] = field(default_factory=list)
-    pruned_files: int = 0
-    audit: Audit | None = None
-    """The result of reading the exported files back, for a format that has an audit."""
+    from tokenmill.exports.file_sets import Task
+    from tokenmill.exports.layout import Layout
 
 
 def export(
@@ -71,7 +40,8 @@ def export(
         version: By default the current one.
         prune: Then remove the earlier versions from the export.
         take_over: Make the export this dataset's, though it belongs to the same dataset at another place.
-        allow_lossy: Accept an audit which finds that the tokenizer changed the validation text.
+        allow_lossy: Accept texts that the tokenizer changed: in parameter-golf's audit, and in jsonl if the sources
+            no longer have them.
         watcher: Called now and then with the progress.
 
     Returns:
@@ -139,11 +109,8 @@ def _export(
     allow_lossy: bool = False,
     watcher: Watcher | None = None,
 ) -> Exported:
-    # A build that names no export should not wait for these.
-    from tokenmill.exports import LAYOUTS
-    from tokenmill.exports.folder import Folder
-    from tokenmill.exports.layout import Review, Task, check_mask
-    from tokenmill.exports.state import read_state
+    # A build that names no export should not wait for this.
+    from tokenmill.pipelines.export_run import ExportRun
 
     if not runner.wait:
         raise UsageError("export lists the files once they are written, so it does not take --no-wait.")
@@ -151,68 +118,15 @@ def _export(
         settings = msgspec.convert(plain(settings), Export)
     except msgspec.ValidationError as error:
         raise UsageError(f"the export's settings: {str(error).replace('$.', '')}.") from None
-    manifest = read_manifest(root, version)
-    layout = LAYOUTS[settings.format](root, manifest, settings)
-    _check_place(layout.out, root)
-    runner.check_reachable([root, layout.out])
-    # An export that exists has been asked for as it is.
-    masked = layout.masked and not read_state(layout.out)
-    check_mask(settings, type(layout), masked=masked, conversations=bool(layout.tokenizer.chat))
-    workspace = new_workspace(layout.out, 0)
-    with _naming_gc(root, manifest.version):
-        splits = {name: list(shards_of(root, split)) for name, split in manifest.splits.items()}
-        shards = [(name, shard) for name, listed in splits.items() for shard in listed]
-        for _, shard in shards:
-            layout.check(shard)
-        layout.descriptions(splits, "")  # What cannot be described is refused before any work.
-        warnings, folder = list(layout.warnings(splits)), Folder(layout, splits, manifest, workspace)
-        with folder.opened(take_over=take_over):
-            writes = [not folder.holds(name, shard) for name, shard in shards]
-            audited = layout.audited_split if top_level or any(writes) or folder.latest != manifest.version else None
-            planned = (Task(*each, write, each[0] == audited) for each, write in zip(shards, writes, strict=True))
-            tasks = [task for task in planned if task.write or task.audit]
-            folder.begin([path for task in tasks if task.write for path in layout.paths(task.split, task.shard)])
-            verdict = _run(layout, tasks, workspace, runner, watcher) if tasks else Verdict()
-            audit = verdict.audit.get(audited or "")
-            # Validation is frozen, so a loss that was accepted for one version holds for the next.
-            review = layout.review(audit or Audit(), allow_lossy=allow_lossy or folder.used) if audited else Review()
-            if review.error:
-                folder.publish(review.reports if top_level else {})
-                raise review.error
-            folder.add_version(review.reports)
-            if top_level:
-                folder.show_version(review.reports)
-            pruned = folder.prune() if prune else 0
-    if folder.latest > manifest.version and version is None:
-        warnings.append(f"its latest.txt names the later version {folder.latest}.")
-    if folder.shown not in (None, manifest.version):
-        warnings.append(f"its top-level names still show version {folder.shown}. Only `tokenmill export` changes them.")
-    return Exported(
-        out=layout.out,
-        folder=urls.join(layout.out, layout.version_folder),
-        version=manifest.version,
-        vocab_size=manifest.tokenizer.vocab_size,
-        written_shards=sum(writes),
-        skipped_shards=len(writes) - sum(writes),
-        lists={name: layout.list_path(name) for name in splits},
-        usage=layout.usage(splits),
-        warnings=[*warnings, *review.warnings],
-        pruned_files=pruned,
-        audit=audit,
-    )
-
-
-@contextmanager
-def _naming_gc(root: str, version: int) -> Iterator[None]:
-    """Give the cause when a version's files go missing because `gc` removed it."""
-    try:
-        yield
-    except (DatasetError, MissingFileError):
-        if version not in versions(root):
-            raise ConflictError(
-                f"gc removed version {version} of {root} during its export. Export a later one."
-            ) from None
-        raise
+    out = urls.absolute(settings.out)
+    _check_place(out, root)
+    runner.check_reachable([root, out])
+    options = {"top_level": top_level, "take_over": take_over, "allow_lossy": allow_lossy}
+    run = ExportRun(root, version, settings, new_workspace(out, 0).run, **options)
+    tasks, begun = run.begin()
+    with run.guarded():
+        verdict = _run(run.layout, tasks, run.workspace, runner, watcher) if tasks else Verdict()
+    return run.finish(begun, verdict, prune=prune)
 
 
 def _check_place(out: str, root: str) -> None:
@@ -224,13 +138,10 @@ def _run(
     layout: "Layout", tasks: "list[Task]", workspace: Workspace, runner: Runner, watcher: Watcher | None
 ) -> Verdict:
     files.write(workspace.own("tasks"), msgspec.msgpack.encode(tasks), workspace.scratch)
-    size = sum(task.shard.files.tokens.bytes for task in tasks)
+    size = sum(task.size for task in tasks)
     with Launcher(runner, size // 8 if len(tasks) > 1 else 0) as launcher, watching(workspace, size, watcher):
         launcher.run(partial(_graph, layout=layout, workspace=workspace))
-    verdict = msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict)
-    if verdict.shards != len(tasks):
-        raise JobError(f"the runner exported {verdict.shards:,} of {len(tasks):,} shards. Run the same command again.")
-    return verdict
+    return msgspec.json.decode(files.read(workspace.own("verdict.json")), type=Verdict)
 
 
 def _graph(pipeline: Any, layout: "Layout", workspace: Workspace) -> None:

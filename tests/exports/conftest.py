@@ -1,10 +1,19 @@
 import pytest
 
+from tokenmill.exports import llmc
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota
 
 from support import build_from, build_texts, hub, make_texts, write
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_files():
+    """So that small datasets have several llm.c files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llmc, "LEAST_TOKENS", 1)
+        yield
 
 
 @pytest.fixture(scope="session")

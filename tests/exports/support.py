@@ -1,7 +1,10 @@
-"""Short ways to write an llm.c export, and to read it as a trainer would."""
+"""Short ways to write an export, and to read an llm.c one as a trainer would."""
 
+import msgspec
 import numpy as np
 
+from tokenmill.exports import LAYOUTS
+from tokenmill.exports.file_sets import Task
 from tokenmill.pipelines import export
 from tokenmill.schemas import Export
 from tokenmill.storage import files
@@ -26,3 +29,23 @@ def latest(out):
 def shown(folder):
     """The tokens that the train glob finds in a folder."""
     return tokens_in(entry.url for entry in files.walk(str(folder), depth=1) if "/data_train_" in entry.url)
+
+
+def layout_of(dataset, kind, out, tokenizer=None, **options):
+    entry = msgspec.structs.replace(dataset.manifest.tokenizer, **tokenizer or {})
+    manifest = msgspec.structs.replace(dataset.manifest, tokenizer=entry)
+    return LAYOUTS[kind](dataset.root, manifest, Export(format=kind, out=str(out), **options))
+
+
+def sets_of(layout, dataset, split="train"):
+    return layout.file_sets(split, list(dataset[split].entries()))
+
+
+def written(dataset, kind, out, split="train", **options):
+    """Each set's files, written without a job."""
+    layout = layout_of(dataset, kind, out, **options)
+    sets = sets_of(layout, dataset, split)
+    layout.write(Task(list(dataset[split].entries()), sets, []), str(out))
+    for each in sets:
+        assert layout.token_file_bytes(each) in (None, (out / layout.paths(each)[0]).stat().st_size)
+    return [[out / path for path in layout.paths(each)] for each in sets]

@@ -10,30 +10,18 @@ import msgspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
+from advice import code_for
+from exports.support import layout_of, sets_of, written
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.exports import LAYOUTS
-from tokenmill.exports.hugging_face import fixed_rows
-from tokenmill.schemas import DatasetError, Export, UsageError
+from tokenmill.exports import llmc
+from tokenmill.exports.fixed_rows import fixed_rows
+from tokenmill.reader import Dataset
+from tokenmill.schemas import DatasetError, Quota, UsageError
 
 from support import build_texts, hub, joined
-
-
-def layout_of(dataset, kind, out, tokenizer=None, **options):
-    entry = msgspec.structs.replace(dataset.manifest.tokenizer, **tokenizer or {})
-    manifest = msgspec.structs.replace(dataset.manifest, tokenizer=entry)
-    return LAYOUTS[kind](dataset.root, manifest, Export(format=kind, out=str(out), **options))
-
-
-def written(dataset, kind, out, **options):
-    """Each train shard's files."""
-    layout, sets = layout_of(dataset, kind, out, **options), []
-    for shard in dataset["train"].entries():
-        layout.write("train", shard, str(out))
-        sets.append([out / path for path in layout.paths("train", shard)])
-        assert layout.token_file_bytes(shard) in (None, sets[-1][0].stat().st_size)
-    return sets
 
 
 def megatron_documents(sets):
@@ -77,6 +65,57 @@ def test_llmc_files_hold_a_header_and_the_tokens_as_stored(gpt2, tmp_path, dtype
     assert len(paths) > 1 and np.concatenate(arrays).tolist() == joined(gpt2, "tokens").tolist()
 
 
+def llmc_sizes(dataset, out, split="train"):
+    sets = written(dataset, "llmc", out, split)
+    arrays = [np.fromfile(path, "<u2", offset=1024) for (path,) in sets]
+    assert np.concatenate(arrays).tolist() == joined(dataset, "tokens", split).tolist()
+    assert {array[0] for array in arrays} == {dataset.manifest.tokenizer.bos_id}
+    return list(map(len, arrays))
+
+
+def test_llmc_gets_no_short_file_at_least_two_of_train_and_none_too_long(tmp_path, monkeypatch):
+    texts = [f"{n:09}" for n in range(41)]
+    dataset = build_texts(tmp_path, texts, shard_tokens=100, validation=Quota(first=20))
+    assert [shard.tokens for shard in dataset["train"].entries()] == [100, 100, 10]
+    assert (llmc_sizes(dataset, tmp_path / "a"), llmc_sizes(dataset, tmp_path / "a", "validation")) == (
+        [100, 110],
+        [200],
+    )
+    monkeypatch.setattr(llmc, "LEAST_TOKENS", 10**6)
+    assert llmc_sizes(dataset, tmp_path / "b") == [100, 110]
+    monkeypatch.setattr(llmc, "_MOST_TOKENS", 60)
+    assert llmc_sizes(dataset, tmp_path / "c") == [30] * 7
+
+
+def test_one_giant_document_stays_in_one_llmc_file_with_a_warning(tmp_path):
+    dataset = build_texts(tmp_path, ["a" * 500, "b"])
+    assert llmc_sizes(dataset, tmp_path / "llmc") == [503]
+    layout = layout_of(dataset, "llmc", tmp_path)
+    assert "modded-nanogpt needs two" in " ".join(layout.warnings({"train": sets_of(layout, dataset)}))
+
+
+@pytest.mark.parametrize(
+    ("given", "revision", "option", "wanted"),
+    [
+        ("owner/name@v2", "abc", None, "owner/name"),
+        ("/models/a@b/tokenizer.json", None, None, "/models/a@b"),
+        ("/models/folder", None, "owner/name", "owner/name"),
+    ],
+)
+def test_datatroves_metadata_has_the_name_that_nanotron_is_told(gpt2, tmp_path, given, revision, option, wanted):
+    manifest = msgspec.structs.replace(gpt2.manifest, recipe=gpt2.manifest.recipe | {"tokenizer": given})
+    dataset, options = Dataset(gpt2.root, manifest), {"tokenizer": {"revision": revision}, "tokenizer_name": option}
+    (*_, metadata), *_ = written(dataset, "datatrove", tmp_path, **options)
+    assert metadata.read_text().startswith(f"{wanted}|2\n")
+    # Release 0.1 wrote the name as it was given, to a file with the shard's stem.
+    assert gpt2["train"].entry_of(0).stem not in metadata.name
+    usage = layout_of(dataset, "datatrove", tmp_path, **options).usage({"train": []})
+    assert yaml.safe_load(code_for("nanotron, in", usage))["tokenizer"] == {
+        "tokenizer_name_or_path": wanted,
+        "tokenizer_revision": revision,
+    }
+
+
 def test_datatrove_keeps_the_mask_and_trains_on_the_eos(masked, tmp_path):
     ((tokens, index, metadata, loss),) = written(masked, "datatrove", tmp_path, eos_token="<|bos|>")
     assert np.fromfile(tokens, "<u2").tolist() == [*b"a<b>c", 256]
@@ -105,7 +144,8 @@ def test_olmos_table_holds_no_formula_and_keeps_ids_apart(tmp_path):
 def test_hf_has_a_row_for_each_document(gpt2, tmp_path):
     rows = [row for (path,) in written(gpt2, "hf", tmp_path) for row in pq.read_table(path).to_pylist()]
     assert rows == [{name: np.asarray(getattr(d, name)).tolist() for name in rows[0]} for d in gpt2["train"]]
-    card = layout_of(gpt2, "hf", tmp_path).descriptions({"a-b": list(gpt2["train"].entries())}, "")["README.md"]
+    layout = layout_of(gpt2, "hf", tmp_path)
+    card = layout.descriptions({"a-b": layout.file_sets("a-b", list(gpt2["train"].entries()))}, "")["README.md"]
     (listed,) = json.loads(card.splitlines()[1].removeprefix(b"configs: "))[0]["data_files"]
     assert listed == {"split": "a_b", "path": [f"shards/a-b/{shard.stem}.parquet" for shard in gpt2["train"].entries()]}
 
@@ -113,7 +153,10 @@ def test_hf_has_a_row_for_each_document(gpt2, tmp_path):
 @given(sizes=st.lists(st.integers(1, 12), min_size=1, max_size=12), length=st.integers(2, 9))
 def test_fixed_rows_start_with_one_bos_and_lose_no_token(sizes, length):
     documents = [np.array([0, *range(100 * n + 1, 100 * n + size + 1)]) for n, size in enumerate(sizes)]
-    rows = [row for table in fixed_rows(documents, length, 0) for row in table.to_pylist()]
+    found = []
+    with fixed_rows(length, 0, lambda tokens, sizes: found.extend(zip(tokens.tolist(), sizes, strict=True))) as add:
+        list(map(add, documents))
+    rows = [{"tokens": tokens, "length": size} for tokens, size in found]
     assert all(len(row["tokens"]) == length and row["tokens"][0] == 0 != row["tokens"][1] for row in rows)
     assert all(row["length"] == length for row in rows[:-1]) and not any(rows[-1]["tokens"][rows[-1]["length"] :])
     kept = [token for row in rows for token in row["tokens"][: row["length"]]]
@@ -139,21 +182,22 @@ def test_wrong_settings_are_named(masked, tmp_path, kind, options, message):
 def test_what_a_format_cannot_hold_is_refused(masked, tmp_path):
     (shard,) = masked["train"].entries()
     with pytest.raises(UsageError, match="lower --shard-tokens"):
-        layout_of(masked, "llmc", tmp_path).check(msgspec.structs.replace(shard, tokens=2**31))
+        layout_of(masked, "parameter-golf", tmp_path).divide("train", [msgspec.structs.replace(shard, tokens=2**31)])
     with pytest.raises(UsageError, match="16-bit ids"):
-        layout_of(masked, "parameter-golf", tmp_path, {"dtype": "uint32"}).check(shard)
+        layout_of(masked, "parameter-golf", tmp_path, {"dtype": "uint32"}).divide("train", [shard])
 
 
 def test_warnings_come_only_where_they_apply(gpt2, masked, tmp_path):
     def warned(dataset, kind, validation=None, **options):
-        splits = {name: list(split.entries()) for name, split in dataset.splits.items()}
+        layout = layout_of(dataset, kind, tmp_path, **options)
+        splits = {name: sets_of(layout, dataset, name) for name in dataset.splits}
         if validation:
             splits["validation"] = [msgspec.structs.replace(splits["validation"][0], tokens=validation)]
-        text = " ".join(layout_of(dataset, kind, tmp_path, **options).warnings(splits))
+        text = " ".join(layout.warnings(splits))
         return [word for word in ("discards the mask", "not shuffled", "10,485,760") if word in text]
 
     assert warned(gpt2, "llmc") == ["not shuffled", "10,485,760"]
-    assert warned(masked, "llmc", validation=10_485_760) == ["discards the mask"]
+    assert warned(masked, "llmc", validation=10_485_762) == ["discards the mask"]
     assert (
         warned(masked, "megatron", eos_token="<|bos|>")
         == warned(masked, "hf", sequence_length=8)
@@ -164,8 +208,17 @@ def test_warnings_come_only_where_they_apply(gpt2, masked, tmp_path):
 
 def test_no_other_split_falls_into_the_globs_of_train_and_validation(masked, tmp_path):
     layout = layout_of(masked, "parameter-golf", tmp_path)
-    names = [Path(name) for split in ("train", "validation", "val", "train_2") for name in layout.links(split, 0)]
-    assert [sum(name.match(f"fineweb_{label}_*.bin") for name in names) for label in ("train", "val")] == [1, 1]
+    splits = [
+        layout.divide(split, list(masked["train"].entries())) for split in ("train", "validation", "val", "train_2")
+    ]
+    names = [Path(name) for sets in splits for name in layout.links(sets)]
+    globs = (
+        "data/fineweb_train_*",
+        "data/fineweb_val_*",
+        "data_bytes/fineweb_train_*",
+        "data_bytes/fineweb_val_bytes_*",
+    )
+    assert [sum(name.match(f"{glob}.bin") for name in names) for glob in globs] == [1, 1, 1, 1]
 
 
 def test_a_damaged_shard_is_not_published(tmp_path):

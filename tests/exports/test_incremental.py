@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from exports.support import latest, listed, llmc, shown, tokens_in
+from exports.support import latest, layout_of, listed, llmc, sets_of, shown, tokens_in
 
 from tokenmill.pipelines import Runner, build, export, refresh
 from tokenmill.pipelines.jobs.export import update_exports
@@ -23,8 +23,10 @@ def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version
     old = llmc(first, tmp_path, version=1)
     stamps = {path: path.stat().st_mtime_ns for path in (tmp_path / "shards/train").iterdir()}
     new = llmc(second, tmp_path)
-    stems = [{shard.stem for shard in dataset["train"].entries()} for dataset in versions]
-    assert (new.written_shards, new.skipped_shards) == (len(stems[1] - stems[0]), len(stems[1] & stems[0]))
+    sets = [sets_of(layout_of(dataset, "llmc", tmp_path), dataset) for dataset in versions]
+    stems = [{each.stem for each in own} for own in sets]
+    kept = sum(len(each.shards) for each in sets[1] if each.stem in stems[0])
+    assert (new.written_shards, new.skipped_shards) == (second["train"].entry.shard_count - kept, kept)
     assert new.written_shards and new.skipped_shards and len(stems[1]) < len(stems[0])
     assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
     assert tokens_in(listed(old)) == joined(first, "tokens").tolist()
@@ -106,7 +108,7 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     assert "--no-wait" in note
 
 
-@pytest.mark.parametrize("kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo"])
+@pytest.mark.parametrize("kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo", "mds", "jsonl"])
 def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path, kind):
     corpus, out = write(tmp_path / "in/a.jsonl", ["held", "one"]).parent, tmp_path / "export"
     write(corpus / "b.jsonl", ["two"])
@@ -124,7 +126,7 @@ def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path
     assert {path.split("/")[0] for path in after.keys() - before} == {"shards", "lists", "versions"}
     assert digests(out / "versions/000001") == own and digests(out / "versions/000002").keys() == own.keys()
     assert latest(out) == f"{out}/versions/000002" and latest(out) in notes
-    assert ("still show version 1" in notes) == (kind not in ("megatron", "olmo"))
+    assert ("still show version 1" in notes) == (kind not in ("olmo", "megatron", "jsonl"))
 
 
 def test_versions_share_their_files_and_the_pointer_and_a_prune_keep_the_later_one(versions, tmp_path):

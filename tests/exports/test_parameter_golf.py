@@ -70,10 +70,10 @@ def test_one_wrong_table_entry_fails_the_audit_even_for_an_id_that_validation_la
     assert (audit["bad_docs"], audit["meta_bytes"], audit["bad_table_entries"]) == (bad_docs, 4 + bad_docs, 1)
 
 
-@pytest.mark.parametrize("name", ["fineweb_val_000000.bin", "fineweb_bytes_val_000000.bin"])
+@pytest.mark.parametrize("name", ["fineweb_val_000000.bin", "fineweb_val_bytes_000000.bin"])
 def test_a_changed_token_or_sidecar_value_fails_the_audit(masked, tmp_path, name):
     bundle(masked, tmp_path)
-    with open(tmp_path / "datasets/mill" / name, "r+b") as file:
+    with open(tmp_path / "datasets/mill_bytes" / name, "r+b") as file:
         file.seek(-2, 2)
         file.write(b"x")
     with pytest.raises(DatasetError, match="failed on 1 document marked exact"):

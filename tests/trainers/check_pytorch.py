@@ -97,3 +97,40 @@ def test_distilgpt2_scores_as_it_does_on_each_document_alone_for_any_batch_size_
         assert run_example(ranks, "--batch-size", batch_size, "--sequence-length", 128) == pytest.approx(
             alone, rel=1e-6
         )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_samplers_drive_the_rows(dataset, workers):
+    rows, found = Loader(dataset, **SHAPE).rows(), []
+    for rank in range(2):
+        sampler = torch.utils.data.DistributedSampler(rows, num_replicas=2, rank=rank)
+        found += torch.utils.data.DataLoader(rows, 5, sampler=sampler, num_workers=workers)
+    by_place = {int(place): batch["labels"][at].tolist() for batch in found for at, place in enumerate(batch["rows"])}
+    assert by_place == {place: row["labels"].tolist() for place, row in enumerate(rows)}
+
+
+def test_grain_drives_the_rows_and_resumes(dataset):
+    import grain
+
+    def batches():
+        rows = Loader(dataset, packing="documents", **SHAPE).rows()
+        return iter(grain.MapDataset.source(rows).shuffle(seed=1).to_iter_dataset().batch(4))
+
+    first, second, rows = batches(), batches(), Loader(dataset, packing="documents", **SHAPE).rows()
+    found = [next(first) for _ in range(3)]
+    second.set_state(first.get_state())
+    found += second
+    by_place = [(place, batch["labels"][at].tolist()) for batch in found for at, place in enumerate(batch["rows"])]
+    assert sorted(by_place) == [(place, row["labels"].tolist()) for place, row in enumerate(rows)] != by_place
+
+
+def test_the_training_example_stops_resumes_as_if_it_had_not_and_learns(tmp_path):
+    def train(checkpoint, steps):
+        command = [sys.executable, EXAMPLE.with_name("train_tiny_model.py"), DATA / "python-dataset"]
+        output = subprocess.check_output([*command, tmp_path / checkpoint, "--steps", str(steps)], text=True)
+        print(output, end="")
+        return [float(line.split()[2]) for line in output.splitlines()]
+
+    (start, stopped), (resumed, end) = train("a.pt", 100), train("a.pt", 200)
+    assert start > stopped == resumed > end
+    assert train("b.pt", 200) == [start, end]

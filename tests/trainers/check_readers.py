@@ -1,42 +1,15 @@
-"""Each trainer's own reader returns our documents. scripts/check_trainers runs this."""
+"""Each trainer's own reader returns our documents, by the code that the export printed. scripts/check_trainers runs this."""
 
-import os
+import json
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
-
-from tokenmill.reader import Dataset
-
-DATA = Path(os.environ["TOKENMILL_TRAINER_DATA"])
-
-
-class Case:
-    def __init__(self, name, split):
-        self.folder, self.split = DATA / name, split
-        dataset = Dataset.open(self.folder / "dataset")
-        self.tokenizer, self.documents = dataset.manifest.tokenizer, list(dataset[split])
-        self.eos = {"gpt2": 50256, "wide": 2, "masked": 256}[name]
-        self.masked = name == "masked"
-        # Only "wide" has a BOS of its own, and stores the EOS.
-        self.framed = [
-            d.tokens.tolist() if name == "wide" else [*d.tokens[1:].tolist(), self.eos] for d in self.documents
-        ]
-        assert dataset.manifest.version == 2 and len(self.documents) >= 9
-
-    def latest(self, kind):
-        return self.folder / kind / (self.folder / kind / "latest.txt").read_text().strip()
-
-    def paths(self, kind):
-        return (self.latest(kind) / f"{self.split}.txt").read_text().splitlines()
-
-    def loss_mask(self):
-        return [flag for document in self.documents for flag in (*document.text_mask[1:].tolist(), True)]
-
-
-@pytest.fixture(params=[f"{name} {split}" for name in ("gpt2", "wide", "masked") for split in ("train", "validation")])
-def case(request):
-    return Case(*request.param.split())
+import xxhash
+import yaml
+from advice import code_for, run_advice
+from trainers.cases import WEIGHTS, case, shares_in, usage_of  # noqa: F401
 
 
 def test_megatron(case):
@@ -51,9 +24,53 @@ def test_megatron(case):
     assert found == case.framed
 
 
+def blended(usage, sizes, cache):
+    """Megatron's train and validation sets, made as its pretrain_gpt.py makes them from the printed flag."""
+    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.utils import get_blend_from_list
+    from megatron.core.tokenizers import MegatronTokenizer
+
+    flag, path = shlex.split(code_for("Megatron", usage))
+    assert flag == "--per-split-data-args-path"
+    (heading,) = (line for line in usage if line.startswith("Megatron"))
+    eod = int(heading.rstrip(":").split()[-1])
+    with open(path) as file:
+        blend = json.load(file)
+    tokenizer = MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=300_000)
+    flags = dict.fromkeys(
+        ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"), False
+    )
+    config = GPTDatasetConfig(
+        random_seed=1,
+        sequence_length=64,
+        blend_per_split=[get_blend_from_list(blend[split]) for split in ("train", "valid", "test")],
+        tokenizer=tokenizer,
+        path_to_cache=str(cache),
+        **flags,
+    )
+    train, validation, test = BlendedMegatronDatasetBuilder(GPTDataset, [*sizes, 0], lambda: True, config).build()
+    assert test is None
+    return {"train": train, "validation": validation}, eod
+
+
+def test_megatrons_blend_goes_on_for_three_epochs_in_which_every_document_comes(case, tmp_path):
+    size = 3 * sum(map(len, case.framed)) // 64 + 1
+    data, eod = blended(case.usage("megatron"), [size, size], tmp_path)
+    assert len(data[case.split]) >= size and eod == case.eos
+    seen = np.concatenate([data[case.split][index]["tokens"] for index in range(size)])
+    found, once = np.bincount(seen, minlength=300_000), np.bincount(np.concatenate(case.framed), minlength=300_000)
+    assert (found >= 2 * once).all() and (found <= 4 * once).all()
+
+
+def test_megatrons_blend_has_the_recipes_weights(tmp_path):
+    data, _ = blended(usage_of("mixed", "megatron"), [2000, 50], tmp_path)
+    assert shares_in(data["train"][index]["tokens"] for index in range(2000)) == pytest.approx(WEIGHTS, abs=0.02)
+    assert len(data["validation"][49]["tokens"]) == 64
+
+
 def test_datatrove(case):
     from datatrove.tools.check_dataset import load_dataset_bytes, load_doc_ends
-    from datatrove.utils.dataset import DatatroveFolderDataset
 
     dtype, found, windows, losses = np.dtype(case.tokenizer.dtype), [], [], []
     for path in case.paths("datatrove"):
@@ -68,12 +85,34 @@ def test_datatrove(case):
                 losses += [bool(flag) for data in load_dataset_bytes(file, ends, 1) for flag in data]
     assert found == case.framed
     assert not case.masked or losses == case.loss_mask()
-    folder = DatatroveFolderDataset(str(case.latest("datatrove") / "data" / case.split), 15, token_size=dtype.itemsize)
+    folder = run_advice("datatrove", case.usage("datatrove"), seq_len=15)["data"][case.split]
     assert [folder[index]["input_ids"].tolist() for index in range(len(folder))] == windows
 
 
+def test_nanotrons_settings_name_a_tokenizer_that_loads_and_a_folder_for_each_source():
+    from datatrove.utils.dataset import DatatroveFolderDataset
+    from transformers import AutoTokenizer
+
+    settings = yaml.safe_load(code_for("nanotron", usage_of("mixed", "datatrove")))
+    name, dataset = settings["tokenizer"]["tokenizer_name_or_path"], settings["dataset"]
+    assert len(AutoTokenizer.from_pretrained(name)) == 50257
+    found = {}
+    for folder, weight in zip(dataset["dataset_folder"], dataset["dataset_weights"], strict=True):
+        assert {path.read_text().split("|")[0] for path in Path(folder).glob("*.metadata")} == {name}
+        rows = DatatroveFolderDataset(folder, 7, recursive=False)
+        (source,) = shares_in(rows[index]["input_ids"] for index in range(len(rows)))
+        found[source] = weight
+    assert found == pytest.approx(WEIGHTS)
+
+
+def test_olmos_mixture_has_the_recipes_weights(tmp_path):
+    sizes = {"sequence_length": 4, "requested_tokens": 8000, "global_batch_size": 40}
+    rows = run_advice("OLMo", usage_of("mixed", "olmo"), work_dir=str(tmp_path), **sizes)["configs"]["train"].build()
+    rows.prepare()
+    assert shares_in(rows[index]["input_ids"] for index in range(len(rows))) == pytest.approx(WEIGHTS, abs=0.03)
+
+
 def test_olmo(case, tmp_path):
-    from olmo_core.data import NumpyDatasetDType, NumpyFSLDatasetConfig, TokenizerConfig
     from olmo_core.data.utils import iter_document_indices, load_array_slice
 
     paths, dtype, found = case.paths("olmo"), np.dtype(case.tokenizer.dtype).type, []
@@ -82,23 +121,26 @@ def test_olmo(case, tmp_path):
         assert spans == list(iter_document_indices(path, use_array_if_local=False, dtype=dtype))
         found += [load_array_slice(path, start, end, dtype).tolist() for start, end in spans]
     assert found == case.framed
-    windows = NumpyFSLDatasetConfig(
-        paths=paths,
-        dtype=NumpyDatasetDType(case.tokenizer.dtype),
-        label_mask_paths=[f"{path}.mask" for path in paths] if case.masked else None,
-        tokenizer=TokenizerConfig(vocab_size=case.tokenizer.vocab_size, eos_token_id=case.eos, pad_token_id=case.eos),
-        sequence_length=1,
-        work_dir=str(tmp_path),
-    ).build()
+    made = run_advice("OLMo", case.usage("olmo"), sequence_length=1, work_dir=str(tmp_path))
+    windows = made["configs"][case.split].build()
     items = [windows[index] for index in range(len(windows))]
     assert [item["input_ids"].item() for item in items] == [token for tokens in case.framed for token in tokens]
     assert not case.masked or [item["label_mask"].item() for item in items] == case.loss_mask()
 
 
-def test_datasets_by_document(case, tmp_path):
-    from datasets import load_dataset
+def test_datasets_and_datatrove_read_the_texts(case):
+    from datatrove.pipeline.readers import JsonlReader
 
-    rows = load_dataset(str(case.latest("hf")), split=case.split, cache_dir=str(tmp_path))
+    wanted = [document.hash for document in case.documents]
+    rows = run_advice("datasets", case.usage("jsonl"))["data"][case.split]
+    assert [xxhash.xxh3_128_digest(text.encode()) for text in rows["text"]] == wanted
+    paths = map(Path, case.paths("jsonl"))
+    documents = [each for path in paths for each in JsonlReader(str(path.parent), glob_pattern=path.name)()]
+    assert [(each.id, each.text) for each in documents] == list(zip(rows["id"], rows["text"], strict=True))
+
+
+def test_datasets_by_document(case):
+    rows = run_advice("datasets", case.usage("hf"))["data"][case.split]
     for name in ("tokens", "byte_lengths", "text_mask", "source", "file", "row", "id"):
         assert list(rows[name]) == [np.asarray(getattr(document, name)).tolist() for document in case.documents]
 

@@ -1,5 +1,6 @@
 """Builds the datasets and exports that the check_*.py files read in the trainers' environment."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -24,6 +25,33 @@ TOKENIZERS = {
 }
 
 
+def by_document_and_in_rows(folder):
+    exports = [Export(format="jsonl", out=str(folder / "jsonl"))]
+    for kind in ("hf", "mds"):
+        exports += [Export(format=kind, out=str(folder / f"{kind}{n or ''}"), sequence_length=n) for n in (None, 32)]
+    return exports
+
+
+def export_with_advice(root, settings):
+    """Keep what the export prints beside it, for the checks to run."""
+    Path(f"{settings.out}.usage").write_text("\n".join(export(root, settings).usage))
+
+
+def mixture(folder):
+    """Each source has a word of its own. One is too short for a sample, and one is left out."""
+    words = {"web": (" web", 300, 3), "code": (" code", 200, 6), "tiny": (" tiny", 1, 1), "unused": (" unused", 20, 0)}
+    rows = {
+        name: ([word * (10 + n % 50) + f" {n}" for n in range(count)], {"weight": weight})
+        for name, (word, count, weight) in words.items()
+    }
+    settings = {"tokenizer": hub("gpt2"), "shard_tokens": 4500, "shuffle_seed": 1, "near_copies": "keep"}
+    settings["validation"] = Quota(docs=8)
+    root = build_from(folder, folder / "dataset", sources=sources_in(folder, **rows), **settings).root
+    exports = [Export(format=kind, out=str(folder / kind)) for kind in ("megatron", "datatrove", "olmo")]
+    for each in exports + by_document_and_in_rows(folder):
+        export_with_advice(root, each)
+
+
 def main(folder):
     for name, settings in TOKENIZERS.items():
         rows = [{"text": text, "id": f"a,\n{n}"} for n, text in enumerate(make_texts(60))]
@@ -34,7 +62,7 @@ def main(folder):
         exports = [
             Export(format=kind, out=str(folder / name / kind), **eos) for kind in ("megatron", "datatrove", "olmo")
         ]
-        exports += [Export(format="hf", out=str(folder / name / f"hf{n or ''}"), sequence_length=n) for n in (None, 32)]
+        exports += by_document_and_in_rows(folder / name)
         exports = [replace(each, discard_mask=True) for each in exports]
         for each in exports:
             export(out, each)
@@ -42,7 +70,11 @@ def main(folder):
         write(folder / name / "code" / "a.jsonl", make_texts(40, 2))
         refresh(str(out), max_removed=100)
         for each in exports:
-            export(out, each)
+            export_with_advice(out, each)
+    mixture(folder / "mixed")
+    # Python's own source is a real corpus that every machine has.
+    modules = [path.read_text() for path in sorted(Path(json.__file__).parents[1].glob("[a-f]*.py"))]
+    build_from(write(folder / "python" / "a.jsonl", modules), folder / "python-dataset", validation=Quota(docs=3))
     texts = [" ".join(PROSE[start:] + PROSE[:start][:count]) for start in range(4) for count in range(start + 1)]
     path = write(folder / "prose" / "a.jsonl", [*texts, "train"])
     build_from(

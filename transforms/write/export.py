@@ -1,11 +1,12 @@
-"""Export: each shard is written in another tool's format by one worker, without tokenizing again."""
+"""Export: each task's shards are written in another tool's format by one worker, without tokenizing again."""
 
 from typing import Any
 
 import apache_beam as beam
 import msgspec
 
-from tokenmill.exports.layout import Layout, Task
+from tokenmill.exports.file_sets import Task
+from tokenmill.exports.layout import Layout
 from tokenmill.exports.turn import Turn
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files
@@ -28,8 +29,8 @@ def _run(task: Task, layout: Layout, workspace: Workspace) -> Verdict:
     verdict = Verdict(shards=1)
     Turn(workspace).check()
     if task.write:
-        layout.write(task.split, task.shard, workspace.scratch)
-    if task.audit:
-        verdict.audit = {task.split: layout.audit(task.shard)}
-    workspace.beat(input_bytes=task.shard.files.tokens.bytes)
+        layout.write(task, workspace.scratch)
+    for each in task.audit:
+        verdict.add(Verdict(audit={each.split: layout.audit(each, *task.shards)}))
+    workspace.beat(input_bytes=task.size)
     return verdict

@@ -1,0 +1,88 @@
+"""The texts of lossy documents, which their tokens do not spell, read again from the sources for an export."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import pyarrow.compute as pc
+import xxhash
+
+from tokenmill.formats.listing import list_inputs
+from tokenmill.pipelines.reading import read_texts
+from tokenmill.pipelines.recipes import stored_recipe
+from tokenmill.schemas.errors import InputError, MissingFileError, counted
+from tokenmill.schemas.manifest import Manifest, Shard
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.stages.registry import render_stage, text_stages
+from tokenmill.storage import files
+from tokenmill.storage.dataset.shard_reader import read_documents_table
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+_SIZE_BYTES = 8
+
+
+def _url(workspace: Workspace, shard: Shard) -> str:
+    return workspace.own(f"texts/{shard.stem}")
+
+
+def store_lost_texts(
+    root: str, manifest: Manifest, shards: list[Shard], workspace: Workspace, *, allow_lossy: bool
+) -> None:
+    """Put the texts of these shards' lossy documents into the workspace. Each input file is read at most once.
+
+    Raises:
+        InputError: The sources no longer have one, unless that is allowed.
+    """
+    wanted: dict[bytes, set[int]] = defaultdict(set)
+    places: dict[bytes, tuple[str, str, int]] = {}
+    for index, shard in enumerate(shards):
+        if shard.lossy:
+            table = read_documents_table(root, shard, columns=("exact", "hash", "source", "file", "row"))
+            for row in table.filter(~pc.field("exact")).to_pylist():
+                wanted[row["hash"]].add(index)
+                places[row["hash"]] = row["source"], row["file"], row["row"]
+    if not wanted:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for text in _source_texts(stored_recipe(root, manifest), manifest, {place[:2] for place in places.values()}):
+            for index in wanted.pop(xxhash.xxh3_128_digest(text), ()):
+                with open(Path(folder, str(index)), "ab") as spill:
+                    spill.write(len(text).to_bytes(_SIZE_BYTES, "little") + text)
+        if wanted and not allow_lossy:
+            source, file, row = places[next(iter(wanted))]
+            raise InputError(
+                f"the sources no longer have {counted(len(wanted), 'text')} that the tokenizer changed, such as row "
+                f'{row} of {file} in source "{source}". Restore them, or run `tokenmill export --allow-lossy` to write '
+                'what their tokens spell, with "exact": false.'
+            )
+        for path in Path(folder).iterdir():
+            files.write(_url(workspace, shards[int(path.name)]), path.read_bytes(), workspace.scratch, durable=False)
+
+
+def _source_texts(recipe: Recipe, manifest: Manifest, names: set[tuple[str, str]]) -> Iterator[bytes]:
+    """The texts of the input files with these sources and names, as the tokenizer got them."""
+    if any(source.is_spooled or source.is_collection for source in recipe.sources):
+        return
+    recipe = msgspec.structs.replace(recipe, max_bad_rows=2**63 - 1)
+    inputs, stages = list_inputs(recipe, manifest.revisions).files, text_stages(recipe)
+    if manifest.tokenizer.chat:
+        stages.append(render_stage(recipe, PinnedTokenizer.of(recipe.out, manifest), recipe.max_bad_rows))
+    chosen = [file for file in inputs if (file.source, file.name) in names]
+    for batch in read_texts(recipe, list(enumerate(chosen)), stages, inputs):
+        yield from batch.utf8
+
+
+def read_lost_texts(workspace: Workspace, shard: Shard) -> dict[bytes, bytes]:
+    """What `store_lost_texts` found for a shard, by hash."""
+    found, start = {}, 0
+    with suppress(MissingFileError):
+        data = files.read(_url(workspace, shard)) if shard.lossy else b""
+        while start < len(data):
+            stop = start + _SIZE_BYTES + int.from_bytes(data[start : start + _SIZE_BYTES], "little")
+            text, start = data[start + _SIZE_BYTES : stop], stop
+            found[xxhash.xxh3_128_digest(text)] = text
+    return found
