@@ -62,6 +62,7 @@ def run(bench: Bench) -> None:
     process = multiprocessing.Process(target=server.serve_forever, daemon=True)
     process.start()
     manifest, url = Dataset.open(bench.out).manifest, f"http://127.0.0.1:{server.server_port}"
+    rate(Dataset.open(bench.out), 0)  # This brings the shards into the page cache.
     rates: dict[str, dict[float, list[float]]] = {}
     for _, pause in itertools.product(range(bench.repeats), (0, BATCH * LENGTH / TRAINER_TOKENS_A_SECOND)):
         shutil.rmtree(cache, ignore_errors=True)

@@ -1,5 +1,6 @@
 """tests/golden has a dataset of each stored format. They are never written again, and every release must open them."""
 
+import json
 import shutil
 
 import fsspec
@@ -8,8 +9,9 @@ import xxhash
 from chat_support import all_scored, chat
 
 from tokenmill.pipelines import build, gc, refresh
-from tokenmill.reader import Dataset
+from tokenmill.reader import Dataset, Loader
 from tokenmill.schemas import Quota, Recipe, Source
+from tokenmill.schemas.recipe import plain
 
 from support import ROOT, assert_sound, jsonl, texts_of
 
@@ -217,3 +219,35 @@ def test_conversations_and_words_open_refresh_and_are_what_their_recipe_still_gi
     sources("chats-2.jsonl", [*CHAT_ROWS, chat("Later?", "Yes")])
     assert refresh(out).manifest.counts.dropped == {"held_out_copy": 1, "duplicate": 2}
     assert_sound(out, sources=True)
+
+
+# Format 1 with a mixture, and a loader's state that has seen new weights and a later version.
+MIXED = ROOT / "tests" / "golden" / "format-1-mixture"
+SHAPE = {"sequence_length": 3, "batch_size": 2}
+
+
+def make_mixed(out, add):
+    add("web/a.jsonl", ["abcdefgh", "ij", "klm"])
+    add("code/a.jsonl", ["ABCDE", "FG"])
+    sources = tuple(Source(name=name, paths=(f"memory://golden/{name}",)) for name in ("web", "code"))
+    build(Recipe(sources=sources, tokenizer="bytes", out=str(out), validation=Quota(docs=0), shuffle_seed=1))
+    before = Loader(Dataset.open(out), **SHAPE)
+    before.advance()
+    add("web/b.jsonl", ["nop"])
+    refresh(out, settings={"sources": [plain(sources[0]), plain(sources[1]) | {"repeats": 2}]})
+    after = Loader(Dataset.open(out), **SHAPE)
+    after.load_state_dict(before.state_dict())
+    after.advance()
+    return after.state_dict()
+
+
+def test_a_mixture_and_a_state_that_was_carried_over_go_on_as_they_did(tmp_path, sources):
+    golden, state = Dataset.open(MIXED), json.loads(MIXED.with_suffix(".state.json").read_text())
+    assert golden.manifest.required_features == ["mixture"]
+    loader = Loader(golden, **SHAPE)
+    loader.load_state_dict(state)
+    rows = [
+        bytes(row[mask].tolist()) for batch in loader for row, mask in zip(batch.labels, batch.text_mask, strict=True)
+    ]
+    assert rows == [b"FG", b"klm", b"ABC", b"ij", b"ABC", b"ab", b"FG", b"nop", b"DE", b""]
+    assert make_mixed(tmp_path / "made", sources) == state

@@ -30,6 +30,10 @@ EXCUSED = {
         "It needs PyTorch, which only scripts/check_trainers installs.",
         "trainers/check_pytorch.py::test_workers_give_the_loaders_batches_and_a_state_that_ignores_prefetching",
     ),
+    Block("guides/train.md", "train_tiny_model"): (
+        "It needs PyTorch, which only scripts/check_trainers installs.",
+        "trainers/check_pytorch.py::test_the_training_example_stops_resumes_as_if_it_had_not_and_learns",
+    ),
     Block("reference/runners.md", "scripts/prism/setup"): (
         "It builds Prism, which .ci/run does once for all tests.",
         "runners/test_every_runner.py::test_local_direct_prism_and_spark_build_the_same_dataset",

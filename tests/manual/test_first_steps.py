@@ -88,9 +88,9 @@ def test_holding_out_refreshing_and_taking_down(session, build, refresh, collect
 @runs("guides/export.md", command="tokenmill export data")
 def test_an_export(session, data, command):
     assert "a vocabulary of at least 257" in session.shell(command)
-    (file,) = Path("data-llmc").glob("data_train_*.bin")
+    first, second = (np.fromfile(file, "<u2", offset=1024) for file in sorted(Path("data-llmc").glob("*_train_*.bin")))
     (shard,) = data["train"].shards()
-    np.testing.assert_array_equal(np.fromfile(file, "<u2", offset=1024), shard.tokens[:])
+    np.testing.assert_array_equal([*first, *second], shard.tokens[:])
 
 
 @runs("guides/train.md", train="for batch in loader:\n    print", resume="load_state_dict")
@@ -105,11 +105,12 @@ def test_training_and_resuming(session, data, train, resume):
 
 
 @runs("guides/evaluate.md", evaluate="BitsPerByte")
-@runs("reference/loader.md", document="dataset.spell")
-def test_evaluating_and_reading_a_document(session, data, evaluate, document):
+@runs("reference/loader.md", document="dataset.spell", rows="loader.rows")
+def test_evaluating_and_reading_a_document(session, data, evaluate, document, rows):
     session.names["dataset"] = data
     assert float(session.python(evaluate)) == pytest.approx(math.log2(257))
     assert session.python(document) == f"corpus a.jsonl 0 {TEXTS[0].encode()}\n"
+    assert session.python(rows) == f"{session.names['loader'].rows_per_epoch} (1024,)\n"
 
 
 @runs("guides/inspect.md", check="tokenmill verify", commands="--document 12")

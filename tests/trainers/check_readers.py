@@ -1,4 +1,4 @@
-"""Each trainer's own reader returns our documents, by the code that the export printed. scripts/check_trainers runs this."""
+"""Each trainer's loader returns our documents, by the code that was printed. scripts/check_trainers runs this."""
 
 import json
 import shlex
@@ -21,7 +21,17 @@ def test_megatron(case):
         assert indexed.document_indices.tolist() == list(range(len(indexed) + 1))
         assert indexed[0].dtype == DType.optimal_dtype(case.tokenizer.vocab_size)
         found += [indexed[index].tolist() for index in range(len(indexed))]
-    assert found == case.framed
+    assert sorted(found) == sorted(case.framed)
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    import torch.distributed
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
 
 
 def blended(usage, sizes, cache):
@@ -37,7 +47,7 @@ def blended(usage, sizes, cache):
     eod = int(heading.rstrip(":").split()[-1])
     with open(path) as file:
         blend = json.load(file)
-    tokenizer = MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=300_000)
+    tokenizer = MegatronTokenizer.from_pretrained(metadata_path={"library": "null"}, vocab_size=300_000)
     flags = dict.fromkeys(
         ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"), False
     )
@@ -54,7 +64,7 @@ def blended(usage, sizes, cache):
     return {"train": train, "validation": validation}, eod
 
 
-def test_megatrons_blend_goes_on_for_three_epochs_in_which_every_document_comes(case, tmp_path):
+def test_megatrons_blend_goes_on_for_three_epochs_in_which_every_document_comes(case, tmp_path, one_rank):
     size = 3 * sum(map(len, case.framed)) // 64 + 1
     data, eod = blended(case.usage("megatron"), [size, size], tmp_path)
     assert len(data[case.split]) >= size and eod == case.eos
@@ -63,7 +73,7 @@ def test_megatrons_blend_goes_on_for_three_epochs_in_which_every_document_comes(
     assert (found >= 2 * once).all() and (found <= 4 * once).all()
 
 
-def test_megatrons_blend_has_the_recipes_weights(tmp_path):
+def test_megatrons_blend_has_the_recipes_weights(tmp_path, one_rank):
     data, _ = blended(usage_of("mixed", "megatron"), [2000, 50], tmp_path)
     assert shares_in(data["train"][index]["tokens"] for index in range(2000)) == pytest.approx(WEIGHTS, abs=0.02)
     assert len(data["validation"][49]["tokens"]) == 64
