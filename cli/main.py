@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from tokenmill.cli import text
 from tokenmill.cli.commands import build, check_tokenizer, export, inspect, overlap, refresh, report, show, verify
-from tokenmill.schemas.errors import TokenmillError, UsageError
+from tokenmill.schemas.errors import Terminated, TokenmillError, UsageError
 from tokenmill.schemas.manifest import FORMAT_VERSION
 from tokenmill.schemas.threads import limit_threads
 
@@ -69,6 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
 def run() -> NoReturn:
     """The `tokenmill` command. Unlike `main` and the Python API, it owns the process and sets it up to suit."""
     logging.basicConfig(level=logging.INFO if os.environ.get("TOKENMILL_DEBUG") else logging.CRITICAL)
@@ -80,7 +84,7 @@ def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal's encoding may lack a corpus's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     # Imports make millions of objects that live for ever, and looking them over again and again doubles start-up.
     gc.set_threshold(200_000, 20, 100)
     try:

@@ -94,16 +94,21 @@ class Folder:
         """The version that the top-level names show, if there are any."""
         return self._state.current if self._links or self._layout.descriptions(self._splits, "") else None
 
+    @property
+    def has_inexact_texts(self) -> bool:
+        return self._state.inexact_texts
+
     def holds(self, each: FileSet) -> bool:
         paths = self._layout.paths(each)
         whole = self._layout.token_file_bytes(each) in (None, self._sizes.get(paths[0]))
         return whole and all(self._sizes.get(path) for path in paths)
 
-    def begin(self, rewritten: list[str]) -> None:
+    def begin(self, rewritten: list[str], inexact_texts: bool) -> None:
         """Record the owner and the sets' files that are to be written, and write what all versions share."""
         absent = {path: data for path, data in self._layout.constants().items() if not self._sizes.get(path)}
         self.rewritten = {*rewritten, *absent}
         self._state.links = {name: "" if path in self.rewritten else path for name, path in self._state.links.items()}
+        self._state.inexact_texts |= inexact_texts
         self._save()
         self.publish(absent)
 
@@ -160,8 +165,9 @@ class Folder:
             return False
         if isinstance(content, bytes):
             return files.read(self._url(name)) == content
-        if files.backend(self._layout.out).is_disk:
-            return files.attempt("read", self._url(name), lambda: os.path.samefile(self._url(name), self._url(content)))
+        url, storage = self._url(name), files.backend(self._layout.out)
+        if (same := files.attempt("read", url, lambda: storage.has_same_file(url, self._url(content)))) is not None:
+            return same
         return self._sizes[name] == self._sizes.get(content) and content not in self.rewritten
 
     def prune(self) -> int:

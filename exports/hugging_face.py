@@ -129,8 +129,10 @@ class HuggingFace(Layout):
             lines += [
                 f"  mixture = {advice.mixture(self)}",
                 "  parts = [datasets.load_dataset('parquet', data_files=s['paths'], split='train') for s in mixture]",
-                "  rows = [len(part) * s['repeats'] for part, s in zip(parts, mixture)]",
-                "  shares = [count / sum(rows) for count in rows]",
-                "  data['train'] = datasets.interleave_datasets(parts, shares, 0, stopping_strategy='all_exhausted')",
+                "  import numpy",
+                "  orders = [numpy.random.default_rng(0).permutation(len(part)) for part in parts]",
+                "  rows = [numpy.resize(order, round(len(order) * s['repeats'])) for order, s in zip(orders, mixture)]",
+                "  parts = [part.select(chosen) for part, chosen in zip(parts, rows)]",
+                "  data['train'] = datasets.concatenate_datasets(parts).shuffle(0)",
             ]
         return lines

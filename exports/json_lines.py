@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 import zstandard
 
-from tokenmill.exports import advice
 from tokenmill.exports.file_sets import FileSet, Splits
 from tokenmill.exports.layout import LOST_TEXT, Append, Layout
 from tokenmill.schemas.errors import DatasetError
@@ -75,11 +74,14 @@ class JsonLines(Layout):
             yield record
 
     def usage(self, splits: Splits) -> list[str]:
-        lists = ", ".join(f"{split.replace('-', '_')!r}: {advice.lines_of(self.list_path(split))}" for split in splits)
         mixture = f"each source's files and share are in {self.version_url('mixture.json')}"
         return [
-            "datasets, with zstandard installed:",
-            "  import datasets, fsspec",
-            f"  data = datasets.load_dataset('json', data_files={{{lists}}})",
+            "Python, with zstandard installed:",
+            "  import fsspec, io, json, zstandard",
+            "  def documents(split):",
+            f"      with fsspec.open({self.version_url('')!r} + split + '.txt') as paths:",
+            "          for path in paths.read().decode().splitlines():",
+            "              with fsspec.open(path) as file:",
+            "                  yield from map(json.loads, io.BufferedReader(zstandard.open(file)))",
             *[mixture] * self.follows_mixture,
         ]

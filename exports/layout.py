@@ -114,6 +114,8 @@ class Layout(ABC):
     """Whether it stores the documents' kept fields."""
     mixes: ClassVar[bool] = False
     """Whether its loaders can follow a recipe's mixture. Each source then gets files of its own."""
+    has_top_level: ClassVar[bool] = True
+    """Whether `tokenmill export` also puts a version's names at the top of the export."""
     needs_texts: ClassVar[bool] = False
     """Whether it needs the texts that lossy documents were made from. The job then fills in `lost_texts`."""
     audited_split: ClassVar[str | None] = None
@@ -324,6 +326,10 @@ class Layout(ABC):
         name = self.settings.format
         if self.masked and not self.holds_mask(self.settings):
             yield f"this {name} export discards the mask, so a trainer will score the unscored spans too."
+        if TRAIN not in splits:
+            yield "the dataset has no train split, so this export serves only to evaluate."
+        if urls.is_glob(self.out):
+            yield "its folder's name has a *, ? or [, which several trainers take for a glob. Rename it if one fails."
         if self.mixture and not self.follows_mixture:
             yield f"this {name} export cannot follow the recipe's mixture: it has each source once. Set token budgets."
         if self.reads_in_order and TRAIN in splits:

@@ -97,7 +97,9 @@ class Llmc(Layout):
             return
         if len(splits.get(TRAIN, ())) == 1:
             yield "train is mostly one document, so it has one file, and modded-nanogpt needs two. Split the text."
-        if (tokens := sum(each.tokens for each in splits.get(VALIDATION, ()))) < _VALIDATION_TOKENS + 2:
+        if VALIDATION not in splits:
+            yield "the dataset has no validation split, which llm.c and modded-nanogpt need."
+        elif (tokens := sum(each.tokens for each in splits.get(VALIDATION, ()))) < _VALIDATION_TOKENS + 2:
             yield (
                 f"validation has {tokens:,} tokens, and modded-nanogpt reads a fixed {_VALIDATION_TOKENS:,}. Lower "
                 "its val_tokens and val_batch_size, or build with more --validation-bytes."

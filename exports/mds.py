@@ -47,6 +47,8 @@ class Mds(Layout):
     keeps_mask = True
     keeps_fields = True
     mixes = True
+    # Streaming unpacks a shard beside it, and would take that for the next version's shard of the same name.
+    has_top_level = False
 
     @property
     def _columns(self) -> dict[str, str]:

@@ -177,6 +177,8 @@ class ParameterGolf(Llmc):
         return {"manifest.json": as_json(manifest)}
 
     def loader_warnings(self, splits: Splits) -> Iterator[str]:
+        if VALIDATION not in splits:
+            yield "the dataset has no validation split, which parameter-golf needs, so nothing was audited."
         if not self._suits_stock_script:
             yield (
                 "parameter-golf's stock script takes only a SentencePiece .model, with no id added to it. For this "

@@ -21,6 +21,8 @@ class State(msgspec.Struct):
     """The version that the top-level names show, unless an export is changing them."""
     links: dict[RelativePath, str] = {}
     """Each top-level link's file, or "" while that is uncertain."""
+    inexact_texts: bool = False
+    """Whether some texts were written as their tokens spell them, since the sources had lost them."""
 
 
 def place_of(root: str) -> str:

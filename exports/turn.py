@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from tokenmill.schemas.errors import ConflictError, MissingFileError, TokenmillError, listed
+from tokenmill.schemas.errors import ConflictError, JobLeftRunning, MissingFileError, TokenmillError, listed
 from tokenmill.storage import files, urls
 from tokenmill.storage.work.workspace import Workspace
 
@@ -19,6 +19,8 @@ class Turn:
     """One run's right to change a folder. Paths are relative to that folder."""
 
     def __init__(self, workspace: Workspace) -> None:
+        self.is_retried = False
+        """Whether a step that fails will be run again, and so needs the turn still."""
         self._workspace, self._out = workspace, workspace.root
         self._ticket = workspace.own("turn")
 
@@ -43,8 +45,9 @@ class Turn:
             except TokenmillError:
                 self.check()
                 raise
-        except BaseException:
-            self.end()
+        except BaseException as error:
+            if not (self.is_retried or isinstance(error, JobLeftRunning)):
+                self.end()
             raise
 
     def _others(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import takewhile
 from typing import Literal, NamedTuple
@@ -19,7 +19,7 @@ from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.recipe import Format, Recipe, Source
 from tokenmill.storage import files, urls
 from tokenmill.storage.outputs import output_folders
-from tokenmill.storage.urls import Entry
+from tokenmill.storage.urls import Entry, Test
 
 # What Spark, Hadoop, Delta, Office and the desktops leave beside data.
 _HIDDEN = re.compile(
@@ -136,7 +136,7 @@ class Finder:
             self._links.survey(found)
         return sorted(found.values())
 
-    def _walk(self, folder: str, depth: int | None = None, wanted: Callable[[str], bool] = bool) -> list[Entry]:
+    def _walk(self, folder: str, depth: int | None = None, wanted: Test = bool, enters: Test = bool) -> list[Entry]:
         """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""
         hidden: set[str] = set()
 
@@ -156,7 +156,7 @@ class Finder:
             hidden.add(folder + "/".join(names[: len(plain) + 1]))
             return True
 
-        entries = files.walk(folder, depth=depth, skip=skip)
+        entries = files.walk(folder, depth=depth, skip=skip, enters=enters)
         # An export is corpus only for a source that reads token ids.
         own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
         for url in own:
@@ -180,7 +180,7 @@ class Finder:
             return []
         matches = glob.matcher()
         # Under `**`, any hidden folder may hold files that match.
-        entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool)
+        entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool, glob.leads_on)
         return [entry for entry in entries if matches(entry.url)]
 
     def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
@@ -189,6 +189,13 @@ class Finder:
         kind, compression = format_and_compression(entry.url)
         if not (kind := source.format or dataset_format or kind):
             raise InputError(f"the extension of {entry.url} does not tell its format. Give --format.")
+        if entry.encoding:
+            if entry.encoding != "gzip" or compression not in (None, "gzip"):
+                raise InputError(
+                    f"{entry.url} is stored with Content-Encoding: {entry.encoding}. Only gzip can be read so, and "
+                    "only of a file that has no other compression. Upload it again without that header."
+                )
+            compression = "gzip"
         if kind not in self._suited:
             check_settings(kind, entry.url, source)
             self._suited.add(kind)

@@ -25,12 +25,17 @@ class Glob:
         self.through_first_name = pattern.removesuffix(self.rest) + self.rest.partition("/")[0]
         self.depth = None if "**" in self.rest else self.rest.count("/") + 1
 
-    def matcher(self) -> Callable[[str], bool]:
-        """A test of whether a URL below the folder matches."""
+    def leads_on(self, folder: str) -> bool:
+        """Whether a folder below this one may hold files that match."""
+        names = folder.removeprefix(self.folder).strip("/").split("/")
+        return self.depth is None or self.matcher("/".join(self.rest.split("/")[: len(names)]))(folder)
+
+    def matcher(self, part: str | None = None) -> Callable[[str], bool]:
+        """A test of whether a URL below the folder matches the glob, or this first part of it."""
         from fsspec.utils import glob_translate
 
         try:
-            matches = re.compile(glob_translate(self.rest)).fullmatch
+            matches = re.compile(glob_translate(part or self.rest)).fullmatch
         except (ValueError, re.error) as error:
             raise UsageError(f"{self.folder}/{self.rest} is not a valid glob: {error}.") from None
         return lambda url: bool(matches(url.removeprefix(self.folder).lstrip("/")))

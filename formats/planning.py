@@ -9,9 +9,13 @@ import xxhash
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece, Unit
 from tokenmill.schemas.recipe import Source
+from tokenmill.storage import files
 
 # Opening a file costs about as much as reading this much of it.
 _FILE_BYTES = 8 << 10
+# Each piece of a Parquet file downloads the footer, and the end of its last row group, which the next piece needs for
+# its digest too. In pieces of this size, those are a few percent.
+_REMOTE_PIECE_BYTES, _REMOTE_PIECE_BLOCKS = 64 << 20, 16
 
 
 def weight(file: InputFile) -> int:
@@ -87,6 +91,10 @@ def _cut(
             if dominant or file.format not in block_sizes:
                 block_sizes[file.format] = declared.block_size(file, dominant)
             count = min(count, round(file.size / block_sizes[file.format]))
+            if not files.backend(file.url).is_disk:
+                count = min(
+                    count, file.size // max(_REMOTE_PIECE_BYTES, _REMOTE_PIECE_BLOCKS * block_sizes[file.format])
+                )
         if count <= 1:
             yield [Piece(number, file, 0, file.size)], dominant
             continue

@@ -15,6 +15,7 @@ from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.recipe import Format, Source
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import versions
+from tokenmill.storage.rate_limits import patiently
 from tokenmill.storage.urls import Entry
 
 T = TypeVar("T")
@@ -125,21 +126,21 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
     from huggingface_hub import HfApi
 
     name = source.dataset or ""
-    try:
+
+    def resolve() -> tuple[str | None, dict[str, None], Any]:
         # Given a commit, `datasets` never falls back on a stale cache; given a URL, never on a local folder.
         commit = HfApi().dataset_info(name, revision=revision).sha
+        matched = _chosen_files(source, f"hf://datasets/{name}@{commit}")
+        data_dir, data_files = (source.data_dir or "").rstrip("/") or None, list(source.data_files or ()) or None
+        url = f"hf://datasets/{name}"
+        return commit, matched, datasets.load_dataset_builder(url, source.config, data_dir, data_files, revision=commit)
+
+    try:
         with ExitStack() as stack:
             if not datasets.are_progress_bars_disabled():
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)
-            matched = _chosen_files(source, f"hf://datasets/{name}@{commit}")
-            builder = datasets.load_dataset_builder(
-                f"hf://datasets/{name}",
-                source.config,
-                data_dir=(source.data_dir or "").rstrip("/") or None,
-                data_files=list(source.data_files) if source.data_files else None,
-                revision=commit,
-            )
+            commit, matched, builder = patiently(resolve)
     except InputError:
         raise
     except Exception as error:  # The client's errors have no common base.

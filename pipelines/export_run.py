@@ -9,15 +9,24 @@ import msgspec
 from tokenmill.exports import LAYOUTS
 from tokenmill.exports.file_sets import FileSet, Task
 from tokenmill.exports.folder import Folder
-from tokenmill.exports.layout import Review, check_mask
+from tokenmill.exports.layout import Layout, Review, check_mask
 from tokenmill.exports.state import read_state
 from tokenmill.pipelines.lost_texts import read_lost_texts, store_lost_texts
 from tokenmill.schemas.errors import ConflictError, DatasetError, JobError, MissingFileError
+from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import Export
 from tokenmill.schemas.verdict import Audit, Exported, Verdict
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest, shards_of, versions
 from tokenmill.storage.work.workspace import Workspace
+
+
+def layout_for(root: str, manifest: Manifest, settings: Export, run: str) -> tuple[Layout, Workspace]:
+    """All that a worker needs for a run's tasks."""
+    layout = LAYOUTS[settings.format](root, manifest, settings)
+    workspace = Workspace(layout.out, 0, run)
+    layout.lost_texts = partial(read_lost_texts, workspace)
+    return layout, workspace
 
 
 class Begun(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +50,7 @@ class ExportRun:
         top_level: Whether the export's top-level names are to show this version.
         take_over: Make the export this dataset's, though it belongs to the same dataset at another place.
         allow_lossy: Accept that the tokenizer changed texts.
+        is_retried: Whether a runner repeats a step that fails.
 
     Raises:
         UsageError: The format cannot take these settings or this dataset.
@@ -56,12 +66,12 @@ class ExportRun:
         top_level: bool = False,
         take_over: bool = False,
         allow_lossy: bool = False,
+        is_retried: bool = False,
     ) -> None:
         self._root, self._manifest, self._is_current = root, read_manifest(root, version), version is None
         self._top_level, self._take_over, self._allow_lossy = top_level, take_over, allow_lossy
-        layout = self.layout = LAYOUTS[settings.format](root, self._manifest, settings)
-        self.workspace = Workspace(layout.out, 0, run)
-        layout.lost_texts = partial(read_lost_texts, self.workspace)
+        layout, self.workspace = layout_for(root, self._manifest, settings, run)
+        self.layout = layout
         # An export that exists has been asked for as it is.
         masked = layout.masked and not read_state(layout.out)
         check_mask(settings, type(layout), masked=masked, conversations=bool(layout.tokenizer.chat))
@@ -69,6 +79,12 @@ class ExportRun:
             self._shards = {name: list(shards_of(root, split)) for name, split in self._manifest.splits.items()}
             self._splits = {name: layout.file_sets(name, shards) for name, shards in self._shards.items()}
         self._folder = Folder(layout, self._splits, self._manifest, self.workspace)
+        self._folder.turn.is_retried = is_retried
+
+    def is_published(self) -> bool:
+        """Whether the export's pointer has reached this version."""
+        self._folder.read(take_over=self._take_over)
+        return self._folder.latest >= self.layout.version
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -98,10 +114,9 @@ class ExportRun:
             audited = layout.audited_split if is_new else None
             tasks = self._tasks([each for each in sets if each in absent or each.split == audited], absent, audited)
             written = {(each.split, number) for each in absent for number in each.shards}
-            if layout.needs_texts:
-                shards = [shard for task in tasks for shard in task.shards]
-                store_lost_texts(self._root, self._manifest, shards, self.workspace, allow_lossy=self._allow_lossy)
-            folder.begin([path for each in absent for path in layout.paths(each)])
+            shards = [shard for task in tasks for shard in task.shards] * layout.needs_texts
+            lost = store_lost_texts(self._root, self._manifest, shards, self.workspace, allow_lossy=self._allow_lossy)
+            folder.begin([path for each in absent for path in layout.paths(each)], bool(lost))
         begun = {"rewritten": folder.rewritten, "audited": audited, "was_used": folder.used}
         return tasks, Begun(tasks=len(tasks), written_shards=len(written), **begun)  # type: ignore[arg-type]
 
@@ -134,11 +149,13 @@ class ExportRun:
                 folder.publish(review.reports if self._top_level else {})
                 raise review.error
             folder.add_version(review.reports)
-            if self._top_level:
+            if self._top_level and layout.has_top_level:
                 folder.show_version(review.reports)
             pruned = folder.prune() if prune else 0
         folder.turn.end()
         warnings = list(layout.warnings(self._splits))
+        if folder.has_inexact_texts:
+            warnings.append('some of its texts have "exact": false. If their sources are back, export to a new folder.')
         if folder.latest > layout.version and self._is_current:
             warnings.append(f"its latest.txt names the later version {folder.latest}.")
         if folder.shown not in (None, layout.version):

@@ -15,6 +15,7 @@ from tokenmill.pipelines.runners import Construct, Runner
 from tokenmill.pipelines.runners.worker_pool import WorkerPool
 from tokenmill.schemas.errors import JobError, StorageError, TokenmillError, recovered
 from tokenmill.storage import files
+from tokenmill.storage.rate_limits import say_waiting
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.finding import TokenizerFiles
 
@@ -94,8 +95,12 @@ def watching(workspace: Workspace, total: int, watcher: Watcher | None) -> Itera
                 workspace.beat()
                 done = workspace.progress()
                 # The commit clears the counts with the rest of the workspace.
-                if watcher and done >= reported:
-                    reported = done
+                if not done >= reported:
+                    continue
+                if waits := done["waits"] - reported["waits"]:
+                    say_waiting((done["waited_seconds"] - reported["waited_seconds"]) / waits)
+                reported = done
+                if watcher:
                     watcher(min(done["input_bytes"] + done["reused_bytes"], total), total, done)
 
     workspace.beat()

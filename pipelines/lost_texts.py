@@ -31,8 +31,11 @@ def _url(workspace: Workspace, shard: Shard) -> str:
 
 def store_lost_texts(
     root: str, manifest: Manifest, shards: list[Shard], workspace: Workspace, *, allow_lossy: bool
-) -> None:
+) -> int:
     """Put the texts of these shards' lossy documents into the workspace. Each input file is read at most once.
+
+    Returns:
+        How many of them the sources no longer have.
 
     Raises:
         InputError: The sources no longer have one, unless that is allowed.
@@ -46,7 +49,7 @@ def store_lost_texts(
                 wanted[row["hash"]].add(index)
                 places[row["hash"]] = row["source"], row["file"], row["row"]
     if not wanted:
-        return
+        return 0
     with tempfile.TemporaryDirectory() as folder:
         for text in _source_texts(stored_recipe(root, manifest), manifest, {place[:2] for place in places.values()}):
             for index in wanted.pop(xxhash.xxh3_128_digest(text), ()):
@@ -61,13 +64,16 @@ def store_lost_texts(
             )
         for path in Path(folder).iterdir():
             files.write(_url(workspace, shards[int(path.name)]), path.read_bytes(), workspace.scratch, durable=False)
+    return len(wanted)
 
 
 def _source_texts(recipe: Recipe, manifest: Manifest, names: set[tuple[str, str]]) -> Iterator[bytes]:
     """The texts of the input files with these sources and names, as the tokenizer got them."""
-    if any(source.is_spooled or source.is_collection for source in recipe.sources):
+    sources = tuple(source for source in recipe.sources if not (source.is_spooled or source.is_collection))
+    if not sources:
         return
-    recipe = msgspec.structs.replace(recipe, max_bad_rows=2**63 - 1)
+    splits = tuple(split for split in recipe.splits if split.source in (None, *(each.name for each in sources)))
+    recipe = msgspec.structs.replace(recipe, sources=sources, splits=splits, max_bad_rows=2**63 - 1)
     inputs, stages = list_inputs(recipe, manifest.revisions).files, text_stages(recipe)
     if manifest.tokenizer.chat:
         stages.append(render_stage(recipe, PinnedTokenizer.of(recipe.out, manifest), recipe.max_bad_rows))

@@ -6,7 +6,7 @@ from typing import Literal
 from tokenmill.pipelines.job import Job
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.removals import Removal
-from tokenmill.schemas.errors import TokenmillError
+from tokenmill.schemas.errors import JobLeftRunning, TokenmillError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import read_manifest, versions
@@ -43,21 +43,24 @@ def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> tuple[Manif
         from tokenmill.pipelines.graph import build_graph
         from tokenmill.pipelines.refresh_graph import refresh_graph
 
-        (build_graph if workspace.version == 1 else refresh_graph)(pipeline, job)
+        committed = (build_graph if workspace.version == 1 else refresh_graph)(pipeline, job)
+        # A Dataflow job may outlive its launcher. Any other's launcher updates the exports when the job has ended.
+        if launcher.runner.name == "dataflow" and job.recipe.exports:
+            from tokenmill.pipelines.export_graph import UpdateExports
+
+            committed | UpdateExports(workspace.root, workspace.version, job.recipe.exports, workspace.run)
 
     try:
         with watching(workspace, job.input_bytes, watcher):
             job_id = launcher.run(construct)
     except TokenmillError as error:
         # The run that commits a version clears the work towards it, which makes any other run fail.
-        if workspace.version > max(versions(workspace.root), default=0):
+        if isinstance(error, JobLeftRunning) or workspace.version > max(versions(workspace.root), default=0):
             raise
         if not history.committed(workspace):
             workspace.clear()
             raise history.conflict(workspace) from None
-        raise type(error)(
-            f"version {workspace.version} is committed, but tidying up after it failed: {error}"
-        ) from error
+        raise type(error)(f"version {workspace.version} is committed, but the job then failed: {error}") from error
     if not launcher.runner.wait:
         return None, job_id
     history.tidy(workspace.root, workspace.version)

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +26,13 @@ DEFAULT_BYTES = 64 * 10**9
 _MOST_FILES = 4096
 _RANGE_BYTES = 1 << 22
 _RANGES_AT_ONCE = 4
-_ENTRY = re.compile(r"[0-9a-f]{64}(\.part)?")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.tokenmill(\.part)?")
+# A checked file gets this as the time of its last change, so that any later change shows. Its last use is its atime.
+_CHECKED_NS = 10**18
+
+
+def _name(file: File) -> str:
+    return f"{file.sha256}.tokenmill"
 
 
 @contextmanager
@@ -60,6 +67,7 @@ class DiskCache:
     def _open_pins(self) -> IO[bytes]:
         with self._alone():
             self._pinned()
+            self._make_room(0)  # The bound may be lower than the last run's.
             pins = open(self._path(f"{uuid.uuid4().hex}.pins"), "wb", buffering=0)  # noqa: SIM115
             fcntl.flock(pins, fcntl.LOCK_EX)
             return pins
@@ -80,7 +88,7 @@ class DiskCache:
         """Keep these files from being evicted, and no others."""
         with suppress(OSError), self._alone():
             self._pins.seek(0)
-            self._pins.truncate(self._pins.write(" ".join(file.sha256 for file in needed).encode()))
+            self._pins.truncate(self._pins.write(" ".join(map(_name, needed)).encode()))
 
     def fetch(self, root: str, file: File) -> str | None:
         """Return the local path of a dataset's pinned file, or None if there is no room for it.
@@ -89,12 +97,12 @@ class DiskCache:
             DatasetError: The file does not match its checksum.
             StorageError: It cannot be downloaded.
         """
-        path = self._path(file.sha256)
+        path = self._path(_name(file))
         with suppress(OSError):  # Such as a disk that others have filled.
             while True:
                 with self._alone():
-                    if os.path.exists(path) and os.path.getsize(path) == file.bytes:
-                        os.utime(path)
+                    if os.path.exists(path) and os.stat(path).st_mtime_ns == _CHECKED_NS:
+                        os.utime(path, ns=(time.time_ns(), _CHECKED_NS))
                         return path
                     if not os.path.exists(f"{path}.part") and not self._make_room(file.bytes):
                         return None
@@ -106,10 +114,11 @@ class DiskCache:
                         os.stat(f"{path}.part"), os.fstat(part.fileno())
                     ):
                         self._download(urls.join(root, file.path), file, part)
+                        return path
         return None
 
     def _download(self, url: str, file: File, part: IO[bytes]) -> None:
-        path, digest = self._path(file.sha256), sha256()
+        path, digest = self._path(_name(file)), sha256()
         buffer = memoryview(bytearray(min(file.bytes, _RANGES_AT_ONCE * _RANGE_BYTES)))
         try:
             for first in range(0, file.bytes, len(buffer)):
@@ -123,6 +132,7 @@ class DiskCache:
             part.flush()
             os.fsync(part.fileno())
             with self._alone():
+                os.utime(part.fileno(), ns=(time.time_ns(), _CHECKED_NS))
                 os.replace(f"{path}.part", path)
         except BaseException:
             os.unlink(f"{path}.part")
@@ -140,7 +150,7 @@ class DiskCache:
             return used + size <= most and count < _MOST_FILES
 
         pinned, evicted = set() if fits() else self._pinned(), []
-        for name in sorted(found, key=lambda name: found[name].st_mtime_ns):
+        for name in sorted(found, key=lambda name: found[name].st_atime_ns):
             if not fits() and name.removesuffix(".part") not in pinned:
                 evicted.append(self._path(name))
                 used, count = used - found[name].st_size, count - 1

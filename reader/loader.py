@@ -92,7 +92,8 @@ class Loader:
         """The epoch after which this loop ends."""
         if not self.split.entry.tokens:
             raise UsageError(f'split "{split}" is empty, so there is nothing to load.')
-        self._cut, self._mix = RowCutter(dataset, split, length, packing), mix_of(dataset, self.split, weights, length)
+        self._cut = RowCutter(dataset, split, length, packing)
+        self._mix = mix_of(dataset, self.split, weights, self._cut)
         cache_dir = None if cache_dir is None else os.path.abspath(os.path.expanduser(cache_dir))
         cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 0)
         fields = wanted_fields(fields, dataset, self.split, has_sources=bool(self._mix) or packing == "words")
@@ -231,12 +232,12 @@ class Loader:
         saved = states.parse_state(state, self._settings)
         progress, mix = states.saved_progress(saved, self.dataset, self.split, self._cut), self._mix
         if self._per_loop and (saved.epoch or 0) > progress.epoch:
-            progress = states.after_the_loop(progress, saved.rows)
+            progress = states.after_the_loop(progress, saved.rows, self._seed, self._cut)
         if not mix and None not in dict(progress.cursors):
             # Sources that have had streams of their own keep them, since each has come another way.
-            mix = repeated(self.split, dict.fromkeys(self.sources, 1), self._cut.length)
-        is_same = saved.settings == self._settings
-        progress = states.carried_over(progress, self.split, mix, progress.since if is_same else saved.rows)
+            mix = repeated(self.split, dict.fromkeys(self.sources, 1), self._cut)
+        if saved.settings != self._settings:
+            progress = states.carried_over(progress, saved.rows, self.split, mix, self._seed, self._cut)
         schedule = Schedule(self._cut, self._seed, mix, saved.rows, progress)
         if self._per_loop:
             self._last_epoch = progress.epoch

@@ -9,16 +9,15 @@ import numpy as np
 from tokenmill.reader import order
 from tokenmill.reader.dataset import Dataset, SplitReader
 from tokenmill.reader.schedule import Mix
+from tokenmill.reader.streams import Cutter
 from tokenmill.schemas.errors import UsageError, listed, suggestion
 from tokenmill.schemas.mixture import mixture_of
 from tokenmill.schemas.recipe import TRAIN
 
 Weights = Mapping[str, float] | Literal["recipe"] | None
-# `order.blend` multiplies two numbers of units in 64 bits.
-_MOST_UNITS = 2**31
 
 
-def mix_of(dataset: Dataset, split: SplitReader, weights: Weights, length: int) -> Mix | None:
+def mix_of(dataset: Dataset, split: SplitReader, weights: Weights, cut: Cutter) -> Mix | None:
     """None if the sources are not to be told apart. Raises a UsageError for wrong weights."""
     if weights is None:
         return None
@@ -31,15 +30,20 @@ def mix_of(dataset: Dataset, split: SplitReader, weights: Weights, length: int) 
     if any(source.weight is not None for source in dataset.manifest.settings.sources):
         weights = dict.fromkeys(split.entry.sources, 0) | {name: share.weight for name, share in shares.items()}
         return _weighted(split, weights)
-    return repeated(split, {name: share.repeats for name, share in shares.items()}, length)
+    return repeated(split, {name: share.repeats for name, share in shares.items()}, cut)
 
 
-def repeated(split: SplitReader, repeats: Mapping[str, float], length: int) -> Mix:
-    """The mix in which an epoch has each source so many times."""
-    names = sorted(repeats)
-    rows = [max(round(-(-split.entry.sources[name].tokens // length) * repeats[name]), 1) for name in names]
-    # With a unit for each row, an epoch of windows has exactly its number of each source's rows.
-    return Mix(dict(zip(names, rows if sum(rows) < _MOST_UNITS else order.weight_units(rows), strict=True)), repeats)
+def repeated(split: SplitReader, repeats: Mapping[str, float], cut: Cutter) -> Mix:
+    """The mix in which an epoch has each source so many times. For packed rows, this reads every shard's table."""
+    rows = {name: max(round(rows_of(split, name, cut) * repeats[name]), 1) for name in sorted(repeats)}
+    # With a unit for each row, an epoch has exactly its number of each source's rows.
+    units = [*rows.values()] if sum(rows.values()) < order.MOST_UNITS else order.weight_units([*rows.values()])
+    return Mix(dict(zip(rows, units, strict=True)), repeats, sum(rows.values()))
+
+
+def rows_of(split: SplitReader, source: str, cut: Cutter) -> int:
+    rows = cut(source, range(split.entry.shard_count))
+    return int(rows.counts(np.flatnonzero(rows.least)).sum())
 
 
 def _weighted(split: SplitReader, weights: Mapping[str, float]) -> Mix:

@@ -13,6 +13,8 @@ ORDER = 1
 # Rows are shuffled among this many shards at a time, which bounds the memory maps and the tables in use.
 POOL_SHARDS = 64
 _WEIGHT_UNITS = 1 << 24
+# `blend` multiplies two numbers of units in 64 bits.
+MOST_UNITS = 1 << 31
 
 
 def _keys(count: int, *seeds: int) -> Array:
@@ -56,7 +58,7 @@ def blend(places: Array, units: Sequence[int]) -> tuple[Array, Array]:
     streams, before = np.empty_like(places), np.empty_like(places)
     waiting, left = np.arange(len(places)), sum(units)
     for stream, share in enumerate(units):
-        rounds, rest = np.divmod(places, left)
+        rounds, rest = np.divmod(places, left := left or 1)
         taken = rounds * share + rest * share // left
         takes = rest * share % left + share >= left
         streams[waiting[takes]], before[waiting[takes]] = stream, taken[takes]
@@ -68,6 +70,6 @@ def filled(places: int, units: Sequence[int]) -> list[int]:
     """How many of the first so many places of a blend each stream fills."""
     found, left = [], sum(units)
     for share in units:
-        found.append(places * share // left)
+        found.append(places * share // (left or 1))
         places, left = places - found[-1], left - share
     return found

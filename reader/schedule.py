@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.reader import order
 from tokenmill.reader.rows import by_row
@@ -18,10 +20,12 @@ class Mix(NamedTuple):
     units: dict[str, int]
     """Of each sum of these places, so many go to each source."""
     repeats: Mapping[str, float] = {}
-    """How often an epoch counts a source's rows, where that is not once."""
+    """How often an epoch has each source, if that is what the units come from."""
+    epoch_rows: int = 0
+    """The rows of such an epoch."""
 
 
-class Progress(msgspec.Struct, frozen=True, kw_only=True):
+class Progress(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """All that a schedule needs to go on after some rows. It is part of a loader's saved state."""
 
     cursors: list[tuple[str | None, Cursor]]
@@ -31,6 +35,10 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
     epoch: Count = 0
     """The epoch of the last row used."""
     epoch_start: Count = 0
+    drawn: dict[str, int] = {}
+    """How many rows of each source that epoch has had."""
+    owed: dict[str, Count] | None = None
+    """After a change during an epoch with `repeats`: each source's rows from `since` to the end of that epoch."""
 
 
 class Plan(NamedTuple):
@@ -60,10 +68,25 @@ class Schedule:
         sources: list[str | None] = [*mix.units] if mix else [None]
         self.streams = [Stream(cut, source, seed, cursors[source]) for source in sources]
         self._units, self._is_mixed = list(mix.units.values()) if mix else [1], bool(mix)
-        self._before = order.filled(first - progress.since, self._units)
-        factors = [mix.repeats.get(source, 1) for source in mix.units] if mix else [1]
-        pairs = zip(self.streams, factors, strict=True)
-        self._epoch_rows = RowCount((pool, factor) for stream, factor in pairs for pool in stream.whole_lap)
+        self._owed = [progress.owed[source] for source in mix.units] if mix and progress.owed is not None else None
+        self._before = self._filled(first)
+        self._epoch_rows = RowCount(pool for stream in self.streams for pool in stream.whole_lap)
+        if mix and mix.repeats:
+            self._epoch_rows = RowCount((), mix.epoch_rows)
+
+    def _filled(self, place: int) -> list[int]:
+        """How many of the places from `since` to this one each stream fills."""
+        places, owed = place - self._progress.since, self._owed or [0] * len(self._units)
+        if places < sum(owed):
+            return order.filled(places, owed)
+        return [first + more for first, more in zip(owed, order.filled(places - sum(owed), self._units), strict=True)]
+
+    def _blend(self, places: Array) -> tuple[Array, Array]:
+        """For ascending places: the stream that fills each, and how many it has filled before, from `since` on."""
+        places, owed = places - self._progress.since, self._owed or [0] * len(self._units)
+        early, late = np.split(places, [places.searchsorted(sum(owed))])
+        (first, first_before), (streams, before) = order.blend(early, owed), order.blend(late - sum(owed), self._units)
+        return np.concatenate([first, streams]), np.concatenate([first_before, before + np.take(owed, streams)])
 
     def epoch_rows(self, limit: int = ENDLESS) -> int:
         """The rows of an epoch, or `limit` if that is less. A low limit saves reading the shards' tables."""
@@ -75,7 +98,9 @@ class Schedule:
         if later < 0:
             return min(start, limit)
         # A change of weights or data during an epoch changes its length, and no earlier one's.
-        if self._is_mixed:
+        if self._owed is not None:
+            end = self._progress.since + sum(self._owed)
+        elif self._is_mixed:
             end = max(self._first, start + self.epoch_rows(limit - start))
         else:
             end = self._first + self.streams[0].rest.up_to(limit - self._first)
@@ -95,15 +120,22 @@ class Schedule:
         """The progress once all rows before a place are used."""
         if place == self._first:
             return self._progress
-        cursors, used = dict(self._progress.cursors), order.filled(place - self._progress.since, self._units)
+        cursors, used = dict(self._progress.cursors), self._filled(place)
         for stream, count, before in zip(self.streams, used, self._before, strict=True):
             cursors[stream.source] = stream.cursor_after(count - before)
         epoch, start = self.epoch_at(place - 1)
-        return Progress(cursors=list(cursors.items()), since=self._progress.since, epoch=epoch, epoch_start=start)
+        drawn = dict(self._progress.drawn) if epoch == self._progress.epoch else {}
+        for stream, count, before in zip(self.streams, used, self._filled(max(start, self._first)), strict=True):
+            if stream.source is not None:
+                drawn[stream.source] = drawn.get(stream.source, 0) + count - before
+        progress = replace(self._progress, cursors=list(cursors.items()), epoch=epoch, epoch_start=start, drawn=drawn)
+        if self._owed is not None and epoch > self._progress.epoch:
+            return replace(progress, since=self._progress.since + sum(self._owed), owed=None)
+        return progress
 
     def plan(self, places: Array) -> Plan:
         """Find the rows at these ascending places."""
-        streams, before = order.blend(places - self._progress.since, self._units)
+        streams, before = self._blend(places)
         tables, pools, later = [], {}, []
         for index, rows in groups(streams):
             stream, own = self.streams[index], before[rows] - self._before[index]

@@ -8,8 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenmill.reader.dataset import Dataset, SplitReader
+from tokenmill.reader.mixing import rows_of
+from tokenmill.reader.order import MOST_UNITS
 from tokenmill.reader.schedule import Mix, Progress, Schedule, fresh_cursors
-from tokenmill.reader.streams import Cursor, Cutter, next_lap
+from tokenmill.reader.streams import Cursor, Cutter, Stream, next_lap
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.manifest import fingerprint_line
 from tokenmill.schemas.recipe import Count, Positive
@@ -75,21 +77,35 @@ def _shards_before(state: State, dataset: Dataset, split: SplitReader) -> int:
     )
 
 
-def after_the_loop(progress: Progress, rows: int) -> Progress:
+def after_the_loop(progress: Progress, rows: int, seed: int | None, cut: Cutter) -> Progress:
     """The progress of a run whose loop has ended, at the start of the next epoch."""
-    # An epoch of the stream of all sources is one lap. A source's own laps have nothing to do with epochs.
-    cursors = [(source, next_lap(cursor) if source is None else cursor) for source, cursor in progress.cursors]
-    return replace(progress, cursors=cursors, epoch=progress.epoch + 1, epoch_start=rows)
+    cursors = [
+        (source, cursor if Stream(cut, source, seed, cursor).rest.up_to(1) else next_lap(cursor))
+        for source, cursor in progress.cursors
+    ]
+    since = progress.since + sum((progress.owed or {}).values())
+    return Progress(cursors=cursors, since=since, epoch=progress.epoch + 1, epoch_start=rows)
 
 
-def carried_over(progress: Progress, split: SplitReader, mix: Mix | None, since: int) -> Progress:
-    """The progress with a cursor for each stream of a mix that holds from `since`. All go on to the last shard."""
+def carried_over(
+    progress: Progress, rows: int, split: SplitReader, mix: Mix | None, seed: int | None, cut: Cutter
+) -> Progress:
+    """The progress after so many rows, for another mix or version. Each stream goes on to the split's last shard."""
     shards = split.entry.shard_count
     cursors, fresh = dict(progress.cursors), fresh_cursors(mix, shards)
-    if mix and (joint := cursors.pop(None, None)):
+    if joint := cursors.pop(None, None) if mix else None:
         cursors = {name: _own_cursor(joint, fresh.get(name), len(split.entry.sources)) for name in split.entry.sources}
-    extended = {source: _extended(cursor, shards) for source, cursor in cursors.items()}
-    return replace(progress, cursors=list((fresh | extended).items()), since=since)
+    cursors = fresh | {source: _extended(cursor, shards) for source, cursor in cursors.items()}
+    progress = replace(progress, cursors=list(cursors.items()), since=rows, owed=None)
+    if not (mix and mix.repeats and mix.epoch_rows < MOST_UNITS and rows > progress.epoch_start):
+        return progress
+    drawn, owed = dict(progress.drawn), {}
+    for source, due in mix.units.items():
+        unused = Stream(cut, source, seed, cursors[source]).rest.up_to()
+        if joint:  # One stream for all sources did not count each one's rows.
+            drawn[source] = rows_of(split, source, cut) - unused
+        owed[source] = unused if mix.repeats[source] == 1 else max(due - drawn.get(source, 0), 0)
+    return replace(progress, drawn=drawn, owed=owed)
 
 
 def _own_cursor(joint: Cursor, fresh: Cursor | None, sources: int) -> Cursor:

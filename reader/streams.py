@@ -70,20 +70,19 @@ class Pool(NamedTuple):
 
 
 class RowCount:
-    """The rows of some pools, each times a factor, plus `more`. They are counted only as far as a question needs."""
+    """The rows of some pools, plus `more`. They are counted only as far as a question needs."""
 
-    def __init__(self, pools: Iterable[tuple[Pool, float]], more: int = 0) -> None:
+    def __init__(self, pools: Iterable[Pool], more: int = 0) -> None:
         self._uncounted = deque(pools)
-        self._least = more + sum(pool.least * factor for pool, factor in self._uncounted)
+        self._least = more + sum(pool.least for pool in self._uncounted)
 
     def up_to(self, limit: int = ENDLESS) -> int:
         """Return the number, or `limit` if that is less."""
         with _COUNTING:
             while self._least < limit and self._uncounted:
-                pool, factor = self._uncounted[0]
-                self._least += (pool.size - pool.least) * factor
+                self._least += self._uncounted[0].size - self._uncounted[0].least
                 self._uncounted.popleft()
-            return min(limit, round(self._least))
+            return min(limit, self._least)
 
 
 class _Lap:
@@ -118,10 +117,10 @@ class Stream:
         self._cut, self.source, self._seed, self.cursor = cut, source, seed, cursor
         self._first = _Lap(cursor, self._pools(source, cursor))
         self._latest = self._first
-        self.rest = RowCount(((pool, 1) for pool in self._first.pools), -cursor.row)
+        self.rest = RowCount(self._first.pools, -cursor.row)
         """The rows that are left of the first lap."""
         self.whole_lap = self._lap(1).pools
-        self._lap_rows = RowCount((pool, 1) for pool in self.whole_lap)
+        self._lap_rows = RowCount(self.whole_lap)
 
     def _seeds(self, cursor: Cursor, *more: int) -> tuple[int, ...] | None:
         return None if self._seed is None else (self._seed, cursor.key, cursor.lap, *more)

@@ -60,6 +60,14 @@ class JobError(TokenmillError):
     """The runner or a worker failed."""
 
 
+class JobLeftRunning(JobError):
+    """The launcher has stopped waiting for a job, which goes on."""
+
+
+class Terminated(KeyboardInterrupt):
+    """The command got SIGTERM. Unlike Ctrl-C, that may come from a machine that is being shut down."""
+
+
 _RAISED = re.compile(rf"{re.escape(__name__)}\.(\w+): (.*?)(?: \[while running .*)?$", re.MULTILINE)
 
 

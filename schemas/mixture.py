@@ -37,7 +37,5 @@ def mixture_of(manifest: Manifest) -> dict[str, Share]:
         raise UsageError("every source that has documents in train has a weight or repeats of 0. Refresh with others.")
     total = sum(drawn.values())
     # With weights, an epoch is as long as the sources in use.
-    epoch = sum(tokens[name] for name in drawn) if by_weight else total
-    return {
-        name: Share(each / total, each * epoch / total / tokens[name], tokens[name]) for name, each in drawn.items()
-    }
+    scale = sum(tokens[name] for name in drawn) / total if by_weight else 1
+    return {name: Share(each / total, each * scale / tokens[name], tokens[name]) for name, each in drawn.items()}

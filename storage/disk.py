@@ -3,13 +3,17 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 from tokenmill.schemas.errors import StorageError
-from tokenmill.storage.urls import Entry, parent
+from tokenmill.storage.urls import Entry, Test, parent
+
+# What link(2) gives on a file system without hard links, or for a file that has too many.
+_NO_LINK = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 class Disk:
@@ -50,7 +54,7 @@ class Disk:
         status = os.stat(url)
         return status.st_mtime, status.st_ctime
 
-    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool], follow_links: bool) -> Iterable[Entry]:
+    def walk(self, folder: str, depth: int | None, skip: Test, enters: Test, follow_links: bool) -> Iterable[Entry]:
         def below(path: str, above: tuple[str, ...]) -> Iterator[Entry]:
             real = os.path.realpath(path)
             if real in above or len(above) == depth:
@@ -60,7 +64,7 @@ class Disk:
                     if skip(child.path) or (child.is_symlink() and not follow_links):
                         continue
                     if child.is_dir():
-                        yield from below(child.path, (*above, real))
+                        yield from below(child.path, (*above, real)) if enters(child.path) else ()
                     elif child.is_symlink() and not os.path.exists(child.path):
                         raise StorageError(f"cannot read {child.path}: it links to a file that does not exist.")
                     elif child.is_file():
@@ -90,12 +94,37 @@ class Disk:
                 os.rmdir(folder)
 
     def copy(self, source: str, url: str, *, move: bool) -> None:
-        """A hard link, which fails if the name is taken, or with `move` a rename, which replaces it."""
+        """With `move` a rename. Otherwise a hard link or, on a mount that has none, a copy."""
         os.makedirs(parent(url), exist_ok=True)
-        (os.replace if move else os.link)(source, url)
+        if move:
+            os.replace(source, url)
+        elif not _linked(source, url):
+            shutil.copyfile(source, url)
+            sync(url)
+
+    def has_same_file(self, first: str, second: str) -> bool | None:
+        """Whether `copy` has made one of the other. None if that cannot be told, since there are no links."""
+        if os.path.samefile(first, second):
+            return True
+        if not _linked(second, probe := f"{parent(first)}/.probe-{uuid.uuid4().hex}"):
+            return None
+        os.unlink(probe)
+        return False
 
     def publish(self, draft: str, url: str, *, create_only: bool) -> None:
-        self.copy(draft, url, move=not create_only)
+        """A hard link fails if the name is taken, whereas a rename replaces it."""
+        os.makedirs(parent(url), exist_ok=True)
+        (os.link if create_only else os.replace)(draft, url)
+
+    def commit_fault(self, probe: str) -> str | None:
+        """Why a commit would not be atomic beside this file, if it would not."""
+        if not _linked(probe, f"{probe}-link"):
+            return (
+                "its file system has no hard links, so two runs could overwrite each other's version. For a mounted "
+                "bucket, give the bucket's own URL. Otherwise build on a local disk, and copy the folder"
+            )
+        os.unlink(f"{probe}-link")
+        return None
 
     def overwrite(self, url: str, data: bytes) -> None:
         # In place, since replacing or deleting a file would wait behind all else that the disk has to write.
@@ -109,6 +138,16 @@ class Disk:
         # A folder above the root may be new too. One that this user cannot write to is not.
         for path in (*names, *(folder for folder in folders if os.access(folder, os.R_OK | os.W_OK))):
             sync(str(path))
+
+
+def _linked(source: str, url: str) -> bool:
+    try:
+        os.link(source, url)
+    except OSError as error:
+        if error.errno not in _NO_LINK:
+            raise
+        return False
+    return True
 
 
 def sync(path: str) -> None:

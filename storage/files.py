@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, Self, TypeVar
 
 from tokenmill.schemas.errors import MissingFileError, StorageError, TokenmillError
 from tokenmill.storage.disk import Disk, sync
+from tokenmill.storage.rate_limits import asked_seconds, patiently
 from tokenmill.storage.remote import Remote
 from tokenmill.storage.urls import Entry, is_local, join, parent, redacted
 
@@ -33,7 +34,7 @@ def attempt(verb: str, url: str, action: Callable[[], T]) -> T:
     pauses = list(backend(url).retry_seconds)
     while True:
         try:
-            return action()
+            return patiently(action)
         except (TokenmillError, FileExistsError):
             raise
         except Exception as raised:  # Each storage client has its own family of errors.
@@ -44,7 +45,9 @@ def attempt(verb: str, url: str, action: Callable[[], T]) -> T:
             if isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingFileError(f"cannot {verb} {url}: no such file or folder.") from None
             cause = redacted(" ".join(str(getattr(error, "strerror", None) or error).split())) or type(error).__name__
-            if not pauses or isinstance(error, _FINAL) or _is_refusal(error):
+            if "requester pays" in cause:
+                cause = "its bucket bills whoever reads it. Name the project to bill in FSSPEC_GS_REQUESTER_PAYS"
+            if not pauses or isinstance(error, _FINAL) or _is_refusal(error) or asked_seconds(error):
                 # Not chained: runners log tracebacks, and a client's own message may hold a signed URL.
                 raise StorageError(f"cannot {verb} {url}: {cause[:500].rstrip('.')}.") from None
             time.sleep(pauses.pop(0))
@@ -94,11 +97,19 @@ def fixed_part(url: str) -> str:
 
 
 def walk(
-    folder: str, *, depth: int | None = None, skip: Callable[[str], bool] = lambda url: False, follow_links: bool = True
+    folder: str,
+    *,
+    depth: int | None = None,
+    skip: Callable[[str], bool] = lambda url: False,
+    enters: Callable[[str], bool] = lambda url: True,
+    follow_links: bool = True,
 ) -> list[Entry]:
-    """The files at most `depth` levels below a folder, sorted. A folder that does not exist has none."""
+    """The files at most `depth` levels below a folder, sorted. A folder that does not exist has none.
+
+    `skip` leaves out files and folders. With a depth, `enters` can save listing the folders that are of no interest.
+    """
     with suppress(MissingFileError):
-        return attempt("list", folder, lambda: sorted(backend(folder).walk(folder, depth, skip, follow_links)))
+        return attempt("list", folder, lambda: sorted(backend(folder).walk(folder, depth, skip, enters, follow_links)))
     return []
 
 
@@ -121,6 +132,17 @@ def remove_empty_folders(top: str) -> None:
 def copy(source: str, url: str, *, move: bool = False) -> None:
     """Give a file another name in the same storage, without its bytes passing through this machine."""
     attempt("write", url, lambda: backend(url).copy(source, url, move=move))
+
+
+def check_can_commit(root: str) -> None:
+    """Raise a StorageError unless a file there can appear whole, and only if its name is free. A commit needs both."""
+    probe, storage = join(root, f".probe-{uuid.uuid4().hex}"), backend(root)
+    try:
+        write(probe, b"first", durable=False)
+        if fault := attempt("write", root, lambda: storage.commit_fault(probe)):
+            raise StorageError(f"{root} cannot hold a dataset: {fault}.")
+    finally:
+        remove([probe])
 
 
 def sync_tree(root: str, paths: Iterable[str]) -> None:

@@ -2,13 +2,18 @@
 
 import io
 import os
-from typing import Any
+import tempfile
+from typing import IO, Any
 
 import xxhash
 
 from tokenmill.schemas.errors import InputError, MissingFileError, StorageError
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece
 from tokenmill.storage import files
+from tokenmill.storage.urls import Entry
+
+# For a format that seeks. Each request to the Hub counts against a limit, whatever its size.
+_KEPT_REQUEST_BYTES = 1 << 25
 
 
 def add_digests(*digests: str) -> str:
@@ -20,6 +25,10 @@ def changed(file: InputFile) -> InputError:
     return InputError(f"{file.url} changed while it was being read. Run the same command again once it is stable.")
 
 
+def _is_as_listed(file: InputFile, entry: Entry | None) -> bool:
+    return entry is not None and (entry.size, entry.stamp) == (file.size, file.stamp)
+
+
 def read_small(file: InputFile) -> tuple[bytes, str]:
     """All of a file of at most one block, and its digest. Raises InputError if it has changed since its listing."""
     try:
@@ -29,7 +38,7 @@ def read_small(file: InputFile) -> tuple[bytes, str]:
     except StorageError:
         InputStream(Piece(0, file, 0, 0)).check_unchanged()
         raise
-    if entry != (file.url, file.size, file.stamp):
+    if not _is_as_listed(file, entry):
         raise changed(file)
     if len(data) < file.size:  # A network mount may give a file in several reads.
         data = io.BufferedReader(InputStream(Piece(0, file, 0, 0))).read()
@@ -45,6 +54,19 @@ class InputStream(io.RawIOBase):
         self._undigested = set(self._blocks)
         self._digest = 0
         self._window, self._window_start, self._position = memoryview(b""), 0, 0
+        self._request_bytes = files.backend(piece.file.url).request_bytes
+        self._copy: IO[bytes] | None = None
+        self._copied: set[int] = set()
+
+    def keep_downloads(self) -> None:
+        """For a reader that goes back and forth: keep what is fetched in a temporary file, to fetch it once."""
+        if not (self._copy or files.backend(self._file.url).is_disk):
+            self._copy = files.attempt("write", tempfile.gettempdir(), tempfile.TemporaryFile)
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -67,9 +89,14 @@ class InputStream(io.RawIOBase):
         return len(data)
 
     def _fetch(self, block: int) -> None:
+        if self._copy and block in self._copied:
+            self._window_start = self._copy.seek(block * BLOCK_BYTES)
+            self._window = memoryview(self._copy.read(BLOCK_BYTES))
+            return
         # A last line ends soon after its piece, and a last row group may go on: requests grow with the distance.
         distance = abs(self._blocks.stop - block) if block >= self._blocks.start else 1
-        blocks = max(1, min(distance, files.backend(self._file.url).request_bytes // BLOCK_BYTES))
+        blocks = max(1, min(distance // (1 + (block > self._blocks.stop)), self._request_bytes // BLOCK_BYTES))
+        blocks = next((count for count in range(1, blocks) if block + count in self._copied), blocks)
         start, stop = block * BLOCK_BYTES, min((block + blocks) * BLOCK_BYTES, self._file.size)
         try:
             self._window, self._window_start = memoryview(files.read(self._file.url, start, stop)), start
@@ -80,6 +107,11 @@ class InputStream(io.RawIOBase):
             raise
         if len(self._window) != stop - start:
             raise changed(self._file)
+        if copy := self._copy:
+            files.attempt("write", tempfile.gettempdir(), lambda: (copy.seek(start), copy.write(self._window)))
+            self._copied.update(range(block, block + blocks))
+            if blocks * BLOCK_BYTES == self._request_bytes:  # They start small, since a sample may need little.
+                self._request_bytes = min(2 * self._request_bytes, _KEPT_REQUEST_BYTES)
         for index in self._undigested.intersection(range(block, block + blocks)):
             data = self._window[(index - block) * BLOCK_BYTES :][:BLOCK_BYTES]
             self._digest += xxhash.xxh3_128_intdigest(data, seed=index)
@@ -93,5 +125,5 @@ class InputStream(io.RawIOBase):
         return f"{self._digest % 2**128:032x}"
 
     def check_unchanged(self) -> None:
-        if files.stat(self._file.url) != (self._file.url, self._file.size, self._file.stamp):
+        if not _is_as_listed(self._file, files.stat(self._file.url)):
             raise changed(self._file)

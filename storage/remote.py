@@ -1,19 +1,21 @@
 """Files in buckets and on servers, through fsspec. `disk.py` has the same operations for local files."""
 
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from tokenmill.schemas.errors import StorageError, UsageError
-from tokenmill.storage.urls import Entry, is_glob, join, parent
+from tokenmill.storage.urls import Entry, Test, is_glob, join, parent
 
 _CONTENT_STAMPS = ("crc32c", "md5Hash", "ETag", "etag", "blob_id")
 _TIME_STAMPS = ("mtime", "ctime", "updated", "LastModified", "last_modified", "Last-Modified", "created")
 
 
-def locate(url: str) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it."""
+def locate(url: str, *, as_stored: bool = False) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it. `as_stored`, it does not undo a Content-Encoding."""
     import fsspec
 
     protocol = url.partition("://")[0]
@@ -21,6 +23,9 @@ def locate(url: str) -> tuple[Any, str]:
     options: dict[str, Any] = {"use_listings_cache": False} if protocol in ("gs", "s3") else {}
     if protocol == "gs":
         options["consistency"] = "md5"
+    if protocol == "gs" and as_stored:
+        given = fsspec.config.conf.get("gs", {}).get("session_kwargs", {})
+        options["session_kwargs"] = given | {"auto_decompress": False}
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
@@ -39,14 +44,14 @@ class Remote:
     retry_seconds: tuple[float, ...] = (0.5, 2, 8)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
-        fs, path = locate(url)
-        # The Hub's client would fetch 5 MB past the end of every range.
-        options = {"cache_type": "none"} if url.startswith("hf://") else {}
-        data: bytes = fs.cat_file(path, start=start or None, end=stop, **options)
+        fs, path = locate(url, as_stored=stop is not None)
+        if url.startswith("hf://") and start >= 0:
+            data = _read_from_hub(fs, path, start, stop)
+        else:
+            data = fs.cat_file(path, start=start or None, end=stop)
         if stop is not None and len(data) > stop - start:
             raise StorageError(
-                f"cannot read {url}: its server sends the whole file when asked for a part, as buckets do for an "
-                "object stored with Content-Encoding: gzip. Download it first."
+                f"cannot read {url}: its server sends the whole file when asked for a part. Download it first."
             )
         return data
 
@@ -76,13 +81,34 @@ class Remote:
         fs, path = locate(url)
         return (time := fs.modified(path).timestamp()), time
 
-    def walk(self, folder: str, depth: int | None, skip: Callable[[str], bool], follow_links: bool) -> Iterable[Entry]:
+    def walk(self, folder: str, depth: int | None, skip: Test, enters: Test, follow_links: bool) -> Iterable[Entry]:
         fs, path = locate(folder)
-        prefix, found = path.rstrip("/") + "/", fs.find(path, maxdepth=depth, detail=True).items()
-        # Consoles mark a bucket's folders with empty objects whose names end in a slash.
-        inside = ((name, info) for name, info in found if name.startswith(prefix) and not name.endswith("/"))
-        entries = (_entry(join(folder, name.removeprefix(prefix)), info) for name, info in inside)
-        return (entry for entry in entries if not skip(entry.url))
+        prefix = path.rstrip("/") + "/"
+
+        def inside(found: Iterable[dict[str, Any]], below: str = prefix) -> Iterator[tuple[str, dict[str, Any]]]:
+            # Consoles mark a bucket's folders with empty objects whose names end in a slash.
+            for info in found:
+                name = info["name"].removesuffix("/") if info["type"] == "directory" else info["name"]
+                url = join(folder, name.removeprefix(prefix))
+                if name.startswith(below) and not name.endswith("/") and not skip(url):
+                    yield url, info
+
+        def children(url: str) -> list[tuple[str, dict[str, Any]]]:
+            with suppress(FileNotFoundError):
+                below = (prefix + url.removeprefix(folder).strip("/")).removesuffix("/")
+                return list(inside(fs.ls(below, detail=True), f"{below}/"))
+            return []
+
+        if depth is None:
+            return [_entry(*each) for each in inside(fs.find(path, detail=True).values())]
+        # gcsfs's `find` would list all that lies below the folder, and only then apply the depth.
+        entries, folders = [], [folder]
+        with ThreadPoolExecutor(self.request_threads) as threads:
+            for _ in range(depth):
+                found = [each for own in (threads.map if len(folders) > 1 else map)(children, folders) for each in own]
+                entries += [_entry(url, info) for url, info in found if info["type"] != "directory"]
+                folders = [url for url, info in found if info["type"] == "directory" and enters(url)]
+        return entries
 
     def remove(self, urls: Sequence[str]) -> None:
         fs, _ = locate(urls[0])
@@ -100,7 +126,7 @@ class Remote:
 
     def remove_folder(self, folder: str) -> None:
         with suppress(FileNotFoundError):
-            if urls := [entry.url for entry in self.walk(folder, None, lambda _: False, False)]:
+            if urls := [entry.url for entry in self.walk(folder, None, lambda _: False, bool, False)]:
                 self.remove(urls)
 
     def remove_empty_folders(self, top: str) -> None:
@@ -111,11 +137,24 @@ class Remote:
         fs, path = locate(source)
         fs.cp_file(path, locate(url)[1])
 
+    def has_same_file(self, first: str, second: str) -> None:
+        """A copy does not tell what it was made of."""
+
+    def commit_fault(self, probe: str) -> str | None:
+        """Why a commit would not be atomic beside this file, if it would not."""
+        fs, path = locate(probe)
+        if fs.info(path).get("storageClass") == "RAPID":
+            return "in a zonal bucket, an object can be seen before it is whole. Use a regional bucket"
+        with tempfile.NamedTemporaryFile() as draft, suppress(FileExistsError):
+            self.publish(draft.name, probe, create_only=True)
+            return (
+                "its storage ignores create-only writes, so two runs could overwrite each other's version. Build on a "
+                "disk or in a bucket that honours them, and copy the folder"
+            )
+        return None
+
     def publish(self, draft: str, url: str, *, create_only: bool) -> None:
         fs, path = locate(url)
-        # Emulators and some stores ignore the condition, and looking first narrows the race on those.
-        if create_only and fs.exists(path):
-            raise FileExistsError(url)
         if not url.startswith(("gs://", "s3://")):
             fs.makedirs(parent(path), exist_ok=True)
         fs.put_file(draft, path, **({"mode": "create"} if create_only else {}))
@@ -124,10 +163,25 @@ class Remote:
         """What a server has accepted is durable."""
 
 
+def _read_from_hub(fs: Any, path: str, start: int, stop: int | None) -> bytes:
+    """One request. The client's own files would list their folder first, and wait out a rate limit without a word."""
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    asked = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+    headers = build_hf_headers(token=fs.token) | asked | {"Accept-Encoding": "identity"}
+    response = get_session().get(fs.url(path), headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    if response.status_code == 404:
+        raise FileNotFoundError(path)
+    hf_raise_for_status(response)
+    return bytes(response.content)
+
+
 def _entry(url: str, info: dict[str, Any]) -> Entry:
     stamp = next((info[key] for key in (*_CONTENT_STAMPS, *_TIME_STAMPS) if info.get(key)), "")
     # Some file systems give a time as a number in a listing, and as a datetime for one file.
     stamp = stamp.timestamp() if isinstance(stamp, datetime) else stamp
     if info["size"] is None:
         raise StorageError(f"cannot read {url}: its server does not tell its size. Download it first.")
-    return Entry(url, info["size"], str(stamp).strip('"'))
+    encoding = info.get("contentEncoding") or None
+    return Entry(url, info["size"], str(stamp).strip('"'), None if encoding == "identity" else encoding)

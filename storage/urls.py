@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenmill.schemas.errors import UsageError
@@ -12,6 +13,10 @@ _WITH_SECRET = re.compile(r"://[^/@]*:(?!\d+/).*@|://.*\?[^/]*=|https?://([^/]*@
 _IN_ARCHIVE = re.compile(r"\w+://[^[]*::")
 
 
+Test = Callable[[str], bool]
+"""Says something of a URL."""
+
+
 class Entry(NamedTuple):
     """A file, as a listing gives it."""
 
@@ -19,6 +24,8 @@ class Entry(NamedTuple):
     size: int
     stamp: str
     """Changes when the file does. Empty where the storage reports nothing of the kind."""
+    encoding: str | None = None
+    """The Content-Encoding with which a bucket stores it. Its size and its ranges are those of the encoded bytes."""
 
 
 def is_local(url: str) -> bool:

@@ -5,7 +5,6 @@ import signal
 # These must be set before the clients are imported. They keep every test away from cloud and metadata addresses.
 os.environ.update(
     GCSFS_NO_TELEMETRY="1",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",

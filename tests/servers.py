@@ -1,4 +1,4 @@
-"""Stand-ins for remote storage, each on 127.0.0.1: a GCS emulator, moto's S3, and a mock of the Hugging Face Hub.
+"""Stand-ins for remote storage, each on 127.0.0.1: fake-gcs-server, moto's S3, and a mock of the Hugging Face Hub.
 
 To use one, import its fixture: `from servers import gcs  # noqa: F401`. Each points this process, and the processes
 that a test starts, at its server.
@@ -8,14 +8,18 @@ import hashlib
 import json
 import re
 import socket
+import subprocess
 import threading
-from contextlib import contextmanager
-from functools import partial
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import pytest
+
+from support import ROOT, free_port
 
 
 class Server(ThreadingHTTPServer):
@@ -27,7 +31,8 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         """The method, path and headers of each request so far."""
         self.intercept = lambda method, path: None
-        """Called before each request. If it returns a status, that is the answer."""
+        """Called before each request. If it returns a status, that is the answer, with the `error_headers`."""
+        self.error_headers = {}
 
     def handle_error(self, request, address):
         """Clients hang up on requests that they no longer need."""
@@ -37,10 +42,12 @@ class Recording(BaseHTTPRequestHandler):
     def parse_request(self):
         if not super().parse_request():
             return False
-        self.server.requests.append((self.command, unquote(self.path), self.headers))
-        if status := self.server.intercept(self.command, unquote(self.path)):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.reply(status, b'{"error": "injected"}')
+        self.body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), unquote(self.path)
+        if name := "/upload/" in path and re.search(rb'"name": "(.*?)"', self.body[:1000]):
+            path += f"&name={name[1].decode()}"  # Tests look for an object's name in the path.
+        self.server.requests.append((self.command, path, self.headers))
+        if status := self.server.intercept(self.command, path):
+            self.reply(status, b'{"error": "injected"}', self.server.error_headers)
         return not status
 
     def reply(self, status, body=b"", headers=()):
@@ -85,39 +92,69 @@ def configure(monkeypatch, protocol, **options):
     monkeypatch.setenv(f"FSSPEC_{protocol.upper()}", json.dumps(options))
 
 
+class _Relay(Recording):
+    """Passes requests on to fake-gcs-server. What that lacks of the real service is added here."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        server, body = self.server, self.body
+        # An upload's session was opened with the project, and a batch names it in each of its parts.
+        if server.requester_pays and not re.search(rb"userProject=\w|upload_id=", self.path.encode() + body[:1000]):
+            message = "Bucket is a requester pays bucket but no user project provided."
+            return self.reply(400, json.dumps({"error": {"code": 400, "message": message}}).encode())
+        with closing(HTTPConnection("127.0.0.1", server.backend_port)) as connection:
+            path = self.path.replace("ifGenerationMatch", "ignored") if server.ignores_conditions else self.path
+            connection.request(self.command, path, body, dict(self.headers))
+            response = connection.getresponse()
+            data = response.read()
+        if server.is_zonal:
+            data = re.sub(rb'("storageClass": ?)"STANDARD"', rb'\1"RAPID"', data)
+        own = ("content-length", "transfer-encoding", "date", "connection")
+        return self.reply(response.status, data, [each for each in response.getheaders() if each[0].lower() not in own])
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+
+
 @pytest.fixture
-def gcs(monkeypatch):
-    """A Server whose `url` is an empty bucket. The emulator ignores create-only conditions."""
-    from gcp_storage_emulator import server as emulator
-    from gcp_storage_emulator.handlers.buckets import create_bucket
-    from gcp_storage_emulator.storage import Storage
+def gcs(monkeypatch, tmp_path_factory):
+    """A Server in front of fake-gcs-server, whose `url` is an empty bucket.
 
-    parse, lock, storage = emulator._read_data, threading.Lock(), Storage(use_memory_fs=True)
+    Set `requester_pays`, `is_zonal` or `ignores_conditions` for another kind of bucket.
+    """
+    program = ROOT / ".cache/fake-gcs/fake-gcs-server"
+    if not program.exists():
+        pytest.skip("run scripts/fake-gcs/setup")
+    (data := tmp_path_factory.mktemp("gcs")).joinpath("bucket").mkdir()
+    with serving(_Relay, monkeypatch) as server:
+        server.url, server.backend_port = "gs://bucket", free_port()
+        server.requester_pays = server.is_zonal = server.ignores_conditions = False
+        options = {
+            "scheme": "http",
+            "host": "127.0.0.1",
+            "port": server.backend_port,
+            "backend": "memory",
+            "data": data,
+        }
+        options |= {"external-url": server.endpoint, "public-host": server.endpoint[7:], "log-level": "error"}
+        with subprocess.Popen([program, *(f"-{name}={value}" for name, value in options.items())]) as process:
+            try:
+                _await_port(server.backend_port, process)
+                # Over plain HTTP, gcsfs's default class asks no other service about the bucket.
+                monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.endpoint)
+                configure(monkeypatch, "gs", token="anon")
+                yield server
+            finally:
+                process.kill()
 
-    def read_data(handler, query):
-        # The emulator parses an upload as e-mail, which is slow and drops a final carriage return.
-        boundary = re.fullmatch(r'multipart/related; boundary="(.+)"', handler.headers.get("Content-Type", ""))
-        if not boundary:
-            return parse(handler, query)
-        parts = (b"\n" + emulator._read_raw_data(handler)).split(b"\n--" + boundary[1].encode())
-        meta, content = (re.split(rb"\r?\n\r?\n", part, maxsplit=1)[1] for part in parts[1:3])
-        content = content[:-1] if parts[1].startswith(b"\r") else content
-        return {"meta": json.loads(meta), "content": content, "content-type": "application/octet-stream"}
 
-    def in_turn(handler):
-        with lock:
-            emulator.Router(handler).handle(handler.command)
-
-    class Handler(Recording, emulator.RequestHandler):
-        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = in_turn
-
-    monkeypatch.setattr(emulator, "_read_data", read_data)
-    create_bucket("bucket", storage)
-    with serving(partial(Handler, storage), monkeypatch) as server:
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.endpoint)
-        configure(monkeypatch, "gs", token="anon")
-        server.url = "gs://bucket"
-        yield server
+def _await_port(port, process):
+    while True:
+        assert process.poll() is None, "fake-gcs-server has ended"
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.005)
 
 
 @pytest.fixture
@@ -185,7 +222,7 @@ class _HubHandler(Recording):
             below = re.compile(re.escape(f"{path}/".lstrip("/")) + (".+" if deep else "[^/]+"))
             answer = [entry for key, entry in entries.items() if below.fullmatch(key)]
         elif call == "paths-info":
-            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            asked = parse_qs(self.body.decode())["paths"]
             answer = [entries[key] for key in asked if key in entries]
         else:
             answer = {"id": name, "sha": commit, "siblings": [{"rfilename": key} for key in files]}

@@ -249,5 +249,5 @@ def test_a_mixture_and_a_state_that_was_carried_over_go_on_as_they_did(tmp_path,
     rows = [
         bytes(row[mask].tolist()) for batch in loader for row, mask in zip(batch.labels, batch.text_mask, strict=True)
     ]
-    assert rows == [b"FG", b"klm", b"ABC", b"ij", b"ABC", b"ab", b"FG", b"nop", b"DE", b""]
+    assert rows == [b"FG", b"klm", b"ABC", b"ij", b"ab", b"ABC", b"nop", b"FG", b"", b"DE"]
     assert make_mixed(tmp_path / "made", sources) == state

@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import msgspec
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.storage import files, urls
+from tokenmill.storage.rate_limits import patiently
 from tokenmill.tokenization.families import FAMILIES
 from tokenmill.tokenization.family import Family, Files
 
@@ -101,7 +103,9 @@ def _from_hub(repository: str, revision: str | None) -> TokenizerFiles:
     for family in (family for family in FAMILIES.values() if family.file_names):
         wanted = [*family.file_names, *family.side_files, *CHAT_FILES]
         try:
-            folder = download(repository, revision=revision, allow_patterns=wanted, tqdm_class=Quiet)
+            folder = patiently(
+                partial(download, repository, revision=revision, allow_patterns=wanted, tqdm_class=Quiet)
+            )
         except Exception as error:  # The client's errors have no common base.
             raise InputError(
                 f'the tokenizer "{repository}" is not a file or folder here, and the Hugging Face Hub did not give '

@@ -35,6 +35,8 @@ TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa
 def opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
     """Open the file, which begins with one of `magics`, as a seekable stream. pyarrow's errors become InputError."""
     try:
+        if not reading.piece.file.compression:
+            reading.raw.keep_downloads()
         is_bare = not reading.piece.file.compression or (reading.raw.read(6) or b"").startswith(magics)
         reading.raw.seek(0)
         # pandas' manual names a file that is compressed inside "df.parquet.gzip".

@@ -20,7 +20,7 @@ from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.spooling import Data, detached, spool
 from tokenmill.pipelines.submit import Outcome, submit
-from tokenmill.schemas.errors import DatasetError, InputError, StorageError, UsageError, listed
+from tokenmill.schemas.errors import DatasetError, InputError, JobLeftRunning, StorageError, UsageError, listed
 from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.recipe import Recipe, plain
 from tokenmill.schemas.recipe_parsing import parse_recipe
@@ -96,7 +96,7 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
             *_word_notes(recipe, entry),
             *listing.notes(),
             *(donor.notes(recipe) if donor else ()),
-            *update_exports(recipe, runner),
+            *(update_exports(recipe, runner) if manifest else ()),
         ],
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
@@ -148,6 +148,7 @@ def claiming(workspace: Workspace, recipe: Recipe, tokenizer: TokenizerEntry, wa
                 f"{root} is not empty and is not a tokenmill dataset (found: {listed(others or [root], 3)}). "
                 "tokenmill never deletes: choose another --out."
             )
+        files.check_can_commit(root)
         files.write(started, b"", workspace.scratch)
     wanted = identity(recipe.deciding(), tokenizer)
     if not files.create(marker, msgspec.json.encode(wanted), workspace.scratch):
@@ -171,8 +172,8 @@ def leaving_parts(workspace: Workspace, wait: bool) -> Iterator[None]:
     """When a run fails, remove its plan and heartbeats and keep its parts."""
     try:
         yield
-    except BaseException:
-        if wait:
+    except BaseException as error:
+        if wait and not isinstance(error, JobLeftRunning):
             with suppress(StorageError):
                 workspace.end_run()
         raise

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.runners import Runner
-from tokenmill.schemas.errors import TokenmillError, UsageError, counted
+from tokenmill.schemas.errors import TokenmillError, UsageError, counted, listed
 from tokenmill.schemas.recipe import Export, Recipe, plain
 from tokenmill.schemas.verdict import Exported, Verdict
 from tokenmill.storage import files, urls
@@ -79,11 +79,8 @@ def check_exports(recipe: Recipe) -> None:
 
 def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
     """Add the current version to the recipe's exports, and leave their top-level names. Returns notes for the user."""
-    if recipe.exports and not runner.wait:
-        return [
-            "with --no-wait the exports are not updated. To update them, run `tokenmill refresh "
-            f"{recipe.out}` without it, once no job is running."
-        ]
+    if not runner.wait:
+        return _submit_exports(recipe, runner)
     notes = []
     for settings in recipe.exports:
         about = f"the {settings.format} export in {settings.out}"
@@ -95,6 +92,27 @@ def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
         notes += [f"{about} needs a vocabulary of {done.vocab_size:,}", *done.usage]
         notes += [f"{about}: {warning}" for warning in done.warnings]
     return notes
+
+
+def stale_exports(recipe: Recipe) -> list[Export]:
+    """Those of the recipe's exports that lack the current version."""
+    if not recipe.exports:
+        return []
+    from tokenmill.pipelines.export_run import ExportRun
+
+    return [each for each in recipe.exports if not ExportRun(recipe.out, None, each, "").is_published()]
+
+
+def _submit_exports(recipe: Recipe, runner: Runner) -> list[str]:
+    """Start a job for the exports that are behind, and do not wait for it."""
+    if not (stale := stale_exports(recipe)):
+        return []
+    from tokenmill.pipelines.export_graph import exports_graph
+
+    version, run = versions(recipe.out)[-1], new_workspace(recipe.out, 0).run
+    with Launcher(runner, 0) as launcher:
+        job_id = launcher.run(partial(exports_graph, root=recipe.out, version=version, exports=stale, run=run))
+    return [f"submitted job {job_id or ''}, which will bring {listed(each.out for each in stale)} to version {version}"]
 
 
 def _export(

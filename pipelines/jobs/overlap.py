@@ -65,7 +65,7 @@ def overlap(
         folder = scratch or (root if runner.is_remote else stack.enter_context(tempfile.TemporaryDirectory()))
         workspace = new_workspace(urls.absolute(folder), 0)
         runner.check_reachable([root, workspace.root])
-        stack.callback(workspace.end_run)
+        stack.enter_context(workspace.ending_run())
         tokenizer = PinnedTokenizer.of(root, manifest)
         # A lossy tokenizer has changed train's words, so the given texts have to be changed in the same way.
         lossy = tokenizer.load() if manifest.splits[TRAIN].lossy else None

@@ -123,6 +123,7 @@ def refresh(
         removals = find_removals(recipe, parent, changes, drop_carried, known.added)
         return replace(outcome, removals=removals + excluded_documents(recipe, parent, changes, takedowns))
 
+    files.check_can_commit(root)
     tokenizer, notes = pinned_for_refresh(root, parent)
     workspace = new_workspace(root, parent.version + 1)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
@@ -148,7 +149,7 @@ def refresh(
             exclusions=takedowns.exclusions,
         )
         manifest, job_id = submit(job, launcher, watcher)
-    outcome.notes.extend([*notes, *known.notes, *update_exports(recipe, runner)])
+    outcome.notes.extend([*notes, *known.notes, *(update_exports(recipe, runner) if manifest else ())])
     if takedowns.is_new or drop_carried:
         outcome.notes.append(
             f"older versions and exports still hold the text of removed documents. Run `tokenmill gc {root} --keep 1`, "

@@ -93,7 +93,7 @@ def verify(
         folder = scratch or (root if runner.is_remote else stack.enter_context(tempfile.TemporaryDirectory()))
         workspace = new_workspace(urls.absolute(folder), 0)
         runner.check_reachable([root, workspace.root])
-        stack.callback(workspace.end_run)
+        stack.enter_context(workspace.ending_run())
         audit = _plan_audit(root, manifest, data or {}, workspace, runner) if sources else None
         with watching(workspace, size + (audit.size if audit else 0), watcher):
             target: dict[str, Any] = {"root": root, "version": manifest.version, "workspace": workspace}

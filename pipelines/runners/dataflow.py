@@ -10,12 +10,15 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
+from apache_beam.runners.runner import PipelineState
 
 from tokenmill.pipelines.runners import Construct, Runner
 from tokenmill.pipelines.runners.beam_options import COMMON_OPTIONS, check_spelling
 from tokenmill.pipelines.runners.worker_wheel import worker_wheel
-from tokenmill.schemas.errors import JobError, UsageError, recovered
+from tokenmill.schemas.errors import JobError, JobLeftRunning, Terminated, UsageError, recovered
+
+POLL_SECONDS = 5.0
+TROUBLE_SECONDS = 1800.0
 
 
 def check(runner: Runner) -> None:
@@ -53,23 +56,71 @@ def run(construct: Construct, runner: Runner, weight: int) -> str | None:
         return None
     job_id: str = result.job_id()
     if runner.wait:
-        _wait(result, job_id)
+        job = f"{job_id} --project={runner.option('project')} --region={runner.option('region')}"
+        _wait(result, pipeline.runner.dataflow_client, job)
     return job_id
 
 
-def _wait(result: Any, job_id: str) -> None:
-    print(f"note: waiting for Dataflow job {job_id}. Interrupting this cancels it.", file=sys.stderr)
-    said = ""
+def _wait(result: Any, client: Any, job: str) -> None:
+    """Wait for the job's end. Only Ctrl-C cancels it."""
+    print(f"note: waiting for Dataflow job {result.job_id()}. Ctrl-C cancels it.", file=sys.stderr)
     try:
-        result.wait_until_finish()
-    except DataflowRuntimeException as error:
-        said = str(error).partition("Error:\n")[2].strip().removesuffix("None")
-    except BaseException:
-        # The launcher now removes the plan. A job left running would be billed until it failed for the lack of it.
-        with suppress(Exception):
+        state = _final_state(result, job)
+    except Terminated:
+        raise _left_running("this command was told to end", job) from None
+    except KeyboardInterrupt:
+        try:
             result.cancel()
+        except Exception as error:
+            raise _left_running(f"the job could not be cancelled ({_brief(error)})", job) from None
         raise
-    if (state := result.state) != "DONE":
+    if state != PipelineState.DONE:
+        said = _last_error(client, result.job_id()) if state == PipelineState.FAILED else ""
         cause = "".join(f": {line[:1000].rstrip('.')}" for line in said.splitlines()[-1:])
-        ended = JobError(f"Dataflow job {job_id} ended in the state {state}{cause}. The same command resumes.")
+        ended = JobError(f"Dataflow job {result.job_id()} ended in the state {state}{cause}. The same command resumes.")
         raise (recovered(said) or ended) from RuntimeError(said)
+
+
+def _final_state(result: Any, job: str) -> str:
+    """Poll the job's state. Beam's own loop would give up at the first 429."""
+    troubled_since: float | None = None
+    while True:
+        asked = time.monotonic()
+        try:
+            if PipelineState.is_terminal(state := result.state):
+                return str(state)
+            troubled_since = None
+        except Exception as error:  # The client's errors have no common base.
+            if troubled_since is None:
+                troubled_since = asked
+                print(f"note: Dataflow does not tell the job's state ({_brief(error)}). Trying on.", file=sys.stderr)
+            if time.monotonic() - troubled_since > TROUBLE_SECONDS:
+                raise _left_running(f"Dataflow has not told the job's state for long ({_brief(error)})", job) from None
+        time.sleep(POLL_SECONDS if troubled_since is None else 6 * POLL_SECONDS)
+
+
+def _last_error(client: Any, job_id: str) -> str:
+    """A failed job's last traceback, or else its last error message. They may come a while after its state does."""
+    texts: list[str] = []
+    for _ in range(10):
+        with suppress(Exception):
+            messages, token = client.list_messages(job_id, minimum_importance="JOB_MESSAGE_ERROR")
+            texts = [message.message_text for message in messages]
+            while token:
+                messages, token = client.list_messages(job_id, page_token=token, minimum_importance="JOB_MESSAGE_ERROR")
+                texts += [message.message_text for message in messages]
+        if texts:
+            break
+        time.sleep(POLL_SECONDS)
+    return max(reversed(texts), key=lambda text: "Traceback" in text, default="").strip()
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def _left_running(cause: str, job: str) -> JobLeftRunning:
+    return JobLeftRunning(
+        f"{cause}, so the job was left running, and will finish by itself. Follow it with "
+        f"`gcloud dataflow jobs show {job}`, and run this command again only once it has ended."
+    )

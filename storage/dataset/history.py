@@ -67,12 +67,17 @@ def create_version(workspace: Workspace, manifest: Manifest, record: dict[str, A
     if not committed(workspace):
         files.remove([_record(workspace)])
         raise conflict(workspace)
-    workspace.clear_parts()
-    tidy(root, manifest.version)
+    _show_newest(root)
 
 
 def tidy(root: str, version: int) -> None:
     """Finish what follows a commit, which a crash may have cut short."""
+    _show_newest(root)
+    Workspace(root, version, "").clear()
+
+
+def _show_newest(root: str) -> None:
+    """Make the versions' names durable, and manifest.json a copy of the newest."""
     files.sync_tree(root, ["versions"])
     copy, copied = join(root, "manifest.json"), None
     # Another version may come while the copy is being written.
@@ -82,7 +87,6 @@ def tidy(root: str, version: int) -> None:
             if not files.stat(copy) or files.read(copy) != current:
                 files.write(copy, current, join(root, "runs"))
         copied = newest
-    Workspace(root, version, "").clear()
 
 
 def remember_stamps(root: str, inputs: pa.Table) -> None:

@@ -6,13 +6,14 @@ import threading
 import time
 import uuid
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
 
-from tokenmill.schemas.errors import MissingFileError
+from tokenmill.schemas.errors import JobLeftRunning, MissingFileError
 from tokenmill.schemas.manifest import File
 from tokenmill.storage import files
 from tokenmill.storage.dataset.versions import describe
@@ -83,6 +84,12 @@ class Workspace(NamedTuple):
                 own.written = now
                 files.overwrite(url, msgspec.json.encode(Heartbeat(now, own.done)).ljust(_HEARTBEAT_BYTES))
 
+    def report_wait(self, seconds: float) -> None:
+        """Tell the launcher at once that this process is about to wait for a server."""
+        for progress in list(_progress.values()):
+            progress.written = 0
+        self.beat(waits=1, waited_seconds=round(seconds))
+
     def progress(self) -> Counter[str]:
         """The work that this run's processes have reported. Retries count twice: it serves display only."""
         total: Counter[str] = Counter()
@@ -94,10 +101,26 @@ class Workspace(NamedTuple):
         """Remove this run's heartbeats and plan, and keep its parts for the next."""
         files.remove_folder(self.url(f"runs/{self.run}"))
 
+    @contextmanager
+    def ending_run(self) -> Iterator[None]:
+        """Call `end_run` afterwards, unless a job that still needs the plan was left running."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, JobLeftRunning):
+                self.end_run()
+            raise
+        self.end_run()
+
+    @property
+    def bulky_folders(self) -> list[str]:
+        """The folders that may hold millions of files. Parts have one for each last digit of their unit's name."""
+        return [*(self.url(f"parts/{digit:x}") for digit in range(16)), self.own("buckets"), self.own("texts")]
+
     def clear_parts(self) -> None:
-        """Parts lie in a folder for each last digit of their unit's name: a listing of millions would fill memory."""
+        """Remove the bulky folders one by one: a listing of them all would fill memory."""
         with ThreadPoolExecutor(16 if files.backend(self.root).is_disk else 1) as threads:
-            list(threads.map(files.remove_folder, [self.url(f"parts/{digit:x}") for digit in range(16)]))
+            list(threads.map(files.remove_folder, self.bulky_folders))
 
     def clear(self) -> None:
         """Remove the work towards this version, once some run has committed it."""

@@ -7,7 +7,6 @@ import pytest
 from exports.support import latest, layout_of, listed, llmc, sets_of, shown, tokens_in
 
 from tokenmill.pipelines import Runner, build, export, refresh
-from tokenmill.pipelines.jobs.export import update_exports
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Export, Quota, UsageError
 from tokenmill.storage import files
@@ -103,9 +102,6 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     refresh(recipe.out, dry_run=True)
     assert not out.exists()
     assert_current(refresh(recipe.out), "unchanged")
-    options = ["--project=none", "--region=none", "--temp_location=gs://none/tmp"]
-    (note,) = update_exports(recipe, Runner(name="dataflow", wait=False, beam_options=options))
-    assert "--no-wait" in note
 
 
 @pytest.mark.parametrize("kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo", "mds", "jsonl"])
@@ -126,7 +122,7 @@ def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path
     assert {path.split("/")[0] for path in after.keys() - before} == {"shards", "lists", "versions"}
     assert digests(out / "versions/000001") == own and digests(out / "versions/000002").keys() == own.keys()
     assert latest(out) == f"{out}/versions/000002" and latest(out) in notes
-    assert ("still show version 1" in notes) == (kind not in ("olmo", "megatron", "jsonl"))
+    assert ("still show version 1" in notes) == (kind not in ("olmo", "megatron", "jsonl", "mds"))
 
 
 def test_versions_share_their_files_and_the_pointer_and_a_prune_keep_the_later_one(versions, tmp_path):

@@ -93,11 +93,11 @@ def token_shares(rows):
 
 
 def test_the_code_for_datasets_gives_the_weights_in_tokens(mixed, tmp_path):
-    made = run_advice("datasets", export(mixed.root, Export(format="hf", out=str(tmp_path / "hf"))).usage)
-    sizes = [np.mean(list(map(len, part["tokens"]))) for part in made["parts"]] * np.array(made["shares"])
-    assert sizes / sizes.sum() == pytest.approx([0.75, 0.25])
-    assert token_shares(made["data"]["train"]) == pytest.approx({"web": 0.25, "Code/é": 0.75}, abs=0.1)
-    assert len(made["data"]["validation"]) == 6
+    data = run_advice("datasets", export(mixed.root, Export(format="hf", out=str(tmp_path / "hf"))).usage)["data"]
+    assert token_shares(data["train"]) == pytest.approx({"web": 0.25, "Code/é": 0.75}, abs=0.03)
+    in_use = sum(totals.tokens for name, totals in mixed["train"].entry.sources.items() if WEIGHTS[name])
+    assert sum(map(len, data["train"]["tokens"])) == pytest.approx(in_use, rel=0.05)
+    assert len(data["validation"]) == 6
 
 
 def test_a_format_that_cannot_mix_says_so(mixed, tmp_path):
@@ -111,12 +111,11 @@ def test_no_two_sources_share_a_folder_and_none_leaves_its_splits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["hf", "jsonl"])
-def test_the_code_for_datasets_reads_a_bucket(gpt2, gcs, kind):  # noqa: F811
-    data = run_advice("datasets", export(gpt2.root, Export(format=kind, out=f"{gcs.url}/{kind}")).usage)["data"]
-    assert {name: list(rows["row"]) for name, rows in data.items()} == {
-        name: [document.row for document in split] for name, split in gpt2.splits.items()
-    }
+def test_the_code_for_datasets_and_for_texts_reads_a_bucket(gpt2, gcs):  # noqa: F811
+    usage = {kind: export(gpt2.root, Export(format=kind, out=f"{gcs.url}/{kind}")).usage for kind in ("hf", "jsonl")}
+    data, documents = run_advice("datasets", usage["hf"])["data"], run_advice("Python", usage["jsonl"])["documents"]
+    for name, split in gpt2.splits.items():
+        assert list(data[name]["row"]) == [each["row"] for each in documents(name)] == [each.row for each in split]
 
 
 @pytest.mark.slow

@@ -3,12 +3,12 @@
 import json
 import struct
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
 import xxhash
 import zstandard
+from advice import run_advice
 from chat_support import chat
 from exports.support import written
 
@@ -22,9 +22,7 @@ AWKWARD = ["line\u2028separator\r\n", " \ttabs 🐕 \\u0041", "e\u0301 is not NF
 
 
 def records(done, split="train"):
-    paths = Path(done.lists[split]).read_text().splitlines()
-    lines = (line for path in paths for line in zstandard.open(path).read().split(b"\n")[:-1])
-    return list(map(json.loads, lines))
+    return list(run_advice("Python", done.usage)["documents"](split))
 
 
 @pytest.mark.parametrize("tokenizer", ["gpt2", "pythia", "bert"])
@@ -49,6 +47,7 @@ def test_a_changed_text_that_the_sources_have_lost_is_an_error_or_is_marked(tmp_
         export(dataset.root, settings)
     found = records(export(dataset.root, settings, allow_lossy=True))
     assert [(each["text"], each["exact"]) for each in found] == [("plain", True), ("é", False)]
+    assert '"exact": false' in " ".join(export(dataset.root, settings).warnings)
 
 
 def test_jsonl_says_which_bytes_of_a_conversation_are_scored_even_if_it_is_lossy(tmp_path):

@@ -1,6 +1,9 @@
 """Datasets on a mock of the Hub, through the real clients, and folders that the real save_to_disk wrote."""
 
+import itertools
 import json
+import random
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -10,7 +13,8 @@ from inputs import COMPRESSORS, WRITERS, batches_of, parquet, read, records_of, 
 from tokenmill.pipelines import build, refresh, verify
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
-from tokenmill.schemas import InputError, Quota, Recipe, Source, UsageError
+from tokenmill.schemas import InputError, Quota, Recipe, Source, StorageError, UsageError
+from tokenmill.storage import rate_limits
 
 from servers import mock_hub  # noqa: F401
 from support import jsonl, make_texts, recipe_for, texts_of, write
@@ -214,3 +218,79 @@ def test_a_saved_dataset_gives_its_own_validation_split_or_takes_files_of_anothe
 
     named = Quota(files=(str(write(tmp_path / "held.jsonl", ["h"])),))
     assert rows_in(batches_of(recipe_for(tmp_path / "in", "/nowhere", validation=named))) == ["a", "z", "b", "h"]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait for a rate limit. No time passes."""
+    found = []
+    monkeypatch.setattr(rate_limits, "time", SimpleNamespace(sleep=found.append, time=lambda: 0))
+    return found
+
+
+def limiting(server, chosen):
+    numbers = itertools.count()
+    server.intercept = lambda method, path: 429 if chosen(next(numbers), path) else None
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "120"}, 120),
+        ({"Retry-After": "Thu, 01 Jan 1970 00:01:00 GMT"}, 60),
+        ({"RateLimit": '"resolvers";r=0;t=280', "Retry-After": "1"}, 280),
+        ({"Retry-After": "soon"}, 30),
+    ],
+)
+def test_a_download_waits_for_as_long_as_the_hub_asks_and_says_so(server, waits, capsys, headers, seconds):
+    server.commit("org/corpus", FILES)
+    server.error_headers = headers
+    limiting(server, lambda _, path: path.endswith(".parquet") and len(waits) < 8)
+    assert (texts_on_hub(config="fr"), waits) == (["un"], [seconds] * 8)
+    assert f"the job waits {seconds} s" in capsys.readouterr().err
+
+
+def test_a_limit_that_never_ends_is_an_error_after_an_hour(server, waits):
+    server.commit("org/corpus", FILES)
+    server.error_headers = {"Retry-After": "300"}
+    limiting(server, lambda _, path: path.endswith(".parquet"))
+    with pytest.raises(StorageError, match="429"):
+        texts_on_hub(config="fr")
+    assert sum(waits) == 3600
+
+
+@pytest.mark.slow
+def test_a_limit_from_any_request_on_changes_no_text(server, waits, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
+    for first in itertools.count():
+        server.commit("org/corpus", FILES | {"new": b"%d" % first})
+        HfFileSystem.clear_instance_cache()
+        waits.clear()
+        limiting(server, lambda number, _, first=first: number >= first and not waits)
+        server.requests.clear()
+        assert texts_on_hub(config="en") == ["a", "b", "c", "held"], server.requests[first][:2]
+        if not waits:
+            break
+    assert first == len(server.requests) > 5
+
+
+@pytest.mark.slow
+def test_the_launcher_says_that_a_worker_waits(server, tmp_path, capfd):
+    server.commit("org/corpus", FILES)
+    server.error_headers, limited = {"Retry-After": "1"}, []
+    limiting(server, lambda _, path: path.endswith(".parquet") and not limited and not limited.append(path))
+    build(on_hub(tmp_path / "out", config="fr"), watcher=lambda *_: None)
+    assert capfd.readouterr().err.count("the job waits 1 s") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [250, 9000])
+def test_parquet_is_downloaded_about_once_in_few_requests(server, group):
+    rng = random.Random(0)
+    rows = [{"text": rng.randbytes(2000).hex(), "id": str(n), "other": rng.randbytes(300).hex()} for n in range(36_000)]
+    server.commit("org/corpus", {"train.parquet": (data := parquet(rows, row_group_size=group, compression="none"))})
+    assert texts_on_hub(id_field="id") == [row["text"] for row in rows]
+    ranges = [headers["Range"][6:].split("-") for _, path, headers in server.requests if path.endswith(".parquet")]
+    ratio, per_unit = sum(int(b) - int(a) + 1 for a, b in ranges) / len(data), len(ranges) / (len(data) / 8e6)
+    print(f"{len(data):,} bytes: {ratio:.3f} times, {per_unit:.2f} requests for 8 MB")
+    assert ratio <= 1.1 and per_unit < 1

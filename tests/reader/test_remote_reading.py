@@ -98,20 +98,20 @@ def arrays_of(dataset):
 def cached_bytes(folder):
     with open(folder / "cache.lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return sum(path.stat().st_size for path in folder.iterdir() if len(path.stem) == 64)
+        return sum(path.stat().st_size for path in folder.iterdir() if ".tokenmill" in path.name)
 
 
 @pytest.mark.parametrize("most", [100, 2000, 6000])
 def test_the_cache_stays_within_its_bound_and_deletes_only_its_own_files(plain, remote, tmp_path, monkeypatch, most):
     monkeypatch.setattr(order, "POOL_SHARDS", 2)
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / ("f" * 64)).write_text("mine")
     options, far, sizes = {"sequence_length": 24, "batch_size": 2, "cache_dir": tmp_path, "cache_bytes": most}, [], []
     for batch in Loader(remote, **options):
         far.append(batch)
         sizes.append(cached_bytes(tmp_path))
     np.testing.assert_equal(far, list(Loader(plain, **options)))
     assert most - 1200 <= max(sizes) <= most < sum(file.bytes for file in arrays_of(plain))
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert (tmp_path / ("f" * 64)).read_text() == "mine"
 
 
 def test_a_file_is_evicted_only_when_no_running_process_needs_it(remote, tmp_path):
@@ -127,10 +127,19 @@ def test_a_file_is_evicted_only_when_no_running_process_needs_it(remote, tmp_pat
 
 def test_a_download_that_was_cut_off_is_done_again(plain, remote, tmp_path):
     file = arrays_of(plain)[0]
-    (tmp_path / f"{file.sha256}.part").write_bytes(b"junk")
+    (tmp_path / f"{file.sha256}.tokenmill.part").write_bytes(b"junk")
     assert Path(DiskCache(str(tmp_path), None).fetch(remote.root, file)).read_bytes() == files.read(
         f"{plain.root}/{file.path}"
     )
+
+
+def test_a_cached_file_that_has_changed_is_fetched_again_and_a_lower_bound_holds_at_once(plain, remote, tmp_path):
+    file = arrays_of(plain)[0]
+    Path(DiskCache(str(tmp_path), None).fetch(remote.root, file)).write_bytes(bytes(file.bytes))
+    path = Path(DiskCache(str(tmp_path), None).fetch(remote.root, file))
+    assert path.read_bytes() == files.read(f"{plain.root}/{file.path}")
+    DiskCache(str(tmp_path), file.bytes - 1)
+    assert not path.exists()
 
 
 def test_a_damaged_file_is_named_and_not_kept(plain, tmp_path):

@@ -166,3 +166,34 @@ def test_a_mixture_that_says_no_one_thing_is_refused(first, second, message):
     sources = (Source(name="a", paths=("a",), **first), Source(name="b", paths=("b",), **second))
     with pytest.raises(UsageError, match=message):
         Recipe(sources=sources, tokenizer="bytes", out="out", validation=Quota(docs=0))
+
+
+def with_repeats(dataset, **repeats):
+    sources = [source | {"repeats": repeats[source["name"]]} for source in dataset.manifest.recipe["sources"]]
+    return Dataset(dataset.root, replace(dataset.manifest, recipe=dataset.manifest.recipe | {"sources": sources}))
+
+
+@pytest.mark.parametrize("packing", ["concatenate", "documents", "whole"])
+def test_repeats_count_a_sources_real_rows(versions, packing):
+    options = {"sequence_length": 6, "batch_size": 4, "packing": packing, "skip_long": True}
+    once = Counter(labels(Loader(versions[2], **options)))
+    found = Counter(labels(Loader(with_repeats(versions[2], web=1, code=3), **options)))
+    assert found == {label: 3 if label in LETTERS["code"] else 1 for label in once}
+
+
+@settings(max_examples=40)
+@given(
+    steps=st.lists(st.integers(0, 9), min_size=3, max_size=3),
+    packing=st.sampled_from(["concatenate", "documents"]),
+    first=st.sampled_from(["recipe", None]),
+)
+def test_an_epoch_with_repeats_ends_when_each_source_has_come_though_files_are_added(versions, steps, packing, first):
+    options, state, batches = {"sequence_length": 3, "batch_size": 1, "packing": packing}, None, []
+    for version, count in zip((0, 1, 1, 2), [*steps, None], strict=True):
+        weights = "recipe" if version else first
+        loader = Loader(with_repeats(versions[version], web=1, code=1), weights=weights, **options)
+        loader.load_state_dict(state or loader.state_dict())
+        batches += itertools.islice(loader, count)
+        state = loader.state_dict()
+    every = [*LETTERS["web"], *LETTERS["code"]]
+    assert sorted(labels(batches)) == every == sorted(labels(loader))

@@ -1,7 +1,5 @@
 import shutil
 import subprocess
-import time
-import types
 
 import pytest
 from runners.mock_dataflow import Jobs
@@ -16,9 +14,7 @@ from servers import Recording, serving
 @pytest.fixture
 def dataflow(monkeypatch, tmp_path):
     """The mock service. Its `options` are Beam's that lead to it, and stage files in a local folder."""
-    from apache_beam.runners.dataflow import dataflow_runner
-
-    monkeypatch.setattr(dataflow_runner, "time", types.SimpleNamespace(sleep=lambda _: time.sleep(0.01)))
+    monkeypatch.setattr("tokenmill.pipelines.runners.dataflow.POLL_SECONDS", 0.002)
     monkeypatch.setattr("apache_beam.utils.retry.Clock.sleep", lambda *_: None)
     with serving(type("Handler", (Jobs, Recording), {}), monkeypatch) as server:
         server.jobs, server.errors, server.state, server.refusal = [], [], None, None

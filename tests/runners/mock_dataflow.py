@@ -30,18 +30,14 @@ class Jobs:
     def answer(self, **fields):
         self.reply(200, json.dumps(fields).encode(), {"Content-Type": "application/json"})
 
-    def body(self):
-        return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-
     def do_POST(self):
-        job = self.body()
+        job = json.loads(self.body)
         if self.server.refusal:
             return self.reply(403, json.dumps({"error": {"code": 403, "message": self.server.refusal}}).encode())
         self.server.jobs.append(job)
         return self.answer(id="job-1", name=job["name"], currentState="JOB_STATE_PENDING")
 
     def do_PUT(self):
-        self.body()
         self.server.state = "JOB_STATE_CANCELLED"
         self.answer(id="job-1", currentState=self.server.state)
 
@@ -49,16 +45,16 @@ class Jobs:
         server = self.server
         if "/messages" in self.path:
             message = {"time": "2026-01-01T00:00:00Z", "messageImportance": "JOB_MESSAGE_ERROR"}
-            return self.answer(jobMessages=[message | {"messageText": text} for text in server.errors])
+            # The service's messages come later than its states.
+            is_early = sum("/messages" in path for _, path, _ in server.requests) < 2
+            return self.answer(jobMessages=[message | {"messageText": text} for text in server.errors * (not is_early)])
         if not server.state:
             try:
                 run_graph(graph_of(server.jobs[-1]))
                 server.state = "JOB_STATE_DONE"
             except Exception:
                 server.errors.append(traceback.format_exc())
-                server.state = "JOB_STATE_RUNNING"
-        elif server.errors and any("/messages" in path for _, path, _ in server.requests):
-            server.state = "JOB_STATE_FAILED"
+                server.state = "JOB_STATE_FAILED"
         return self.answer(id="job-1", currentState=server.state)
 
 

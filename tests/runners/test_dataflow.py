@@ -1,5 +1,6 @@
 """Dataflow, as far as a dry run and a mock of the service can show it."""
 
+import itertools
 import json
 import os
 import shutil
@@ -8,15 +9,19 @@ import sys
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import apache_beam as beam
+import disk
 import pytest
-from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult, DataflowRunner
+from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from runners import mock_dataflow
 from runners.mock_dataflow import graph_of, run_graph
 
-from tokenmill.pipelines import Runner, build, verify
+from tokenmill.pipelines import Runner, build, export_graph, verify
 from tokenmill.pipelines.runners.worker_wheel import worker_wheel
+from tokenmill.schemas import Export, StorageError
+from tokenmill.schemas.errors import Terminated
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -99,14 +104,87 @@ def test_a_job_that_someone_cancels_is_a_failure(dataflow, cli, source, tmp_path
     assert "job-1 ended in the state CANCELLED" in errors
 
 
-def test_an_interrupted_launcher_cancels_its_job(dataflow, cli, monkeypatch, source, tmp_path):
-    def interrupt(_):
-        raise KeyboardInterrupt
+def polls_that_fail(dataflow, statuses):
+    dataflow.intercept = lambda method, path: next(statuses, None) if method == "GET" else None
 
+
+def test_polls_that_fail_for_a_while_cancel_nothing(dataflow, cli, source, tmp_path):
+    polls_that_fail(dataflow, iter([429, *[503] * 20, 429, 403]))
+    status, output, errors = cli(*words(source, tmp_path / "out"), *dataflow.flags)
+    assert (status, output[:19], errors.count("does not tell the job's state")) == (0, "committed version 1", 1)
+
+
+def with_export(tmp_path, **export):
+    tables = {"format": "llmc", "out": "export"} | export
+    lines = ["[[exports]]", *(f'{name} = "{value}"' for name, value in tables.items())]
+    return "--recipe", write(tmp_path / "recipe.toml", "\n".join(lines).encode())
+
+
+@pytest.mark.parametrize("trouble", ["outage", "SIGTERM"])
+def test_a_launcher_that_has_to_stop_leaves_a_job_that_commits_and_exports(
+    dataflow, cli, monkeypatch, source, tmp_path, trouble
+):
     dataflow.state = "JOB_STATE_RUNNING"
-    monkeypatch.setattr(DataflowPipelineResult, "wait_until_finish", interrupt)
+    if trouble == "outage":
+        monkeypatch.setattr("tokenmill.pipelines.runners.dataflow.TROUBLE_SECONDS", 0.05)
+        polls_that_fail(dataflow, itertools.repeat(429))
+    else:
+        monkeypatch.setattr("tokenmill.pipelines.runners.dataflow._final_state", mock.Mock(side_effect=Terminated))
+    status, _, errors = cli(*words(source, tmp_path / "out"), *with_export(tmp_path), *dataflow.flags)
+    assert (status, dataflow.state) == (1, "JOB_STATE_RUNNING")
+    assert "gcloud dataflow jobs show job-1 --project=my-project --region=europe-west4" in errors
+    run_graph(graph_of(dataflow.jobs[0]))
+    assert verify(str(tmp_path / "out")).ok and (tmp_path / "export/latest.txt").exists()
+
+
+def test_ctrl_c_cancels_the_job(dataflow, cli, monkeypatch, source, tmp_path):
+    dataflow.state = "JOB_STATE_RUNNING"
+    monkeypatch.setattr("tokenmill.pipelines.runners.dataflow._final_state", mock.Mock(side_effect=KeyboardInterrupt))
     assert cli(*words(source, tmp_path / "out"), *dataflow.flags)[0] == 130
     assert dataflow.state == "JOB_STATE_CANCELLED"
+
+
+@pytest.mark.parametrize("kind", ["parameter-golf", "jsonl"])
+def test_with_no_wait_each_job_writes_the_exports_that_a_local_run_does(dataflow, cli, source, tmp_path, kind):
+    def both(command):
+        assert cli(*command(tmp_path / "local"))[0] == 0
+        assert cli(*command(tmp_path / "job"), "--no-wait", *dataflow.flags)[0] == 0
+        run_graph(graph_of(dataflow.jobs.pop()))
+        assert not dataflow.jobs and not (tmp_path / "job/export/work").exists()
+        local, job = (
+            {p: d for p, d in digests(tmp_path / each / "export").items() if "shards/" in p or p == "latest.txt"}
+            for each in ("local", "job")
+        )
+        assert local == job != {}
+
+    dataflow.state, tokenizer = "JOB_STATE_RUNNING", hub("pythia") if kind == "jsonl" else "bytes"
+    write(source / "lossy.jsonl", ["e\u0301"])
+    both(lambda folder: (*words(source, folder / "out", tokenizer), *with_export(folder, format=kind)))
+    write(source / "b.jsonl", ["later"])
+    both(lambda folder: ("refresh", folder / "out"))
+    shutil.rmtree(tmp_path / "job/export")
+    both(lambda folder: ("refresh", folder / "out"))
+    assert cli("refresh", tmp_path / "job/out", "--no-wait", *dataflow.flags)[0] == 0 and not dataflow.jobs
+
+
+def test_an_export_that_fails_in_the_job_is_named_and_the_version_stays(dataflow, cli, source, tmp_path):
+    status, _, errors = cli(
+        *words(source, tmp_path / "out"), *with_export(tmp_path, format="megatron"), *dataflow.flags
+    )
+    assert status == 2 and "version 1 is committed, but the job then failed: the megatron export in" in errors
+
+
+def test_the_steps_of_an_export_may_fail_once_and_run_twice(source, tmp_path):
+    target = export_graph._Target(
+        build_from(source, tmp_path / "out").root, 1, Export(format="llmc", out=str(tmp_path / "export")), "run"
+    )
+    *tasks, begun = [list(export_graph._begin(1, target)) for _ in range(2)][-1]
+    verdicts = [export_graph._write(task, target) for task in tasks * 2][: len(tasks)]
+    with pytest.raises(StorageError), disk.once("name", "latest.txt", lambda: 1 / 0):
+        export_graph._finish(begun.value, target, verdicts)
+    for _ in range(2):
+        export_graph._finish(begun.value, target, verdicts)
+    assert (tmp_path / "export/latest.txt").read_text() == "versions/000001\n"
 
 
 def test_a_refused_submission_says_why_and_can_be_run_again(dataflow, cli, source, tmp_path):

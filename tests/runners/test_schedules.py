@@ -18,6 +18,7 @@ from tokenmill.cli.main import make_parser
 from tokenmill.cli.runner_flags import runner_of
 from tokenmill.pipelines.runners import beam_options, spark
 from tokenmill.reader import Dataset
+from tokenmill.schemas import Export
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -56,10 +57,12 @@ def launch(monkeypatch, dataflow, template, *parameters):
 def test_each_launch_of_the_template_lists_the_sources_anew(gcs, dataflow, monkeypatch, capsys, tmp_path):  # noqa: F811
     template, dataset = tmp_path / "job_object", "--dataset=gs://bucket/out"
     files.write("gs://bucket/in/a.jsonl", jsonl(["first"]))
-    build_from("gs://bucket/in", "gs://bucket/out")
+    build_from("gs://bucket/in", "gs://bucket/out", exports=(Export(format="llmc", out="gs://bucket/llmc"),))
     files.write("gs://bucket/in/b.jsonl", jsonl(["second"]))
-    for _ in range(2):
+    for is_lost in (False, False, True):
+        files.remove_folder("gs://bucket/llmc" if is_lost else "gs://bucket/none")
         assert launch(monkeypatch, dataflow, template, dataset) == 0
+        assert files.read("gs://bucket/llmc/latest.txt") == b"versions/000002\n"
         assert Dataset.open("gs://bucket/out").manifest.version == 2
     assert texts_of(Dataset.open("gs://bucket/out")) == ["first", "second"]
 

@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import disk
 import pytest
@@ -11,8 +11,10 @@ import pytest
 from tokenmill.pipelines import build, export, gc, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import ConflictError, Export, TokenmillError
+from tokenmill.storage import files
 from tokenmill.storage.dataset.versions import check_listed, listed_files, versions
 
+from servers import gcs  # noqa: F401
 from support import build_texts, recipe_for, texts_of, write
 
 
@@ -26,7 +28,7 @@ class World:
 
     def __init__(self, folder, monkeypatch):
         self._folder, self._saved = folder / "live", folder / "saved"
-        self.out, self._edits = self._folder / "out", itertools.count()
+        self.out, self._edits = self.place("out"), itertools.count()
         self.recipe = recipe_for(self._folder / "in", self.out)
         write(self._folder / "in" / "stays.jsonl", ["stays"])
         for action, text in ((self.build, "one"), (self.refresh, "two")):
@@ -34,11 +36,20 @@ class World:
             action()
         write(self._folder / "in" / "a.jsonl", ["one", ""])
 
-        with pytest.raises(TokenmillError, match="division"), disk.once("name", "versions/000003.json", lambda: 1 / 0):
+        with pytest.raises(TokenmillError, match=r"000003\.json"), self.failing_commit():
             self.refresh()
         shutil.copytree(self._folder, self._saved)
         # A stall may outlast any heartbeat.
         monkeypatch.setattr("tokenmill.storage.dataset.gc.FRESH_SECONDS", 0)
+
+    def place(self, name):
+        return self._folder / name
+
+    def failing_commit(self):
+        return disk.once("name", "versions/000003.json", lambda: 1 / 0)
+
+    def watching(self, before):
+        return disk.watching(before)
 
     def reset(self):
         shutil.rmtree(self._folder)
@@ -57,7 +68,7 @@ class World:
         gc(self.out, 1)
 
     def export(self):
-        export(self.out, Export(format="llmc", out=str(self._folder / "llmc")))
+        export(self.out, Export(format="llmc", out=str(self.place("llmc"))))
 
     def stalled(self, action, stop, meanwhile):
         """Run `meanwhile` before the action's operation number `stop`. False if it has fewer operations."""
@@ -72,7 +83,7 @@ class World:
                 finally:
                     owner.release()
 
-        with suppress(TokenmillError), disk.watching(before):
+        with suppress(TokenmillError), self.watching(before):
             action()
         return bool(stalls)
 
@@ -81,6 +92,40 @@ class World:
         for version in versions(str(self.out)):
             for file in listed_files(str(self.out), Dataset.open(self.out, version).manifest):
                 check_listed(str(self.out), file)
+
+
+class WorldInABucket(World):
+    """The same on fake-gcs-server. A stalled request is carried out after all that happened meanwhile."""
+
+    def __init__(self, folder, monkeypatch, server):
+        self._server = server
+        super().__init__(folder, monkeypatch)
+        self._objects = {entry.url: files.read(entry.url) for entry in files.walk(server.url)}
+
+    def place(self, name):
+        return f"{self._server.url}/{name}"
+
+    @contextmanager
+    def watching(self, before):
+        def intercept(method, path):
+            return before(method, path.replace("=out", "/out"))  # A listing or an upload has the name in its query.
+
+        self._server.intercept = intercept
+        try:
+            yield
+        finally:
+            self._server.intercept = lambda *_: None
+
+    def failing_commit(self):
+        return self.watching(
+            lambda method, url: 403 if (method, url[-20:]) == ("POST", "versions/000003.json") else None
+        )
+
+    def reset(self):
+        super().reset()
+        files.remove_folder(self._server.url)
+        for url, data in self._objects.items():
+            files.write(url, data)
 
 
 def stops(step):
@@ -110,8 +155,41 @@ SAMPLED, ALL = pytest.param(5, marks=pytest.mark.slow), pytest.param(1, marks=py
     ],
 )
 def test_a_stall_at_any_operation_leaves_every_version_whole(tmp_path, monkeypatch, stalled, others, step):
-    world = World(tmp_path, monkeypatch)
+    stall_at_each(World(tmp_path, monkeypatch), stalled, others, step)
 
+
+@pytest.mark.parametrize(
+    ("stalled", "others", "step"),
+    [
+        pytest.param("gc", "refresh", 6, marks=pytest.mark.slow),
+        pytest.param("refresh", "edit refresh gc", 16, marks=pytest.mark.slow),
+        *(
+            pytest.param(*pair, 1, marks=pytest.mark.exhaustive)
+            for pair in [("gc", "refresh edit refresh gc"), ("refresh", "gc"), ("refresh", "edit refresh gc")]
+        ),
+    ],
+)
+def test_so_does_a_stall_at_any_request_to_a_bucket(tmp_path, monkeypatch, gcs, stalled, others, step):  # noqa: F811
+    stall_at_each(WorldInABucket(tmp_path, monkeypatch, gcs), stalled, others, step)
+
+
+@pytest.mark.slow
+def test_of_two_commits_to_a_bucket_the_one_that_arrives_later_fails(tmp_path, monkeypatch, gcs):  # noqa: F811
+    world, rivals = WorldInABucket(tmp_path, monkeypatch, gcs), []
+
+    def win(method, url):
+        if (method, url[-20:]) == ("POST", "versions/000003.json") and not rivals:
+            rivals.append(world.edit())
+            rivals.append(world.refresh())
+
+    with pytest.raises(ConflictError), world.watching(win):
+        world.refresh()
+    assert Dataset.open(world.out).manifest == rivals[1].manifest
+    assert texts_of(Dataset.open(world.out)) == ["stays", "edit 0"]
+    world.assert_whole()
+
+
+def stall_at_each(world, stalled, others, step):
     def meanwhile():
         for name in others.split():
             with suppress(TokenmillError):

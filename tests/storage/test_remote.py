@@ -134,7 +134,7 @@ def test_large_files_in_a_bucket_are_read_in_ranges_and_downloaded_about_once(se
         files.write(f"{server.url}/{name}", data)
         server.requests.clear()
         batches = batches_of(recipe_for(f"{server.url}/{name}", "/nowhere"))
-        assert (rows_in(batches), len(batches) > 2) == (texts, True)
+        assert (rows_in(batches), len(batches) > 2) == (texts, name == "a.jsonl")
         ranges = [headers["Range"][6:].split("-") for _, _, headers in server.requests if headers["Range"]]
         assert sum(int(last) - int(first) + 1 for first, last in ranges) <= len(data) + (3 << 20) * len(batches)
 

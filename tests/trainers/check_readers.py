@@ -139,10 +139,11 @@ def test_olmo(case, tmp_path):
 
 
 def test_datasets_and_datatrove_read_the_texts(case):
+    from datasets import load_dataset
     from datatrove.pipeline.readers import JsonlReader
 
     wanted = [document.hash for document in case.documents]
-    rows = run_advice("datasets", case.usage("jsonl"))["data"][case.split]
+    rows = load_dataset("json", data_files=case.paths("jsonl"), split="train")
     assert [xxhash.xxh3_128_digest(text.encode()) for text in rows["text"]] == wanted
     paths = map(Path, case.paths("jsonl"))
     documents = [each for path in paths for each in JsonlReader(str(path.parent), glob_pattern=path.name)()]

@@ -17,7 +17,10 @@ ROW_BYTES = 16
 
 def kernel(function: F) -> F:
     """Compile a function with Numba. It checks no bounds, so its callers check every id against the vocabulary."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    except RuntimeError:  # Numba can write neither beside the source nor in the home folder, so it compiles each time.
+        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
 
 
 def read_only(array: Array) -> Array:

@@ -9,7 +9,7 @@ import msgspec
 from tokenmill.formats.batching import UnitReader
 from tokenmill.schemas.batch import Batch
 from tokenmill.schemas.plan import Unit
-from tokenmill.storage import files
+from tokenmill.storage import files, rate_limits
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
@@ -29,7 +29,7 @@ def ReadDocuments(
     as batches, which all workers then share. The texts never pass through the runner's shuffle."""
     if spool:
         units = units | beam.FlatMap(_spool, readers, workspace) | beam.Reshuffle()
-    return of_batches(units | beam.FlatMap(_batches, readers))
+    return of_batches(units | beam.FlatMap(_batches, readers, workspace))
 
 
 def _spool(unit: Unit, readers: Mapping[str, UnitReader], workspace: Workspace) -> Iterator[Any]:
@@ -37,16 +37,17 @@ def _spool(unit: Unit, readers: Mapping[str, UnitReader], workspace: Workspace) 
     if not unit.spread:
         yield unit
         return
-    for batch in _batches(unit, readers):
+    for batch in _batches(unit, readers, workspace):
         url = workspace.own(f"texts/{unit.name}-{batch.origin.sequence}")
         files.write(url, msgspec.msgpack.encode(batch), workspace.scratch, durable=False)
         workspace.beat()
         yield url
 
 
-def _batches(work: Any, readers: Mapping[str, UnitReader]) -> Iterator[Batch]:
+def _batches(work: Any, readers: Mapping[str, UnitReader], workspace: Workspace) -> Iterator[Batch]:
     if isinstance(work, Unit):
         batches = readers[work.pieces[0].file.source].batches(work)
-        yield from (batch for batch in batches if batch.origin.sequence >= work.finished)
+        with rate_limits.reported_to(workspace.report_wait):
+            yield from (batch for batch in batches if batch.origin.sequence >= work.finished)
     else:
         yield msgspec.msgpack.decode(files.read(work), type=Batch)

@@ -47,6 +47,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.refresh.loss_guard import guard_against_loss
 from tokenmill.transforms.select.hold_out import HeldOut
 from tokenmill.transforms.select.near_copies import Protected, publish_shingles
+from tokenmill.transforms.write.clear import ClearWork
 from tokenmill.transforms.write.file_ledger import file_ledger
 from tokenmill.transforms.write.near_copy_guard import check_near_copies
 from tokenmill.transforms.write.partition import PartTally
@@ -74,7 +75,8 @@ class Results:
 def Commit(results: dict[str, PCollection[Any]], workspace: Workspace) -> PCollection[int]:
     """Takes the collections that `Results` names, and gives the number of the version once it is committed."""
     sides = {name: beam.pvalue.AsIter(collection) for name, collection in results.items()}
-    return results["shards"].pipeline | beam.Impulse() | beam.FlatMap(_commit, workspace, **sides)
+    committed = results["shards"].pipeline | beam.Impulse() | beam.FlatMap(_commit, workspace, **sides)
+    return committed | ClearWork(workspace)
 
 
 def _commit(_: object, workspace: Workspace, **results: Any) -> Iterator[int]:

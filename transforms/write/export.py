@@ -18,14 +18,15 @@ from tokenmill.transforms.composite import PCollection, transform
 def ExportShards(pipeline: Any, layout: Layout, workspace: Workspace) -> PCollection[Verdict]:
     """Carry out the tasks that the launcher has put into the workspace."""
     tasks = pipeline | beam.Impulse() | beam.FlatMap(_tasks, workspace) | beam.Reshuffle()
-    return tasks | beam.Map(_run, layout, workspace)
+    return tasks | beam.Map(run_task, layout, workspace)
 
 
 def _tasks(_: object, workspace: Workspace) -> list[Task]:
     return msgspec.msgpack.decode(files.read(workspace.own("tasks")), type=list[Task])
 
 
-def _run(task: Task, layout: Layout, workspace: Workspace) -> Verdict:
+def run_task(task: Task, layout: Layout, workspace: Workspace) -> Verdict:
+    """Write and audit what a task says, unless another export has taken the turn."""
     verdict = Verdict(shards=1)
     Turn(workspace).check()
     if task.write:

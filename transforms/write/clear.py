@@ -1,0 +1,35 @@
+"""Clear: remove a job's parts and plan once its version is committed."""
+
+from collections.abc import Iterator
+
+import apache_beam as beam
+
+from tokenmill.storage import files
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+
+# A bucket takes 100 deletes in a request.
+FILES_AT_ONCE = 1000
+
+
+@transform
+def ClearWork(committed: PCollection[int], workspace: Workspace) -> PCollection[int]:
+    """Gives the version's number again when that is done. In a bucket, all workers share the deleting."""
+    if files.backend(workspace.root).is_disk:
+        return committed | beam.Map(_clear, workspace)
+    folders = committed | beam.FlatMap(lambda _: workspace.bulky_folders) | "Share folders" >> beam.Reshuffle()
+    removed = folders | beam.FlatMap(_listed) | "Share files" >> beam.Reshuffle() | beam.FlatMap(files.remove)
+    return committed | beam.Map(_clear, workspace, beam.pvalue.AsIter(removed))
+
+
+def _listed(folder: str) -> Iterator[list[str]]:
+    urls = [entry.url for entry in files.walk(folder)]
+    return (urls[start : start + FILES_AT_ONCE] for start in range(0, len(urls), FILES_AT_ONCE))
+
+
+def _clear(version: int, workspace: Workspace, removed: object = None) -> int:
+    """`removed` is a side input, which makes this wait for the workers that delete the parts."""
+    if removed is None:
+        workspace.clear_parts()
+    workspace.clear()
+    return version
