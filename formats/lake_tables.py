@@ -71,7 +71,7 @@ def _live_files(root: str) -> set[str]:
                 live[unquote(action["path"])] = action.get("deletionVector")
             if any(action.get("sidecar") for action in actions):
                 raise _unreadable(root, "a Delta table with V2 checkpoints")
-    except (msgspec.DecodeError, pa.ArrowException, OSError, KeyError, TypeError, AttributeError):
+    except (msgspec.DecodeError, pa.ArrowException, OSError, UnicodeError, KeyError, TypeError, AttributeError):
         raise _unreadable(root, "a Delta table whose log is damaged") from None
     if any(live.values()):
         raise _unreadable(root, "a Delta table with deletion vectors")

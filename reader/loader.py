@@ -217,7 +217,7 @@ class Loader:
         rows, version = self._end(self._position), self.dataset.manifest.version
         progress = self._schedule.progress_at(rows)
         state = states.State(rows=rows, epoch=self.epoch, version=version, settings=self._settings, progress=progress)
-        return dict(plain(state))
+        return dict(plain(state.sealed()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume with the rows that have not been used.

@@ -29,6 +29,12 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     progress: Progress | None = None
     """Release 0.1 left it out too."""
+    checksum: str | None = None
+    """Of the rows and the progress. They say the same in two ways, so a change to one would repeat or skip rows."""
+
+    def sealed(self) -> "State":
+        place = msgspec.json.encode([self.rows, self.epoch, self.progress], order="sorted")
+        return replace(self, checksum=hashlib.sha256(place).hexdigest()[:16])
 
 
 def parse_state(state: object, settings: Mapping[str, Any]) -> State:
@@ -36,9 +42,13 @@ def parse_state(state: object, settings: Mapping[str, Any]) -> State:
     try:
         parsed = msgspec.convert(state, State)
         msgspec.convert(parsed.settings.get("weights"), dict[str, Positive] | None)
-    except msgspec.ValidationError as error:
+        is_edited = bool(parsed.progress or parsed.checksum) and parsed != parsed.sealed()
+        found = list(differences(parsed.settings | _MAY_CHANGE, {**settings, **_MAY_CHANGE}))
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"this is not a loader's state: {error}. Pass what its state_dict() returned.") from None
-    if found := list(differences(parsed.settings | _MAY_CHANGE, {**settings, **_MAY_CHANGE})):
+    if is_edited:
+        raise UsageError("this state has been changed since it was saved. Pass just what state_dict() returned.")
+    if found:
         raise UsageError(
             f"the state is from another order of rows: {listed(found, 5)}. Use the same settings, or start afresh."
         )

@@ -4,9 +4,9 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from email.utils import mktime_tz, parsedate_tz
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -50,8 +50,9 @@ def asked_seconds(error: BaseException) -> float | None:
     after, waits = headers.get("Retry-After", "").strip(), []
     if re.fullmatch(r"[0-9]{1,9}", after):
         waits.append(float(after))
-    elif date := parsedate_tz(after):
-        waits.append(mktime_tz(date) - time.time())
+    else:
+        with suppress(ValueError, OverflowError):
+            waits.append(parsedate_to_datetime(after).timestamp() - time.time())
     # The Hub's is as in `"resolvers";r=0;t=120`: the requests that remain, and the seconds until there are more.
     waits += map(float, re.findall(r"\br=0\s*;\s*t=([0-9]{1,9})", headers.get("RateLimit", "")))
     return max(*waits, 1.0) if waits else UNTOLD_SECONDS

@@ -29,16 +29,18 @@ def _fields(stream: JsonStream, prefix: str = "") -> Iterator[str]:
             yield from _fields(stream, f"{prefix}{key}.")
 
 
-def _pass_value(stream: JsonStream) -> list[str] | None:
-    """Take a value that is no object. If it is a list with objects or lists in it, give the first one's keys."""
+def _pass_value(stream: JsonStream, name: str, lists: dict[str, list[str]]) -> None:
+    """Take a value that is no object. If it is a list with objects or lists in it, note the first one's keys."""
     if stream.peek() != "[":
         stream.value()
-        return None
-    keys = None
+        return
     for item, _ in stream.items():
-        if keys is None and isinstance(item, dict | list):
-            keys = list(item) if isinstance(item, dict) else []
-    return keys
+        if name not in lists and isinstance(item, dict | list):
+            lists[name] = list(item) if isinstance(item, dict) else []
+
+
+def _hold_texts(lists: dict[str, list[str]], wanted: list[str]) -> bool:
+    return any(wanted[0].partition(".")[0] in keys for keys in lists.values())
 
 
 def _may_be_text(name: str, size: int, wanted: list[str]) -> bool:
@@ -61,21 +63,20 @@ def find_records_field(reading: Reading, stream: JsonStream) -> str | None:
             if (opening := stream.peek()) == "{":
                 continue
             before = stream.passed
-            if (keys := _pass_value(stream)) is not None:
-                lists[name] = keys
-            elif opening == '"' and _may_be_text(name, stream.passed - before, wanted):
+            _pass_value(stream, name, lists)
+            if opening == '"' and _may_be_text(name, stream.passed - before, wanted):
                 texts.append(name)
             names.append(name)
     except (InputError, RecursionError) as error:
-        # It may be a bad first row of JSON Lines, unless it is too long for any row.
-        if isinstance(error, InputError) and stream.passed > reading.limit:
+        # It may be a bad first row of JSON Lines, unless it is too long for any row or has begun to list records.
+        if isinstance(error, InputError) and (stream.passed > reading.limit or _hold_texts(lists, wanted)):
             raise
         return None
     # Among files of records with such a list, this is one more record, whose text is null.
     if stream.peek() or not lists or is_field_of_peers(reading, field := next(iter(lists))):
         return None
     # A stage that takes whole records may be making the text out of the list, as from a chat's turns.
-    if reading.selector.wants_all and not any(wanted[0].partition(".")[0] in keys for keys in lists.values()):
+    if reading.selector.wants_all and not _hold_texts(lists, wanted):
         return None
     if texts or len(lists) > 1:
         own = f", or --text-field {texts[0][:160]} if the object is one document" if texts else ""
@@ -91,14 +92,14 @@ def wrapped_records(reading: Reading, field: str) -> Iterator[tuple[object, int]
     """The items of this field in each of a file's objects, with their lines."""
     stream = JsonStream(reading)
     while stream.peek():
-        line, others, is_found = reading.lines + 1, list[str](), False
+        line, others, is_found = reading.lines + 1, dict[str, list[str]](), False
         try:
             for name in _fields(stream):
                 if name == field and stream.peek() == "[":
                     is_found = True
                     yield from stream.items()
-                elif stream.peek() != "{" and _pass_value(stream) is not None and len(others) < _MOST_FIELDS:
-                    others.append(name)
+                elif stream.peek() != "{":
+                    _pass_value(stream, name, others if len(others) < _MOST_FIELDS else {})
         except RecursionError:
             raise stream.broken("it is nested too deeply") from None
         if not is_found:

@@ -25,7 +25,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.portable_runner import JobServiceHandle, PortableRunner
 from google.protobuf import json_format  # type: ignore[import-untyped, unused-ignore]
 
-from tokenmill.pipelines.runners import Construct, Runner
+from tokenmill.pipelines.runners import Construct, Runner, worker_command
 from tokenmill.pipelines.runners.beam_options import check_spelling, run_pipeline, with_worker_command
 from tokenmill.pipelines.runners.settings import setup_file, setup_folder
 from tokenmill.schemas.errors import JobError, TokenmillError, UsageError, recovered
@@ -118,19 +118,24 @@ def beam_options(runner: Runner, master: str, cores: str) -> PipelineOptions:
 def write_job(path: Path, construct: Construct, options: PipelineOptions, beam_jar: Path) -> None:
     """Write a jar that holds the graph and its options where Beam's Java runner looks for them."""
 
-    class Recorder(PortableRunner):
-        def run_portable_pipeline(self, pipeline: Any, options: PipelineOptions) -> None:
+    class JarWriter(JobServiceHandle):
+        def submit(self, pipeline: Any) -> tuple[None, tuple[()], tuple[()]]:
             # Left to itself, the runner sends executors its whole class path, Spark included.
             java = {"storage_level": "MEMORY_AND_DISK", "load_balance_bundles": True, "files_to_stage": [str(beam_jar)]}
             given = options.get_all_options(drop_default=True, retain_unknown_options=True)
             stored = {
-                "pipeline.json": self._optimize_pipeline(pipeline, options),
-                "pipeline-options.json": JobServiceHandle.encode_pipeline_options(java | given | {"runner": None}),
+                "pipeline.json": pipeline,
+                "pipeline-options.json": self.encode_pipeline_options(java | given | {"runner": None}),
             }
             with zipfile.ZipFile(path, "w") as jar:
                 jar.writestr("BEAM-PIPELINE/pipeline-manifest.json", json.dumps({"defaultJobName": "job"}))
                 for name, message in stored.items():
                     jar.writestr(f"BEAM-PIPELINE/job/{name}", json_format.MessageToJson(message))
+            return None, (), ()  # No job has started, so there is no id, and no stream of messages or states.
+
+    class Recorder(PortableRunner):
+        def create_job_service(self, options: PipelineOptions) -> JobServiceHandle:
+            return JarWriter(None, options)
 
     run_pipeline(construct, Recorder(), options)
 
@@ -180,6 +185,9 @@ def failure(log: str, status: int) -> TokenmillError:
     """The cause of the driver's last exception. Those before it may have been retried with success."""
     _, raised, trace = log.rpartition(_FAILED)
     if error := recovered(trace):
+        return error
+    died = re.search(r"Process died with exit code (\d+)", trace)
+    if died and (error := worker_command.mismatch_error(int(died[1]))):
         return error
     if status == -signal.SIGKILL:
         return JobError(

@@ -8,12 +8,15 @@ import signal
 import sys
 import traceback
 from importlib import metadata
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tokenmill.pipelines.runners.worker_wheel import source_files
 from tokenmill.schemas.errors import JobError
 
 EXPECTED = "TOKENMILL_LAUNCHER_VERSIONS"
+# Of a worker that does not start, only the exit status reaches the launcher. It is this plus a bit for each of
+# `versions` that differs.
+_MISMATCH = 96
 
 
 def versions() -> dict[str, str]:
@@ -31,15 +34,20 @@ def versions() -> dict[str, str]:
     }
 
 
-def mismatch(expected: dict[str, str]) -> JobError | None:
-    """Return an error that names each version here that is not the `expected` one, if there is any."""
+def mismatch_status(expected: dict[str, str]) -> int:
+    """Return the exit status that tells which versions here are not the `expected` ones, or 0 if all are."""
     here = versions()
-    wrong = [
-        f"{name} {here.get(name)}, not {version}" for name, version in expected.items() if here.get(name) != version
-    ]
-    if not wrong:
+    wrong = sum(1 << bit for bit, name in enumerate(here) if expected.get(name, here[name]) != here[name])
+    return wrong and _MISMATCH + wrong
+
+
+def mismatch_error(status: int) -> JobError | None:
+    """In the launcher, return the error that a worker's exit status stands for, if it tells of other versions."""
+    here = versions()
+    if not 0 < (wrong := status - _MISMATCH) < 1 << len(here):
         return None
-    return JobError(f"a worker ({sys.executable}) has {'; '.join(wrong)}. Install the launcher's versions there.")
+    lacking = [f"{name} {version}" for bit, (name, version) in enumerate(here.items()) if wrong >> bit & 1]
+    return JobError(f"a worker has other versions than the launcher. Install {' and '.join(lacking)} there.")
 
 
 def main() -> NoReturn:
@@ -48,6 +56,9 @@ def main() -> NoReturn:
     parser.add_argument("--id", required=True)
     parser.add_argument("--provision_endpoint", required=True)
     arguments, _ = parser.parse_known_args()
+    if status := mismatch_status(json.loads(os.environ.get(EXPECTED, "{}"))):
+        print(f"error: this worker has {versions()}, and the launcher {os.environ[EXPECTED]}.", file=sys.stderr)
+        sys.exit(status)
     if EXPECTED in os.environ and (child := os.fork()):
         _supervise(child)
     try:
@@ -79,30 +90,14 @@ def _supervise(child: int) -> NoReturn:
 
 def _serve(worker_id: str, endpoint: str) -> None:
     import grpc
-    from apache_beam.portability.api import beam_fn_api_pb2, beam_provision_api_pb2, beam_provision_api_pb2_grpc
-    from apache_beam.runners.worker.bundle_processor import DATA_INPUT_URN
+    from apache_beam.portability.api import beam_provision_api_pb2, beam_provision_api_pb2_grpc
     from apache_beam.runners.worker.sdk_worker import SdkHarness
-
-    problem = mismatch(json.loads(os.environ.get(EXPECTED, "{}")))
-
-    class Refusing(SdkHarness):
-        """Fails each bundle, which brings the message to the launcher. An exit status would not."""
-
-        def _request_process_bundle(self, request: Any) -> None:
-            # The executor looks at no answer until the worker has connected for the bundle's data.
-            for step in self._fns[request.process_bundle.process_bundle_descriptor_id].transforms.values():
-                if step.spec.urn == DATA_INPUT_URN:
-                    self._data_channel_factory.create_data_channel(
-                        beam_fn_api_pb2.RemoteGrpcPort.FromString(step.spec.payload)
-                    )
-            error = "".join(traceback.format_exception_only(problem))
-            self._responses.put(beam_fn_api_pb2.InstructionResponse(instruction_id=request.instruction_id, error=error))
 
     with grpc.insecure_channel(endpoint) as channel:
         service = beam_provision_api_pb2_grpc.ProvisionServiceStub(channel)
         request = beam_provision_api_pb2.GetProvisionInfoRequest()
         info = service.GetProvisionInfo(request, metadata=[("worker_id", worker_id)], timeout=60).info
-    (Refusing if problem else SdkHarness)(
+    SdkHarness(
         info.control_endpoint.url,
         worker_id=worker_id,
         state_cache_size=100 << 20,

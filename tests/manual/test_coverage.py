@@ -55,8 +55,8 @@ EXCUSED = {
         "runners/test_schedules.py::test_the_scheduler_sends_a_request_that_dataflows_own_schema_accepts",
     ),
     Block("guides/own-pipeline.md", "SparkJobServerDriver"): (
-        "It needs Spark, and leaves a job server listening on fixed ports.",
-        "runners/test_own_pipeline.py::test_the_example_filters_texts_into_a_dataset_that_verifies",
+        "It leaves a job server listening on fixed ports.",
+        "runners/test_spark_cluster.py::test_a_pipeline_of_ones_own_runs_on_the_job_server",
     ),
 }
 

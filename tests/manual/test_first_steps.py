@@ -123,7 +123,7 @@ def test_looking_at_data(session, data, check, commands):
     assert "<script" not in Path("report.html").read_text()
 
 
-@runs("guides/train.md", install="--no-deps")
+@runs("guides/train.md", install="deploy/reader")
 def test_the_reader_installs_and_reads_without_beam(session, data, install, tmp_path):
     def call(*words, **options):
         done = subprocess.run(words, capture_output=True, text=True, **options)
@@ -131,9 +131,12 @@ def test_the_reader_installs_and_reads_without_beam(session, data, install, tmp_
 
     uv, clone, python = Path(sys.executable).with_name("uv"), tmp_path / "clone", tmp_path / "trainer/bin/python"
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.egg-info", "__pycache__"))
-    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, "trainer"], check=True)
-    session.programs["pip"] = lambda *words: call(uv, "pip", *words, "-p", python, "-c", "constraints.txt", cwd=clone)
-    assert "apache-beam" not in session.shell(install)
+    subprocess.run([uv, "venv", "--quiet", "--seed", "--python", sys.executable, "trainer"], check=True)
+    session.programs["pip"] = lambda *words: call(python, "-m", "pip", *words, "-c", "constraints.txt", cwd=clone)
+    printed = session.shell(install)
+    assert "apache-beam" not in printed and "ERROR" not in printed
+    assert call(python, "-m", "pip", "check")[0] == 0
+    assert call(python.with_name("tokenmill"), "info", "data")[0] == 0
 
     program = (
         "from tokenmill.reader import *; loader = Loader(Dataset.open('data'), sequence_length=2048, batch_size=8);"

@@ -11,6 +11,7 @@ import time
 
 import disk
 import pytest
+from chat_support import chat, chat_tokenizer
 
 from tokenmill.cli.main import main
 from tokenmill.reader import Dataset
@@ -20,19 +21,36 @@ from tokenmill.storage.dataset.versions import check_listed
 from support import TOKENMILL, assert_gone, digests, family_of, make_texts, write
 
 SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
+RECIPE = """
+tokenizer = "{tokenizer}"
+out = "out"
+dedup = true
+shuffle_seed = 1
+shard_tokens = {shard_tokens}
+decontaminate = [{{ name = "benchmark", paths = ["benchmark.jsonl"] }}]
+sources = [
+    {{ name = "texts", paths = ["in"], where = "length(text) > 2", keep_field = ["text"], validation.docs = {held} }},
+    {{ name = "chats", paths = ["chats"], chat_field = "messages", validation.docs = 1 }},
+]
+"""
 
 
 class Scenario:
-    """A build or a refresh that can be set back to its start."""
+    """A build or a refresh, with a filter, near copies and conversations, that can be set back to its start."""
 
     def __init__(self, folder, command, documents, words=30):
         self.out, self._start = folder / "out", folder / "start"
         corpus, texts = folder / "in", make_texts(documents, words=words)
+        # Whichever are held out, some texts in train contain them.
+        longer = [f"{text} And more." for text in texts]
         write(corpus / "a.jsonl", texts[: documents // 2])
-        write(corpus / "b.jsonl", ["", *texts[documents // 3 :]])
-        shard_tokens = sum(len(text.encode()) for text in texts) * 2 // 3
-        settings = f"--tokenizer bytes --validation-docs 2 --dedup --shuffle-seed 1 --shard-tokens {shard_tokens}"
-        self.words = ["build", str(corpus), "--out", str(self.out), *settings.split()]
+        write(corpus / "b.jsonl", ["", "no", *texts[documents // 3 :]])
+        write(corpus / "c.jsonl", longer if documents < 100 else longer[::2])
+        write(folder / "chats/a.jsonl", [chat("Hello", f"Hello, {text[:40]}") for text in texts[::3]])
+        write(folder / "benchmark.jsonl", [max(texts, key=len)])
+        shard_tokens = sum(len(text.encode()) for text in texts) * 4 // 3
+        recipe = RECIPE.format(tokenizer=chat_tokenizer(folder), shard_tokens=shard_tokens, held=2 + documents // 100)
+        self.words = ["build", "--recipe", str(write(folder / "recipe.toml", recipe.encode()))]
         self._start.mkdir()
         if command == "refresh":
             assert main(self.words) == 0
@@ -42,6 +60,7 @@ class Scenario:
         self.reset()
         assert main(self.words) == 0
         self.clean = digests(self.out)
+        assert {"filtered", "near_copy", "contaminated"} <= set(Dataset.open(self.out).manifest.counts.dropped)
 
     def reset(self):
         shutil.rmtree(self.out, ignore_errors=True)

@@ -117,6 +117,9 @@ def test_a_spark_failure_is_told_by_the_last_exception_not_by_a_retried_one():
 
 
 def test_a_worker_names_the_versions_that_are_not_the_launchers():
-    assert worker_command.mismatch(worker_command.versions()) is None
-    error = worker_command.mismatch(worker_command.versions() | {"apache-beam": "2.1.0"})
-    assert f"has apache-beam {beam.__version__}, not 2.1.0." in str(error)
+    here = worker_command.versions()
+    assert worker_command.mismatch_status(here) == 0
+    status = worker_command.mismatch_status(here | {"apache-beam": "2.1.0", "Python": "2.7"})
+    wanted = f"Install Python {here['Python']} and apache-beam {beam.__version__} there."
+    assert wanted in str(worker_command.mismatch_error(status))
+    assert [worker_command.mismatch_error(usual) for usual in (0, 1, 2, 126, 127, 137)] == [None] * 6

@@ -1,19 +1,23 @@
 """Real Spark: a standalone master with two workers on 127.0.0.1, and local mode."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
 import psutil
+import pyarrow
 import pytest
 
 from tokenmill.pipelines import Runner
 from tokenmill.pipelines.runners.spark import find_installation
+from tokenmill.reader import Dataset
 from tokenmill.schemas import UsageError
 
-from support import ROOT, TOKENMILL, choosing, digests, hub, make_texts, write
+from support import ROOT, TOKENMILL, choosing, digests, free_port, hub, make_texts, texts_of, write
 
 pytestmark = pytest.mark.slow
 SETTINGS = ("--dedup", "--shuffle-seed", "7", "--shard-tokens", "40000", "--validation-docs", "20")
@@ -189,4 +193,28 @@ def test_a_worker_with_other_libraries_stops_the_job_and_says_which(spark, tmp_p
     variables = f"--environment_options=process_variables=PYTHONPATH={older}"
     status, _, errors = run(*build, "--runner=spark", "--workers=1", "--", variables)
     assert status == 1
-    assert "has pyarrow 1.0, not " in errors.splitlines()[-1]
+    assert errors.endswith(f"Install pyarrow {pyarrow.__version__} there.\n")
+
+
+def test_a_pipeline_of_ones_own_runs_on_the_job_server(spark, tmp_path):
+    """The server is what needs scripts/spark/GcsOptions.java."""
+    (home, jar), port = find_installation(Runner(name="spark")), free_port()
+    texts = make_texts(30)
+    write(tmp_path / "a.jsonl", [{"text": text, "score": 3} for text in texts])
+    server = [home / "bin/spark-submit", "--class", "org.apache.beam.runners.spark.SparkJobServerDriver", jar]
+    server += f"--spark-master-url local[1] --job-host 127.0.0.1 --job-port {port}".split()
+    server += f"--artifact-port 0 --expansion-port 0 --artifacts-dir {tmp_path}/artifacts".split()
+    example = [sys.executable, ROOT / "examples/own_pipeline.py", tmp_path / "a.jsonl", tmp_path / "out"]
+    example += f"--shared-paths --runner=PortableRunner --job_endpoint=127.0.0.1:{port}".split()
+    example += ["--environment_cache_millis=600000", "--environment_type=PROCESS"]
+    example += [f"--environment_options=process_command={TOKENMILL}-worker"]
+    settings = "spark.driver.host=127.0.0.1", "spark.ui.enabled=false"
+    server[1:1] = (word for setting in settings for word in ("--conf", setting))
+    with subprocess.Popen(server, env=os.environ | {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_HOME": str(home)}) as process:
+        try:
+            subprocess.run(example, check=True, timeout=600)
+            assert listening([psutil.Process(process.pid)]) == {"127.0.0.1"}
+        finally:
+            process.terminate()
+    dataset = Dataset.open(tmp_path / "out")
+    assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == sorted(texts)

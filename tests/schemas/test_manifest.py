@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from fuzzing import places
 
 from tokenmill.pipelines import refresh, verify
 from tokenmill.pipelines.launcher import Launcher
@@ -83,12 +84,6 @@ def test_a_path_that_could_leave_the_dataset_is_refused(store, path):
 def test_a_setting_or_a_table_of_the_wrong_kind_is_an_error_and_no_crash(store, cli, change):
     status, _, stderr = cli("verify", store(change))
     assert status == 1 and ("not a valid manifest" in stderr or "not the table" in stderr)
-
-
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
 
 
 def mutate(manifest, rng):
