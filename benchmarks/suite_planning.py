@@ -134,7 +134,7 @@ def manifest(root: Path, files: int) -> str:
 
 
 def clear(root: Path, files: int) -> str:
-    """Removing the parts"""
+    """Removing the parts, a folder at a time"""
     synthetic.mount(files * PARTS_PER_FILE, 1, "dataset/work/000001/parts")
     Workspace("synthetic://dataset", 1, "run").clear_parts()
     assert len(synthetic.SyntheticFileSystem.removed) == len(synthetic.SyntheticFileSystem.subfolders)

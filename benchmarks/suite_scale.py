@@ -1,5 +1,6 @@
-"""Ten rearrangements of the corpus beside one, deduplicated and shuffled: time, memory, disk and the serial share."""
+"""Ten rearrangements of the corpus beside one, with most features on: time, memory, disk and the serial share."""
 
+import json
 import shutil
 import threading
 from collections.abc import Sequence
@@ -9,13 +10,31 @@ from pathlib import Path
 
 import msgspec
 import psutil
-from harness import Bench, Result, files_in, print_table, spread
+from harness import BIN, Bench, Contestant, Result, files_in, print_table, spread
+from suite_chat import MODEL
 
 from tokenmill.reader import Dataset
 
 COPIES = 10
 MANY = 64
 STATES = {"Program": "user", "Kernel": "system", "Waiting for the disk": "iowait", "Idle": "idle"}
+RECIPE = """
+tokenizer = "{tokenizer}"
+out = "{out}"
+dedup = true
+shuffle_seed = 0
+
+[[sources]]
+name = "texts"
+paths = {texts}
+where = "score > 0"
+keep_field = ["score"]
+
+[[sources]]
+name = "chats"
+paths = {chats}
+chat_field = "messages"
+"""
 
 
 class Watch(threading.Thread):
@@ -56,9 +75,13 @@ class Trial:
 
 def trial(bench: Bench, inputs: list[Path], *options: object) -> Trial:
     shutil.rmtree(bench.out, ignore_errors=True)
+    paths = {kind: json.dumps([str(folder / kind) for folder in inputs]) for kind in ("texts", "chats")}
+    (recipe := bench.scratch / "recipe.toml").write_text(RECIPE.format(tokenizer=MODEL, out=bench.out, **paths))
     watch = Watch(bench)
     watch.start()
-    (result,) = bench.race({"": bench.build(inputs, "--dedup", "--shuffle-seed", 0, *options)}, 1).values()
+    (result,) = bench.race(
+        {"": Contestant([BIN / "tokenmill", "build", "--recipe", recipe, *options], inputs)}, 1
+    ).values()
     watch.done.set()
     watch.join()
     size = sum(file.stat().st_size for file in files_in([bench.out]))
@@ -79,13 +102,27 @@ def rearranged(text: str, stride: int) -> str:
     return " ".join(" ".join(words[first::stride]) for first in range(stride))
 
 
+def conversation(text: str) -> dict[str, object]:
+    cut = len(text) // 8
+    return {"messages": [{"role": "user", "content": text[:cut]}, {"role": "assistant", "content": text[cut:]}]}
+
+
+def write_copy(corpus: list[Path], folder: Path, stride: int) -> None:
+    """A tenth of the texts become conversations, and a twentieth of the others fail the filter."""
+    for number, path in enumerate(files_in(corpus)):
+        texts = [rearranged(text, stride) for text in texts_in(path)]
+        chats = list(map(conversation, texts[::10]))
+        del texts[::10]
+        scored = [{"text": text, "score": row % 20} for row, text in enumerate(texts, 1)]
+        for kind, rows in (("texts", scored), ("chats", chats)):
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            (folder / kind / f"{number:04d}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(rows))
+
+
 def run(bench: Bench) -> None:
     copies = [bench.scratch / f"copy-{copy}" for copy in range(COPIES)]
-    for copy, folder in enumerate(copies):
-        folder.mkdir()
-        for number, path in enumerate(files_in(bench.main_corpus)):
-            lines = (msgspec.json.encode({"text": rearranged(text, copy + 2)}) for text in texts_in(path))
-            (folder / f"{number:04d}.jsonl").write_bytes(b"\n".join(lines))
+    for stride, folder in enumerate(copies, 2):
+        write_copy(bench.main_corpus, folder, stride)
     tenths, wholes = zip(*((trial(bench, copies[:1]), trial(bench, copies)) for _ in range(bench.repeats)), strict=True)
     rows, shares, first = [], [], median(tenths).wall
     for trials in (tenths, wholes, [trial(bench, copies[:1], "--workers", MANY)]):

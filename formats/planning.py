@@ -13,9 +13,11 @@ from tokenmill.storage import files
 
 # Opening a file costs about as much as reading this much of it.
 _FILE_BYTES = 8 << 10
-# Each piece of a Parquet file downloads the footer, and the end of its last row group, which the next piece needs for
-# its digest too. In pieces of this size, those are a few percent.
-_REMOTE_PIECE_BYTES, _REMOTE_PIECE_BLOCKS = 64 << 20, 16
+# Each piece of a remote Parquet file downloads the footer, which is a small share of a piece of this size.
+_REMOTE_PIECE_BYTES = 64 << 20
+# It also downloads the end of its last row group, which the next piece needs for its digest too. On the Hub, where
+# downloads are scarcer than workers, a piece has enough row groups to make that a few percent.
+_HUB_PIECE_BLOCKS = 16
 
 
 def weight(file: InputFile) -> int:
@@ -92,9 +94,9 @@ def _cut(
                 block_sizes[file.format] = declared.block_size(file, dominant)
             count = min(count, round(file.size / block_sizes[file.format]))
             if not files.backend(file.url).is_disk:
-                count = min(
-                    count, file.size // max(_REMOTE_PIECE_BYTES, _REMOTE_PIECE_BLOCKS * block_sizes[file.format])
-                )
+                count = min(count, file.size // _REMOTE_PIECE_BYTES)
+            if file.url.startswith("hf://"):
+                count = min(count, file.size // (_HUB_PIECE_BLOCKS * block_sizes[file.format]))
         if count <= 1:
             yield [Piece(number, file, 0, file.size)], dominant
             continue

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -135,12 +135,18 @@ def _on_hub(source: Source, revision: str | None) -> SplitFiles:
         url = f"hf://datasets/{name}"
         return commit, matched, datasets.load_dataset_builder(url, source.config, data_dir, data_files, revision=commit)
 
+    def resolve_twice() -> tuple[str | None, dict[str, None], Any]:
+        # The client takes a file that it may not ask about for absent. The first request of another try shows a 429.
+        with suppress(FileNotFoundError, InputError):
+            return resolve()
+        return resolve()
+
     try:
         with ExitStack() as stack:
             if not datasets.are_progress_bars_disabled():
                 datasets.disable_progress_bars()
                 stack.callback(datasets.enable_progress_bars)
-            commit, matched, builder = patiently(resolve)
+            commit, matched, builder = patiently(resolve_twice)
     except InputError:
         raise
     except Exception as error:  # The client's errors have no common base.

@@ -1,5 +1,6 @@
 """A recipe's exports as steps of a job, for one that has to finish without its launcher."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, reduce
@@ -74,7 +75,8 @@ def _finish(begun: Begun, target: _Target, verdicts: Iterable[Verdict]) -> None:
     with _naming(target):
         run = ExportRun(*target, is_retried=True)
         try:
-            run.finish(begun, reduce(Verdict.add, verdicts, Verdict()))
+            for warning in run.finish(begun, reduce(Verdict.add, verdicts, Verdict())).warnings:
+                logging.getLogger("tokenmill").warning("the export in %s: %s", target.settings.out, warning)
         except ConflictError:
             # A repeat of this step finds that its turn has ended.
             if not run.is_published():

@@ -9,15 +9,11 @@ from collections.abc import Sequence
 
 import apache_beam as beam
 
-from tokenmill.pipelines.jobs.export import stale_exports
 from tokenmill.pipelines.jobs.refresh import refresh
 from tokenmill.pipelines.launcher import Launcher
-from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.beam_options import unknown_options
 from tokenmill.schemas.errors import TokenmillError
-from tokenmill.storage import urls
-from tokenmill.storage.dataset.versions import read_manifest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,10 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = [word for word in options if word.removeprefix("--").partition("=")[0] not in unknown]
     try:
         runner = Runner(name="dataflow", beam_options=options, wait=False)
-        root = urls.absolute(arguments.dataset)
-        has_exports_to_write = bool(stale_exports(stored_recipe(root, read_manifest(root))))
-        outcome = refresh(root, runner, max_removed=arguments.max_removed)
-        if outcome.status == "unchanged" and not has_exports_to_write:
+        outcome = refresh(arguments.dataset, runner, max_removed=arguments.max_removed)
+        if outcome.status == "unchanged" and not outcome.is_exporting:
             # A launch that leaves no job behind counts as failed.
             with Launcher(runner, 0) as engine:
                 engine.run(lambda pipeline: pipeline | "Up to date" >> beam.Create([outcome.root]) | beam.Map(print))

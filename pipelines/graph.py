@@ -61,7 +61,8 @@ def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
     selected = parts | SelectTrain(recipe, job.hash_buckets)
     if results:
         results["overlap"] = selected | MeasureOverlap(results["protected"])
-    return (results | (selected | WriteFiles(job, held_out, more_held_out=carried))) | Commit(workspace)
+    results |= selected | WriteFiles(job, held_out, more_held_out=carried)
+    return results | Commit(workspace, job.runner)
 
 
 @transform

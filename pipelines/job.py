@@ -51,6 +51,7 @@ class Job:
 
     recipe: Recipe
     workspace: Workspace
+    runner: str
     readers: dict[str, UnitReader]
     stages: list[Stage]
     digests: dict[str, str]
@@ -167,6 +168,7 @@ def prepare(
         else None,
         recipe=recipe,
         workspace=workspace,
+        runner=runner,
         readers=readers,
         stages=stages,
         digests=digests,

@@ -55,4 +55,5 @@ def refresh_graph(pipeline: Any, job: Job) -> PCollection[int]:
     dropped = [parent.dropped, *([held_out | beam.FlatMap(excluded_rows, workspace)] if job.has_exclusions else [])]
     results |= protected | (selected | WriteFiles(job, held_out, [parent.assigned], dropped))
     results |= {"retired": parent.retired, "evicted": parent.evicted, "old_bytes": parent.old_bytes}
-    return (results | {"inherited_pages": inherited_pages, "old_excluded": old_excluded}) | Commit(workspace)
+    results |= {"inherited_pages": inherited_pages, "old_excluded": old_excluded}
+    return results | Commit(workspace, job.runner)

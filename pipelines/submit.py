@@ -33,6 +33,8 @@ class Outcome:
     """The ids and hashes to exclude that no row has."""
     notes: list[str] = field(default_factory=list)
     job_id: str | None = None
+    is_exporting: bool = False
+    """Whether nothing had changed, but a job was submitted for exports that are behind."""
 
 
 def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> tuple[Manifest | None, str | None]:

@@ -136,11 +136,21 @@ def copy(source: str, url: str, *, move: bool = False) -> None:
 
 def check_can_commit(root: str) -> None:
     """Raise a StorageError unless a file there can appear whole, and only if its name is free. A commit needs both."""
-    probe, storage = join(root, f".probe-{uuid.uuid4().hex}"), backend(root)
+    _probe(root, "a dataset", backend(root).commit_fault)
+
+
+def check_can_export(out: str) -> None:
+    """Raise a StorageError if the folder is in a kind of bucket that cannot take an export. Any disk can."""
+    if isinstance(storage := backend(out), Remote):
+        _probe(out, "an export", storage.bucket_fault)
+
+
+def _probe(folder: str, purpose: str, find_fault: Callable[[str], str | None]) -> None:
+    probe = join(folder, f".probe-{uuid.uuid4().hex}")
     try:
         write(probe, b"first", durable=False)
-        if fault := attempt("write", root, lambda: storage.commit_fault(probe)):
-            raise StorageError(f"{root} cannot hold a dataset: {fault}.")
+        if fault := attempt("write", folder, lambda: find_fault(probe)):
+            raise StorageError(f"{folder} cannot hold {purpose}: {fault}.")
     finally:
         remove([probe])
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import tempfile
 from typing import IO, Any
 
@@ -125,5 +126,8 @@ class InputStream(io.RawIOBase):
         return f"{self._digest % 2**128:032x}"
 
     def check_unchanged(self) -> None:
+        # A commit on the Hub never changes, and asking would count against the limit on requests.
+        if re.match(r"hf://[^@]+@[0-9a-f]{40}/", self._file.url):
+            return
         if not _is_as_listed(self._file, files.stat(self._file.url)):
             raise changed(self._file)

@@ -45,7 +45,7 @@ class Remote:
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         fs, path = locate(url, as_stored=stop is not None)
-        if url.startswith("hf://") and start >= 0:
+        if url.startswith("hf://datasets/") and start >= 0:
             data = _read_from_hub(fs, path, start, stop)
         else:
             data = fs.cat_file(path, start=start or None, end=stop)
@@ -140,11 +140,22 @@ class Remote:
     def has_same_file(self, first: str, second: str) -> None:
         """A copy does not tell what it was made of."""
 
-    def commit_fault(self, probe: str) -> str | None:
-        """Why a commit would not be atomic beside this file, if it would not."""
+    def bucket_fault(self, probe: str) -> str | None:
+        """Why nothing should be published in this file's bucket, if there is a reason."""
         fs, path = locate(probe)
         if fs.info(path).get("storageClass") == "RAPID":
             return "in a zonal bucket, an object can be seen before it is whole. Use a regional bucket"
+        return None
+
+    def commit_fault(self, probe: str) -> str | None:
+        """Why a commit would not be atomic beside this file, if it would not."""
+        from fsspec import AbstractFileSystem
+
+        if fault := self.bucket_fault(probe):
+            return fault
+        # fsspec's own upload, which HDFS's client inherits, looks whether the name is free and then writes in place.
+        if type(locate(probe)[0]).put_file is AbstractFileSystem.put_file and not probe.startswith("memory://"):
+            return "its client shows a file before it is whole. Build on a disk or in a bucket, and copy the folder"
         with tempfile.NamedTemporaryFile() as draft, suppress(FileExistsError):
             self.publish(draft.name, probe, create_only=True)
             return (
@@ -165,12 +176,16 @@ class Remote:
 
 def _read_from_hub(fs: Any, path: str, start: int, stop: int | None) -> bytes:
     """One request. The client's own files would list their folder first, and wait out a rate limit without a word."""
-    from huggingface_hub import constants, get_session
+    from huggingface_hub import constants, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     asked = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
     headers = build_hf_headers(token=fs.token) | asked | {"Accept-Encoding": "identity"}
-    response = get_session().get(fs.url(path), headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    file = fs.resolve_path(path)
+    url = hf_hub_url(
+        file.repo_id, file.path_in_repo, repo_type=file.repo_type, revision=file.revision, endpoint=fs.endpoint
+    )
+    response = get_session().get(url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     if response.status_code == 404:
         raise FileNotFoundError(path)
     hf_raise_for_status(response)

@@ -57,7 +57,8 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
     check_exports(recipe)
     runner.check_reachable(locations(recipe))
     if versions(recipe.out):
-        return replace(_already_built(recipe, data), notes=update_exports(recipe, runner))
+        outcome, exported = _already_built(recipe, data), update_exports(recipe, runner)
+        return replace(outcome, notes=exported, is_exporting=bool(exported) and not runner.wait)
     if donor := find_donor(recipe):
         runner.check_reachable([donor.root])
     workspace, readable = new_workspace(recipe.out, 1), recipe

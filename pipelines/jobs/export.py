@@ -73,6 +73,8 @@ def check_exports(recipe: Recipe) -> None:
             raise UsageError(f"two exports go to {settings.out}. Give each its own folder.")
         if state := read_state(settings.out):
             check_owner(state, settings.out, recipe.out, manifest)
+        else:
+            files.check_can_export(settings.out)
         masked, conversations = recipe.has_mask and not state, bool(recipe.conversation_sources)
         check_mask(settings, LAYOUTS[settings.format], masked=masked, conversations=conversations)
 
@@ -88,27 +90,21 @@ def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
             done = _export(recipe.out, settings, runner, top_level=False)
         except TokenmillError as error:
             raise type(error)(f"{recipe.out} is committed, but {about} failed: {error}") from error
-        notes.append(f"{about} is at version {done.version}: wrote {counted(done.written_shards, 'shard')}")
+        # A Dataflow job has written its exports' shards itself.
+        wrote = f": wrote {counted(done.written_shards, 'shard')}" * (runner.name != "dataflow")
+        notes.append(f"{about} is at version {done.version}{wrote}")
         notes += [f"{about} needs a vocabulary of {done.vocab_size:,}", *done.usage]
         notes += [f"{about}: {warning}" for warning in done.warnings]
     return notes
 
 
-def stale_exports(recipe: Recipe) -> list[Export]:
-    """Those of the recipe's exports that lack the current version."""
-    if not recipe.exports:
-        return []
-    from tokenmill.pipelines.export_run import ExportRun
-
-    return [each for each in recipe.exports if not ExportRun(recipe.out, None, each, "").is_published()]
-
-
 def _submit_exports(recipe: Recipe, runner: Runner) -> list[str]:
     """Start a job for the exports that are behind, and do not wait for it."""
-    if not (stale := stale_exports(recipe)):
-        return []
     from tokenmill.pipelines.export_graph import exports_graph
+    from tokenmill.pipelines.export_run import ExportRun
 
+    if not (stale := [each for each in recipe.exports if not ExportRun(recipe.out, None, each, "").is_published()]):
+        return []
     version, run = versions(recipe.out)[-1], new_workspace(recipe.out, 0).run
     with Launcher(runner, 0) as launcher:
         job_id = launcher.run(partial(exports_graph, root=recipe.out, version=version, exports=stale, run=run))
@@ -139,6 +135,8 @@ def _export(
     out = urls.absolute(settings.out)
     _check_place(out, root)
     runner.check_reachable([root, out])
+    if top_level:
+        files.check_can_export(out)
     options = {"top_level": top_level, "take_over": take_over, "allow_lossy": allow_lossy}
     run = ExportRun(root, version, settings, new_workspace(out, 0).run, **options)
     tasks, begun = run.begin()

@@ -110,13 +110,14 @@ def refresh(
     )
     same_recipe = recipe.deciding() | {"tokenizer": ""} == stored.deciding() | {"tokenizer": ""}
     if same_recipe and not (to_read or len(stale) or in_any_shard or (drop_carried and parent.counts.carried)):
-        if not dry_run:
-            if changes.digested:
-                history.remember_stamps(root, changes.inputs())
-            history.remember_settings(root, parent.version, operating_settings(recipe))
-            history.tidy(root, parent.version)
-            outcome.notes.extend(update_exports(recipe, runner))
-        return replace(outcome, status="unchanged")
+        if dry_run:
+            return replace(outcome, status="unchanged")
+        if changes.digested:
+            history.remember_stamps(root, changes.inputs())
+        history.remember_settings(root, parent.version, operating_settings(recipe))
+        history.tidy(root, parent.version)
+        outcome.notes.extend(exported := update_exports(recipe, runner))
+        return replace(outcome, status="unchanged", is_exporting=bool(exported) and not runner.wait)
     if not recipe.dedup:
         _check_certain_loss(changes, max_removed, parent)
     if dry_run:

@@ -70,8 +70,9 @@ def _wait(result: Any, client: Any, job: str) -> None:
         raise _left_running("this command was told to end", job) from None
     except KeyboardInterrupt:
         try:
+            print("note: cancelling the job, which can take minutes.", file=sys.stderr)
             result.cancel()
-        except Exception as error:
+        except BaseException as error:  # Also a second Ctrl-C, after which the job may still need its plan.
             raise _left_running(f"the job could not be cancelled ({_brief(error)})", job) from None
         raise
     if state != PipelineState.DONE:
@@ -115,7 +116,7 @@ def _last_error(client: Any, job_id: str) -> str:
     return max(reversed(texts), key=lambda text: "Traceback" in text, default="").strip()
 
 
-def _brief(error: Exception) -> str:
+def _brief(error: BaseException) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 

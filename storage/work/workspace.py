@@ -15,7 +15,7 @@ import msgspec
 
 from tokenmill.schemas.errors import JobLeftRunning, MissingFileError
 from tokenmill.schemas.manifest import File
-from tokenmill.storage import files
+from tokenmill.storage import files, rate_limits
 from tokenmill.storage.dataset.versions import describe
 from tokenmill.storage.urls import join
 
@@ -76,7 +76,8 @@ class Workspace(NamedTuple):
     def beat(self, **done: int) -> None:
         """Say that this process is alive, and add to its counts of work done."""
         url = self.own(f"heartbeats/{socket.gethostname()}-{os.getpid()}")
-        with _lock:
+        # A wait for this very write cannot be reported with another.
+        with _lock, rate_limits.reported_to(rate_limits.say_waiting):
             own = _progress.setdefault(url, _Progress())
             own.done.update(done)
             now = time.time()

@@ -1,15 +1,18 @@
 """However a file is cut into pieces, and its reads into chunks, its rows are those of the whole."""
 
+import dataclasses
 import json
 import re
 from itertools import pairwise
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from inputs import WRITERS, batches_of, parquet, read, records_of, rows_in
 
 from tokenmill.formats.batching import UnitReader
+from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.planning import plan_units
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.schemas import InputError
@@ -98,6 +101,15 @@ def test_planned_pieces_cover_a_large_file_and_their_digests_sum_to_its_own(tmp_
         assert len(batches) > 2
         assert rows_in(batches) == texts
         assert add_digests(*(batch.origin.tallies[0].digest for batch in batches)) == whole.origin.tallies[0].digest
+
+
+@pytest.mark.parametrize(("place", "pieces"), [("/disk", 8), ("gs://bucket", 8), ("hf://datasets/a/b", 1)])
+def test_large_row_groups_are_pieces_of_their_own_except_on_the_hub(tmp_path, monkeypatch, place, pieces):
+    recipe = recipe_for(write(tmp_path / "a.parquet", parquet(records_of(["a"]))), "/nowhere")
+    file = msgspec.structs.replace(list_sources(recipe).files[0], url=f"{place}/a.parquet", size=1 << 30)
+    formats = {"parquet": dataclasses.replace(FORMATS["parquet"], block_size=lambda *_: 1 << 27)}
+    monkeypatch.setattr("tokenmill.formats.planning.FORMATS", formats)
+    assert len(plan_units(list(enumerate([file] * 40)), recipe.sources, {"corpus": ""})) == 40 * pieces
 
 
 def test_parquet_is_not_cut_into_more_pieces_than_it_has_row_groups(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import datasets
 import pytest
@@ -15,6 +16,8 @@ from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, Recipe, Source, StorageError, UsageError
 from tokenmill.storage import rate_limits
+from tokenmill.storage.disk import Disk
+from tokenmill.storage.work.workspace import new_workspace
 
 from servers import mock_hub  # noqa: F401
 from support import jsonl, make_texts, recipe_for, texts_of, write
@@ -24,7 +27,7 @@ configs:
 - config_name: en
   data_files:
   - {split: train, path: "en/train-*"}
-  - {split: validation, path: "en/validation-*"}
+  - {split: validation, path: "en/validation-00000-of-00001.parquet"}
 - config_name: fr
   data_files: "fr/*"
 ---
@@ -275,12 +278,23 @@ def test_a_limit_from_any_request_on_changes_no_text(server, waits, monkeypatch)
 
 
 @pytest.mark.slow
-def test_the_launcher_says_that_a_worker_waits(server, tmp_path, capfd):
+def test_the_launcher_says_that_a_worker_waits(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.pipelines.launcher.say_waiting", (said := []).append)
     server.commit("org/corpus", FILES)
     server.error_headers, limited = {"Retry-After": "1"}, []
     limiting(server, lambda _, path: path.endswith(".parquet") and not limited and not limited.append(path))
     build(on_hub(tmp_path / "out", config="fr"), watcher=lambda *_: None)
-    assert capfd.readouterr().err.count("the job waits 1 s") == 1
+    assert said == [1]
+
+
+def test_a_limit_on_the_heartbeat_that_reports_a_wait_is_waited_out(tmp_path, waits, monkeypatch):
+    limited, overwrite = OSError(), Disk.overwrite
+    limited.status = 429
+    monkeypatch.setattr(Disk, "overwrite", lambda *given: overwrite(*given) if waits else Mock(side_effect=limited)())
+    workspace = new_workspace(str(tmp_path), 1)
+    with rate_limits.reported_to(workspace.report_wait):
+        workspace.report_wait(5)
+    assert (waits, workspace.progress()["waited_seconds"]) == ([30], 5)
 
 
 @pytest.mark.slow

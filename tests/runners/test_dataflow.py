@@ -14,7 +14,7 @@ from unittest import mock
 import apache_beam as beam
 import disk
 import pytest
-from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
+from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult, DataflowRunner
 from runners import mock_dataflow
 from runners.mock_dataflow import graph_of, run_graph
 
@@ -142,6 +142,15 @@ def test_ctrl_c_cancels_the_job(dataflow, cli, monkeypatch, source, tmp_path):
     monkeypatch.setattr("tokenmill.pipelines.runners.dataflow._final_state", mock.Mock(side_effect=KeyboardInterrupt))
     assert cli(*words(source, tmp_path / "out"), *dataflow.flags)[0] == 130
     assert dataflow.state == "JOB_STATE_CANCELLED"
+
+
+def test_a_second_ctrl_c_leaves_the_job_its_plan(dataflow, cli, monkeypatch, source, tmp_path):
+    dataflow.state, interrupt = "JOB_STATE_RUNNING", mock.Mock(side_effect=KeyboardInterrupt)
+    monkeypatch.setattr("tokenmill.pipelines.runners.dataflow._final_state", interrupt)
+    monkeypatch.setattr(DataflowPipelineResult, "cancel", interrupt)
+    assert "left running" in cli(*words(source, tmp_path / "out"), *dataflow.flags)[2]
+    run_graph(graph_of(dataflow.jobs[0]))
+    assert verify(str(tmp_path / "out")).ok
 
 
 @pytest.mark.parametrize("kind", ["parameter-golf", "jsonl"])

@@ -18,7 +18,7 @@ from tokenmill.cli.main import make_parser
 from tokenmill.cli.runner_flags import runner_of
 from tokenmill.pipelines.runners import beam_options, spark
 from tokenmill.reader import Dataset
-from tokenmill.schemas import Export
+from tokenmill.schemas import Export, UsageError
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -70,6 +70,16 @@ def test_each_launch_of_the_template_lists_the_sources_anew(gcs, dataflow, monke
     assert launch(monkeypatch, dataflow, template, dataset, "--max_removed=10") == 1
     assert "would lose 1 of 2" in capsys.readouterr().err
     assert not dataflow.jobs
+
+
+def test_an_export_that_cannot_be_written_stops_no_refresh(dataflow, monkeypatch, tmp_path, gcs):  # noqa: F811
+    files.write("gs://bucket/in/a.jsonl", jsonl(["first"]))
+    with pytest.raises(UsageError, match="is committed, but the megatron export"):
+        build_from("gs://bucket/in", "gs://bucket/out", exports=(Export(format="megatron", out="gs://bucket/m"),))
+    files.write("gs://bucket/in/b.jsonl", jsonl(["second"]))
+    with pytest.raises(Exception, match="the megatron export"):
+        launch(monkeypatch, dataflow, tmp_path / "job_object", "--dataset=gs://bucket/out")
+    assert texts_of(Dataset.open("gs://bucket/out")) == ["first", "second"]
 
 
 def test_the_scheduler_sends_a_request_that_dataflows_own_schema_accepts(tmp_path):

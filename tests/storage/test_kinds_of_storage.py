@@ -10,7 +10,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import gcsfs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 from inputs import TEXTS, parquet, read, records_of
+from pyarrow.fs import LocalFileSystem
 
 from tokenmill.pipelines import export, gc, refresh, verify
 from tokenmill.schemas import Export, InputError, StorageError
@@ -37,6 +39,21 @@ def test_a_bucket_that_cannot_commit_is_refused_and_left_empty(bucket, tmp_path,
     with pytest.raises(StorageError, match=f"gs://bucket/out cannot hold a dataset: .*{message}"):
         build_from(write(tmp_path / "a.jsonl", ["text"]), "gs://bucket/out")
     assert files.walk(bucket.url) == []
+
+
+def test_an_export_to_a_zonal_bucket_is_refused_before_the_build(bucket, tmp_path):
+    bucket.is_zonal, settings = True, Export(format="llmc", out="gs://bucket/llmc")
+    with pytest.raises(StorageError, match="cannot hold an export: in a zonal bucket"):
+        build_from(write(tmp_path / "a.jsonl", ["text"]), tmp_path / "new", exports=(settings,))
+    with pytest.raises(StorageError, match="cannot hold an export: in a zonal bucket"):
+        export(build_texts(tmp_path, ["text"]).root, settings)
+    assert not files.walk(bucket.url) and not (tmp_path / "new").exists()
+
+
+def test_a_client_that_writes_in_place_as_that_of_hdfs_does_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "locate", lambda url: (ArrowFSWrapper(LocalFileSystem()), url.removeprefix("hdfs://")))
+    with pytest.raises(StorageError, match="shows a file before it is whole"):
+        files.check_can_commit(f"hdfs://{tmp_path}")
 
 
 def test_a_mount_without_hard_links_takes_no_dataset_and_any_export(tmp_path, monkeypatch):

@@ -13,9 +13,9 @@ FILES_AT_ONCE = 1000
 
 
 @transform
-def ClearWork(committed: PCollection[int], workspace: Workspace) -> PCollection[int]:
-    """Gives the version's number again when that is done. In a bucket, all workers share the deleting."""
-    if files.backend(workspace.root).is_disk:
+def ClearWork(committed: PCollection[int], workspace: Workspace, runner: str) -> PCollection[int]:
+    """Gives the version's number again when that is done. In a bucket or on a cluster, all workers share it."""
+    if runner in ("local", "direct") and files.backend(workspace.root).is_disk:
         return committed | beam.Map(_clear, workspace)
     folders = committed | beam.FlatMap(lambda _: workspace.bulky_folders) | "Share folders" >> beam.Reshuffle()
     removed = folders | beam.FlatMap(_listed) | "Share files" >> beam.Reshuffle() | beam.FlatMap(files.remove)

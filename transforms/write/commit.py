@@ -72,11 +72,11 @@ class Results:
 
 
 @transform
-def Commit(results: dict[str, PCollection[Any]], workspace: Workspace) -> PCollection[int]:
+def Commit(results: dict[str, PCollection[Any]], workspace: Workspace, runner: str) -> PCollection[int]:
     """Takes the collections that `Results` names, and gives the number of the version once it is committed."""
     sides = {name: beam.pvalue.AsIter(collection) for name, collection in results.items()}
     committed = results["shards"].pipeline | beam.Impulse() | beam.FlatMap(_commit, workspace, **sides)
-    return committed | ClearWork(workspace)
+    return committed | ClearWork(workspace, runner)
 
 
 def _commit(_: object, workspace: Workspace, **results: Any) -> Iterator[int]:
