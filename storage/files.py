@@ -134,23 +134,26 @@ def copy(source: str, url: str, *, move: bool = False) -> None:
     attempt("write", url, lambda: backend(url).copy(source, url, move=move))
 
 
-def check_can_commit(root: str) -> None:
+def check_can_commit(root: str, work: str) -> None:
     """Raise a StorageError unless a file there can appear whole, and only if its name is free. A commit needs both."""
-    _probe(root, "a dataset", backend(root).commit_fault)
+    _probe(work, f"{root} cannot hold a dataset", backend(root).commit_fault)
 
 
-def check_can_export(out: str) -> None:
+def check_can_export(out: str, work: str) -> None:
     """Raise a StorageError if the folder is in a kind of bucket that cannot take an export. Any disk can."""
     if isinstance(storage := backend(out), Remote):
-        _probe(out, "an export", storage.bucket_fault)
+        _probe(work, f"{out} cannot hold an export", storage.bucket_fault)
 
 
-def _probe(folder: str, purpose: str, find_fault: Callable[[str], str | None]) -> None:
-    probe = join(folder, f".probe-{uuid.uuid4().hex}")
+def _probe(work: str, refusal: str, find_fault: Callable[[str], str | None]) -> None:
+    """Try the storage on a file in a work folder, where the next run removes what a crash has left."""
+    probe = join(work, f".probe-{uuid.uuid4().hex}")
     try:
         write(probe, b"first", durable=False)
-        if fault := attempt("write", folder, lambda: find_fault(probe)):
-            raise StorageError(f"{folder} cannot hold {purpose}: {fault}.")
+        # Another run that commits clears the folder, and has then shown that the storage will do.
+        with suppress(MissingFileError):
+            if fault := attempt("write", probe, lambda: find_fault(probe)):
+                raise StorageError(f"{refusal}: {fault}.")
     finally:
         remove([probe])
 

@@ -114,7 +114,7 @@ class Remote:
         fs, _ = locate(urls[0])
         paths = list(map(fs._strip_protocol, urls))
         # fsspec's rm takes its paths for globs, and would delete a1 for a[1].
-        if not any(map(is_glob, urls)):
+        if len(urls) > 1 and not any(map(is_glob, urls)):
             with suppress(FileNotFoundError):
                 fs.rm(paths)
                 # S3 answers a bulk delete with success even if it refused some keys. Deleted singly, those raise.
@@ -154,7 +154,8 @@ class Remote:
         if fault := self.bucket_fault(probe):
             return fault
         # fsspec's own upload, which HDFS's client inherits, looks whether the name is free and then writes in place.
-        if type(locate(probe)[0]).put_file is AbstractFileSystem.put_file and not probe.startswith("memory://"):
+        upload = getattr(locate(probe)[0].put_file, "__func__", None)
+        if upload is AbstractFileSystem.put_file and not probe.startswith("memory://"):
             return "its client shows a file before it is whole. Build on a disk or in a bucket, and copy the folder"
         with tempfile.NamedTemporaryFile() as draft, suppress(FileExistsError):
             self.publish(draft.name, probe, create_only=True)

@@ -247,7 +247,7 @@ def mock_hub(monkeypatch, tmp_path):
     The Hub's cache is an empty one meanwhile, so ask `support.hub` for tokenizers first.
     """
     import datasets
-    from huggingface_hub import HfFileSystem, constants
+    from huggingface_hub import HfFileSystem, constants, file_download
 
     def commit(name, files, tag=None, token=None):
         sha = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
@@ -272,5 +272,7 @@ def mock_hub(monkeypatch, tmp_path):
             (datasets.config, "HF_DATASETS_CACHE", home / "datasets"),
         ):
             monkeypatch.setattr(module, name, value)
+        # huggingface-hub 0.x has its own copy of this.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", constants.HUGGINGFACE_CO_URL_TEMPLATE, False)
         HfFileSystem.clear_instance_cache()
         yield server

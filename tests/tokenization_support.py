@@ -113,7 +113,13 @@ def library_of(name):
         return sentencepiece.SentencePieceProcessor(model_file=path).encode
     import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_file(path if path.endswith(".json") else f"{path}/tokenizer.json").compile()
+    tokenizer = tokenizers.Tokenizer.from_file(path if path.endswith(".json") else f"{path}/tokenizer.json")
+    if tokenizers.__version__.startswith("0."):
+        tokenizer.encode_special_tokens = True
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    tokenizer = tokenizer.compile()
     options = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
     return lambda text: tokenizer.encode(text, **options).ids
 

@@ -149,7 +149,7 @@ def claiming(workspace: Workspace, recipe: Recipe, tokenizer: TokenizerEntry, wa
                 f"{root} is not empty and is not a tokenmill dataset (found: {listed(others or [root], 3)}). "
                 "tokenmill never deletes: choose another --out."
             )
-        files.check_can_commit(root)
+        files.check_can_commit(root, workspace.folder)
         files.write(started, b"", workspace.scratch)
     wanted = identity(recipe.deciding(), tokenizer)
     if not files.create(marker, msgspec.json.encode(wanted), workspace.scratch):

@@ -74,7 +74,7 @@ def check_exports(recipe: Recipe) -> None:
         if state := read_state(settings.out):
             check_owner(state, settings.out, recipe.out, manifest)
         else:
-            files.check_can_export(settings.out)
+            files.check_can_export(settings.out, new_workspace(settings.out, 0).folder)
         masked, conversations = recipe.has_mask and not state, bool(recipe.conversation_sources)
         check_mask(settings, LAYOUTS[settings.format], masked=masked, conversations=conversations)
 
@@ -136,7 +136,7 @@ def _export(
     _check_place(out, root)
     runner.check_reachable([root, out])
     if top_level:
-        files.check_can_export(out)
+        files.check_can_export(out, new_workspace(out, 0).folder)
     options = {"top_level": top_level, "take_over": take_over, "allow_lossy": allow_lossy}
     run = ExportRun(root, version, settings, new_workspace(out, 0).run, **options)
     tasks, begun = run.begin()

@@ -124,9 +124,9 @@ def refresh(
         removals = find_removals(recipe, parent, changes, drop_carried, known.added)
         return replace(outcome, removals=removals + excluded_documents(recipe, parent, changes, takedowns))
 
-    files.check_can_commit(root)
     tokenizer, notes = pinned_for_refresh(root, parent)
     workspace = new_workspace(root, parent.version + 1)
+    files.check_can_commit(root, workspace.folder)
     weight = sum(planning.weight(file) for _, file in to_read) + outcome.rewritten_bytes // 16
     with Launcher(runner, weight) as launcher, leaving_parts(workspace, runner.wait):
         engine = launcher.load(tokenizer.read(), load_engine, recipe, words=recipe.compares_words)

@@ -53,7 +53,7 @@ def test_an_export_to_a_zonal_bucket_is_refused_before_the_build(bucket, tmp_pat
 def test_a_client_that_writes_in_place_as_that_of_hdfs_does_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "locate", lambda url: (ArrowFSWrapper(LocalFileSystem()), url.removeprefix("hdfs://")))
     with pytest.raises(StorageError, match="shows a file before it is whole"):
-        files.check_can_commit(f"hdfs://{tmp_path}")
+        files.check_can_commit(f"hdfs://{tmp_path}", f"hdfs://{tmp_path}/work")
 
 
 def test_a_mount_without_hard_links_takes_no_dataset_and_any_export(tmp_path, monkeypatch):
