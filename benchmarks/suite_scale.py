@@ -79,9 +79,8 @@ def trial(bench: Bench, inputs: list[Path], *options: object) -> Trial:
     (recipe := bench.scratch / "recipe.toml").write_text(RECIPE.format(tokenizer=MODEL, out=bench.out, **paths))
     watch = Watch(bench)
     watch.start()
-    (result,) = bench.race(
-        {"": Contestant([BIN / "tokenmill", "build", "--recipe", recipe, *options], inputs)}, 1
-    ).values()
+    command = [BIN / "tokenmill", "build", "--recipe", recipe, *options]
+    (result,) = bench.race({"": Contestant(command, inputs)}, 1).values()
     watch.done.set()
     watch.join()
     size = sum(file.stat().st_size for file in files_in([bench.out]))
