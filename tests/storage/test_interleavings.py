@@ -72,7 +72,7 @@ class World:
 
     def stalled(self, action, stop, meanwhile):
         """Run `meanwhile` before the action's operation number `stop`. False if it has fewer operations."""
-        count, owner, stalls = itertools.count(), threading.Lock(), []
+        count, owner, stalls, failures = itertools.count(), threading.Lock(), [], []
 
         def before(verb, url):
             if is_shared(url) and owner.acquire(blocking=False):
@@ -80,11 +80,17 @@ class World:
                     if next(count) == stop:
                         stalls.append((verb, url))
                         meanwhile()
+                except BaseException as error:  # A server's thread would only drop the connection.
+                    failures.append(error)
                 finally:
                     owner.release()
 
         with suppress(TokenmillError), self.watching(before):
             action()
+        # gcsfs asks about a file in two requests at once, and goes on after either. The other may still be stalled.
+        with owner:
+            if failures:
+                raise failures[0]
         return bool(stalls)
 
     def assert_whole(self):
