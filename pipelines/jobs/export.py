@@ -81,7 +81,7 @@ def check_exports(recipe: Recipe) -> None:
 
 def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
     """Add the current version to the recipe's exports, and leave their top-level names. Returns notes for the user."""
-    if not runner.wait:
+    if recipe.exports and not runner.wait:
         return _submit_exports(recipe, runner)
     notes = []
     for settings in recipe.exports:
@@ -135,10 +135,11 @@ def _export(
     out = urls.absolute(settings.out)
     _check_place(out, root)
     runner.check_reachable([root, out])
-    if top_level:
-        files.check_can_export(out, new_workspace(out, 0).folder)
+    workspace = new_workspace(out, 0)
+    if top_level:  # A recipe's exports were checked before its build.
+        files.check_can_export(out, workspace.folder)
     options = {"top_level": top_level, "take_over": take_over, "allow_lossy": allow_lossy}
-    run = ExportRun(root, version, settings, new_workspace(out, 0).run, **options)
+    run = ExportRun(root, version, settings, workspace.run, **options)
     tasks, begun = run.begin()
     with run.guarded():
         verdict = _run(run.layout, tasks, run.workspace, runner, watcher) if tasks else Verdict()
