@@ -7,7 +7,8 @@ import fsspec
 import numpy as np
 
 from tokenmill.formats.batching import BATCH_CHARACTERS
-from tokenmill.schemas.manifest import File, Shard, ShardFiles, Totals
+from tokenmill.schemas.listed_file import File
+from tokenmill.schemas.manifest import Shard, ShardFiles, Totals
 from tokenmill.schemas.plan import PieceTally, Unit
 from tokenmill.transforms.write.partition import PartTally
 

@@ -11,7 +11,8 @@ from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile, Piece
-from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import FILES, table_of
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table

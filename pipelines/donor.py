@@ -9,8 +9,10 @@ from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.fields import decode_type, only_fields
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import TRAIN, Recipe
-from tokenmill.schemas.tables import HELD_OUT_IDS, SHINGLES, as_texts
+from tokenmill.schemas.protected import SHINGLES, as_texts
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import HELD_OUT_IDS
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import read_manifest, root_and_version
 from tokenmill.tokenization.pinning import PinnedTokenizer

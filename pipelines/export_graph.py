@@ -12,7 +12,7 @@ from tokenmill.exports.file_sets import Task
 from tokenmill.exports.layout import Layout
 from tokenmill.pipelines.export_run import Begun, ExportRun, layout_for
 from tokenmill.schemas.errors import ConflictError, TokenmillError
-from tokenmill.schemas.recipe import Export
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.work.workspace import Workspace

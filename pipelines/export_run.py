@@ -13,8 +13,8 @@ from tokenmill.exports.layout import Layout, Review, check_mask
 from tokenmill.exports.state import read_state
 from tokenmill.pipelines.lost_texts import read_lost_texts, store_lost_texts
 from tokenmill.schemas.errors import ConflictError, DatasetError, JobError, MissingFileError
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import Export
 from tokenmill.schemas.verdict import Audit, Exported, Verdict
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest, shards_of, versions

@@ -25,7 +25,9 @@ from tokenmill.schemas.fields import common_type, decode_type, encode_type
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.part import Extent
 from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.recipe import OPERATING, TRAIN, Recipe, plain
+from tokenmill.schemas.recipe import OPERATING, Recipe
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import VOCABULARY
 from tokenmill.stages.registry import all_stages, digest
 from tokenmill.stages.stage import Stage

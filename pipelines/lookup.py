@@ -17,7 +17,8 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.reasons import CORE_REASONS, Status
-from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import DOCUMENTS, DROPPED, HELD_OUT, IDENTITY, TEXT_HASH, by_identity, column, table_of
 from tokenmill.stages.registry import text_stages
 from tokenmill.storage import files
@@ -131,7 +132,7 @@ def find_in_sources(recipe: Recipe, chosen: list[InputFile], inputs: list[InputF
         for batch in read_texts(recipe, list(enumerate(chosen)), text_stages(recipe), inputs):
             count = len(batch.texts)
             columns = {
-                "hash": batch.hashes,
+                "hash": batch.identities,
                 "source": pa.repeat(batch.origin.source, count),
                 "file": pa.repeat(batch.files[0][2], count),
                 "row": batch.rows,

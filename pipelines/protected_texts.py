@@ -12,14 +12,16 @@ import pyarrow.compute as pc
 
 from tokenmill.formats.listing import list_inputs
 from tokenmill.pipelines.reading import read_texts
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import InputError, counted, listed
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import InputFile
+from tokenmill.schemas.protected import SHINGLES, TEXTS, distinct_texts, with_words
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import TRAIN, Quota, Recipe
-from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, SHINGLES, TEXTS, column, distinct_texts, with_words
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN, Quota
+from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, column
 from tokenmill.stages.registry import status_of, text_stages
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import shards_of
@@ -58,7 +60,7 @@ def listed_texts(recipe: Recipe, codec: Codec | None = None) -> pa.Table:
     # Of texts that came from memory, only the ledger's shingles are left.
     if not (sources := tuple(source for source in recipe.decontaminate if not source.is_spooled)):
         return TEXTS.empty_table()
-    unset = {"decontaminate": (), "splits": (), "filters": {}, "validation": Quota(docs=0), "max_bad_rows": 0}
+    unset = {"decontaminate": (), "splits": (), "validation": Quota(docs=0), "max_bad_rows": 0}
     unset |= {"chat_template": None, "score": None}
     own = msgspec.structs.replace(recipe, sources=sources, **unset)
     listing = list_inputs(own)
@@ -80,7 +82,7 @@ def _read(
     stages = text_stages(recipe, words=True, to_train=False)
     for batch in read_texts(recipe, list(enumerate(files)), stages, files):
         assert batch.words
-        rows = np.flatnonzero((status_of(batch) == Status.TRAIN) & (only is None or among(batch.hashes, only)))
+        rows = np.flatnonzero((status_of(batch) == Status.TRAIN) & (only is None or among(batch.identities, only)))
         words = Words(*batch.words)
         if codec:
             ids, offsets = codec.encode(batch.texts)
@@ -88,10 +90,10 @@ def _read(
         yield describe_texts(words, rows, _columns(batch, rows))
 
 
-def _columns(batch: Batch, rows: Array) -> dict[str, object]:
+def _columns(batch: TextBatch, rows: Array) -> dict[str, object]:
     pieces = np.searchsorted([first for first, _, _ in batch.files], rows, "right") - 1
     return {
-        "hash": batch.hashes[rows],
+        "hash": batch.identities[rows],
         "source": pa.repeat(batch.origin.source, len(rows)),
         "file": [batch.files[piece][2] for piece in pieces],
         "row": [batch.rows[row] for row in rows],

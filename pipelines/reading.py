@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from tokenmill.formats import split_files
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.peers import peers_of
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.manifest import TokenizerEntry
 from tokenmill.schemas.plan import InputFile, Piece, Unit
-from tokenmill.schemas.recipe import Recipe, Source
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.source import Source
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 from tokenmill.stages.registry import apply_all
 from tokenmill.stages.stage import Stage
 from tokenmill.storage import files
@@ -76,7 +77,7 @@ def unit_readers(
 
 def read_texts(
     recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage], inputs: Iterable[InputFile]
-) -> Iterator[Batch]:
+) -> Iterator[TextBatch]:
     """Read some of the `inputs` in this process, outside any Beam job, and apply stages that need no tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
         readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows)

@@ -12,12 +12,14 @@ from tokenmill.formats.listing import root_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.markup import marker_pairs, parse_template
-from tokenmill.schemas.recipe import PLAIN, SOURCE_TABLES, STREAM, Recipe, plain
+from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe
 from tokenmill.schemas.recipe_parsing import check_no_data, parse_recipe
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.source import STREAM
 from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.schemas.tables import FILES
+from tokenmill.schemas.token_settings import PLAIN
 from tokenmill.stages.apply import with_digest
-from tokenmill.stages.filters import active_filters
 from tokenmill.stages.where import Where
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
@@ -50,9 +52,7 @@ def checked(recipe: Recipe) -> Recipe:
     Where.for_sources((*recipe.sources, *recipe.decontaminate))
     _check_markers(recipe)
     recipe = msgspec.structs.replace(recipe, sources=tuple(map(with_digest, recipe.sources)))
-    # Defaults are filled in, so that a later change of one does not reach a stored dataset.
-    filters = {name: value for each in active_filters(recipe.filters) for name, value in plain(each).items()}
-    return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)), filters=filters)
+    return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)))
 
 
 def _check_markers(recipe: Recipe) -> None:

@@ -15,7 +15,8 @@ from tokenmill.pipelines.takedowns import Takedowns
 from tokenmill.schemas.ids import HeldOutIds
 from tokenmill.schemas.keys import among
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, HELD_OUT_IDS, column
 from tokenmill.stages.registry import text_stages
 from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
@@ -103,7 +104,7 @@ def _contaminated(texts: pa.Table, recipe: Recipe, parent: Manifest, changes: Ch
         read_texts(recipe, changes.unread(), text_stages(recipe, words=True), changes.files),
     )
     hashes = np.sort(
-        np.concatenate([column(texts, "hash"), *(each.hashes[matcher.in_batch(each)[:, 0]] for each in batches)])
+        np.concatenate([column(texts, "hash"), *(each.identities[matcher.in_batch(each)[:, 0]] for each in batches)])
     )
     for shard in shards_of(recipe.out, parent.splits[TRAIN]) if TRAIN in parent.splits else ():
         table = read_identified(recipe.out, shard, "source", "file", "row")
@@ -118,10 +119,10 @@ def _copies_of(held: pa.Table, recipe: Recipe, changes: Changes) -> Iterator[tup
     """
     hashes = np.sort(column(held, "hash"))
     for batch in read_texts(recipe, changes.to_read(), text_stages(recipe), changes.files):
-        for row in np.flatnonzero(among(batch.hashes, hashes)):
+        for row in np.flatnonzero(among(batch.identities, hashes)):
             yield (
                 batch.origin.source,
-                batch.hashes[row : row + 1].tobytes() if batch.texts[row] else b"",
+                batch.identities[row : row + 1].tobytes() if batch.texts[row] else b"",
                 batch.ids[row],
             )
 

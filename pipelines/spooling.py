@@ -15,7 +15,8 @@ import xxhash
 from tokenmill.formats.spool import MixedColumn, Writer, writers
 from tokenmill.pipelines.recipes import checked
 from tokenmill.schemas.errors import UsageError
-from tokenmill.schemas.recipe import SOURCE_TABLES, STREAM, Recipe, Source
+from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe
+from tokenmill.schemas.source import STREAM, Source
 from tokenmill.storage import files
 from tokenmill.storage.work.workspace import Workspace, new_workspace
 

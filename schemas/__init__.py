@@ -9,8 +9,11 @@ from tokenmill.schemas.errors import (
     TokenmillError,
     UsageError,
 )
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import Export, Quota, Recipe, Source, Split
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.source import Source
+from tokenmill.schemas.splits import Quota, Split
 
 __all__ = [
     "ConflictError",

@@ -1,15 +1,19 @@
-"""The batch of documents that passes from a reader, through the stages, into a part."""
+"""A batch holds many rows in columns. It has a type for each stage of its life, which adds to the one before:
 
-from typing import Any, NamedTuple, Self
+RawBatch ─ clean ─► TextBatch ─ tokenize ─► TokenBatch ─ count bytes ─► CountedBatch
+
+A dropped row stays in its place with an empty text, so that all columns keep one length.
+"""
+
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
-import numpy as np
 
 from tokenmill.schemas.conversation import Conversation
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.plan import Origin, Piece
 
-_UNSET: Array = np.empty(0)
+B = TypeVar("B", bound="RawBatch")
 WHOLE_RECORD = "*"
 """The name of the column that holds all of each record's fields, as a dict."""
 
@@ -32,10 +36,9 @@ class Rendering(NamedTuple):
     """If a message spells a control token: where in `lead` and the text the template wrote one, in characters."""
 
 
-class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Rows in columns. Each stage fills in its own, and a dropped row stays in place with an empty text."""
+class RawBatch(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Rows as a reader gives them."""
 
-    # From the reader.
     origin: Origin
     texts: list[Any] = []
     """Strings. Until they are cleaned, None stands for a text that is missing or a row that is bad."""
@@ -52,73 +55,90 @@ class Batch(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For each piece whose file declares types: the Arrow schema of its `columns`, serialized."""
     bad: dict[int, BadRow] = {}
 
-    # From Clean, and from any stage that drops rows.
-    dropped: dict[str, list[int]] = {}
+    def replace(self, **columns: Any) -> Self:
+        """Return a copy with these columns. Beam does not let a step change its input."""
+        return msgspec.structs.replace(self, **columns)
+
+    def extended(self, kind: type[B], **columns: Any) -> B:
+        """Return this batch as one of the next type, with the columns that the type adds."""
+        return kind(**msgspec.structs.asdict(self) | columns)
+
+
+class TextBatch(RawBatch, kw_only=True):
+    """Rows whose texts have been cleaned and hashed. A column that is None belongs to a stage that has not run."""
+
+    utf8: list[bytes]
+    text_bytes: Array
+    identities: Array
+    """The hash by which a row is selected: that of its text or, for a conversation, of its messages."""
+    nul_stripped: Array
+    dropped: dict[str, list[int]]
     """The rows that were dropped, by the name of the reason."""
-    utf8: list[bytes] = []
-    text_bytes: Array = _UNSET
-    hashes: Array = _UNSET
-    nul_stripped: Array = _UNSET
-
-    # From OpenConversations, in a source of conversations. Until Render, their texts are what their messages say.
     conversations: list[Conversation | None] | None = None
-
-    # From Render, in a dataset with conversations. `hashes` stay those of the messages.
-    renderings: list[Rendering | None] | None = None
-    text_hashes: Array | None = None
-    source_bytes: Array | None = None
-    """The `text_bytes` from before, which depend on no template."""
-
-    # From FindWords and FindGroups, where they run.
+    """Set in a source of conversations, until they are rendered. Until then, `texts` is what their messages say."""
+    rendered: "Rendered | None" = None
+    beside_conversations: bool = False
     words: tuple[Array, Array] | None = None
     """The hashes of all rows' words, and the offsets that separate the rows."""
     groups: Array | None = None
     """The hash of each row's group, or 0 if it has none."""
-
-    # From KeepFields, where it runs.
     fields: Any = None
-    """An Arrow array of structs, with null for a dropped row."""
-
-    # From Tokenize. Row i's tokens are tokens[offsets[i]:offsets[i + 1]].
-    tokens: Array = _UNSET
-    offsets: Array = _UNSET
-
-    # From CountBytes: two values for each token, and totals for each row.
-    byte_lengths: Array = _UNSET
-    text_mask: Array | None = None
-    """None where it is false on the boundaries alone, which the offsets tell."""
-    exact: Array = _UNSET
-    scored_tokens: Array = _UNSET
-    scored_bytes: Array = _UNSET
-    straddling_tokens: Array = _UNSET
-    lost_bytes: Array = _UNSET
-    """The scored bytes that the tokens do not spell."""
-    id_lengths: Array | None = None
-    """Each id's byte length, if all through this batch a token's length is its id's."""
-
-    # From SplitWords, where it runs.
-    word_lengths: Any = None
-    """An Arrow array with a string of bytes for each row: the length of each word, the BOS first."""
-
-    # From AddBoundaries.
-    boundaries: int = 0
-    """How many of each row's tokens are BOS and EOS."""
-
-    def replace(self, **columns: Any) -> Self:
-        """A copy with these columns. Beam does not let a step change its input."""
-        return msgspec.structs.replace(self, **columns)
+    """The kept fields, as an Arrow array of structs with null for a dropped row."""
 
     def with_texts(self, texts: list[str], **columns: Any) -> Self:
-        """A copy of a cleaned batch with other texts. A row that has none keeps its `text_bytes`."""
-        utf8, sizes = list(map(str.encode, texts)), self.text_bytes.copy()
+        """Return a copy with other texts. A row that has no text keeps its `text_bytes`."""
+        utf8 = list(map(str.encode, texts))
+        sizes = self.text_bytes.copy()
         sizes[:] = [len(data) or size for data, size in zip(utf8, sizes.tolist(), strict=True)]
         return self.replace(texts=texts, utf8=utf8, text_bytes=sizes, **columns)
 
-    def drop(self, rows: list[int], reason: str) -> Self:
-        """A copy of a cleaned batch in which these rows are dropped. They keep their hash and their `text_bytes`."""
+    def without_texts(self, rows: list[int]) -> Self:
+        """Return a copy in which these rows have no text, so that later stages pass over them."""
         texts, utf8 = list(self.texts), list(self.utf8)
         for row in rows:
             texts[row], utf8[row] = "", b""
+        return self.replace(texts=texts, utf8=utf8)
+
+    def drop(self, rows: list[int], reason: str) -> Self:
+        """Return a copy in which these rows are dropped. They keep their identity and their `text_bytes`."""
         leaving = set(rows)
         dropped = {name: [row for row in own if row not in leaving] for name, own in self.dropped.items()}
-        return self.replace(texts=texts, utf8=utf8, dropped=dropped | {reason: [*dropped.get(reason, ()), *rows]})
+        dropped[reason] = [*dropped.get(reason, ()), *rows]
+        return self.without_texts(rows).replace(dropped=dropped)
+
+
+class Rendered(NamedTuple):
+    """What rendering adds to a batch of conversations, whose `texts` are then the template's output."""
+
+    renderings: list[Rendering | None]
+    hashes: Array
+    """The hash of each rendered text."""
+    source_bytes: Array
+    """The size of what each conversation says, which depends on no template."""
+
+
+class TokenBatch(TextBatch, kw_only=True):
+    """Rows with their tokens. Those of row i are tokens[offsets[i]:offsets[i + 1]]."""
+
+    tokens: Array
+    offsets: Array
+
+
+class CountedBatch(TokenBatch, kw_only=True):
+    """Rows with a byte length and a mask value for each token, and totals for each row."""
+
+    byte_lengths: Array
+    text_mask: Array | None = None
+    """None where the mask is false on the boundaries alone, which the offsets tell."""
+    exact: Array
+    scored_tokens: Array
+    scored_bytes: Array
+    straddling_tokens: Array
+    lost_bytes: Array
+    """The scored bytes that the tokens do not spell."""
+    id_lengths: Array | None = None
+    """Each id's byte length, if all through this batch a token's length is its id's."""
+    word_lengths: Any = None
+    """In a word stream, an Arrow array with a string of bytes for each row: the length of each word, the BOS first."""
+    boundaries: int = 0
+    """How many of each row's tokens are BOS and EOS."""

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
-from msgspec import Meta
 
 from tokenmill.schemas.errors import DatasetError, listed
-from tokenmill.schemas.recipe import Amount, Count, Positive
+from tokenmill.schemas.listed_file import File, Hex, SplitName
+from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.settings import Amount, Count, Positive
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 
 FORMAT_VERSION = 1
 SHARD_PAGES = "shard_pages"
@@ -17,19 +19,6 @@ CONVERSATIONS = "conversations"
 MIXTURE = "mixture"
 FEATURES = frozenset({SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS, MIXTURE})
 SHARDS_PER_PAGE = 10_000
-
-# No segment starts with a dot or holds a colon or a backslash, so no path can leave the dataset's folder.
-_SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
-_END = r"(?![\s\S])"
-RelativePath = Annotated[str, Meta(pattern=rf"^{_SEGMENT}(/{_SEGMENT})*{_END}", max_length=255)]
-SplitName = Annotated[str, Meta(pattern=rf"^{_SEGMENT}{_END}", max_length=255)]
-Hex = Annotated[str, Meta(pattern=rf"^[0-9a-f]+{_END}", max_length=64)]
-
-
-class File(msgspec.Struct, frozen=True):
-    path: RelativePath
-    bytes: Count
-    sha256: Hex
 
 
 class Totals(msgspec.Struct, kw_only=True):
@@ -116,48 +105,6 @@ class SplitEntry(Summary, kw_only=True):
         return len(self.shards) + sum(page.shards for page in self.shard_pages)
 
 
-class ChatEntry(msgspec.Struct, frozen=True, kw_only=True):
-    """How a dataset's conversations are rendered."""
-
-    files: list[File]
-    """The template, and perhaps another for conversations with tools."""
-    variables: dict[str, str]
-    writes_bos: bool
-    """Whether the template starts with the dataset's BOS. If not, that boundary is no part of the model's input."""
-
-
-class WordsEntry(msgspec.Struct, frozen=True, kw_only=True):
-    """How a word stream's words are found."""
-
-    max_bytes: Annotated[int, Meta(ge=1, le=255)]
-    rule: str
-    probe_digest: Hex
-
-
-class TokenizerEntry(msgspec.Struct, frozen=True, kw_only=True):
-    kind: str
-    sha256: Hex
-    revision: str | None = None
-    probe_digest: Hex
-    unicode_digest: Hex | None = None
-    """None if no library's Unicode tables affect the ids, or if release 0.1 wrote this version."""
-    vocab_size: Annotated[int, Meta(ge=1, le=2**32)]
-    dtype: Literal["uint16", "uint32"]
-    bos_id: Count
-    eos_id: Count | None
-    synthetic_bos: bool
-    dummy_prefix: bool
-    context_free: bool
-    files: list[File]
-    vocabulary: File
-    chat: ChatEntry | None = None
-    words: WordsEntry | None = None
-
-    @property
-    def stored_files(self) -> list[File]:
-        return [*self.files, self.vocabulary, *(self.chat.files if self.chat else ())]
-
-
 class Counts(msgspec.Struct, frozen=True, kw_only=True):
     read: Count
     carried: Count
@@ -185,35 +132,6 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     held_out_groups: File | None = None
     exclusions: File | None = None
     """The hashes and ids that takedowns keep out of every split."""
-
-
-class Place(msgspec.Struct, frozen=True, order=True):
-    """A text, and where it was read."""
-
-    hash: Hex
-    source: str
-    file: str
-    row: Count
-
-
-class Pair(msgspec.Struct, frozen=True):
-    share: float
-    """Of the text's distinct shingles, those that the train document has."""
-    text: Place
-    train: Place
-
-
-class SplitOverlap(msgspec.Struct, frozen=True, kw_only=True):
-    """How much of a held-out split, or of some other texts, is in train."""
-
-    texts: Count
-    texts_with_near_copy: Count
-    near_copies: Count
-    """Train documents that are a near copy of any of the texts."""
-    shingle_share: float
-    """Of each text's distinct shingles, those that occur anywhere in train, over all the texts together."""
-    pairs: list[Pair]
-    """The closest, in order."""
 
 
 class QuotaResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -255,7 +173,6 @@ class StoredSettings(msgspec.Struct, frozen=True):
     unscored_span: list[str | list[str]] | None
     shuffle_seed: Count | None
     shard_tokens: Positive
-    filters: dict[str, Any] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

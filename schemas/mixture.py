@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.splits import TRAIN
 
 
 class Share(NamedTuple):

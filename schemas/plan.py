@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.schemas.manifest import TokenizerEntry
-from tokenmill.schemas.recipe import Format
+from tokenmill.schemas.source import Format
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 
 # Files are digested in blocks of this size, and cut only between blocks. It is part of the ledger's format.
 BLOCK_BYTES = 1 << 20

@@ -7,7 +7,11 @@ from typing import Any, Literal
 import msgspec
 
 from tokenmill.schemas.errors import UsageError, listed, suggestion
-from tokenmill.schemas.recipe import Export, Quota, Recipe, Settings, Source, Split, plain
+from tokenmill.schemas.export import Export
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.settings import Settings, plain
+from tokenmill.schemas.source import Source
+from tokenmill.schemas.splits import Quota, Split
 
 # The class of each of a recipe's tables, and its heading in TOML.
 _TABLES: dict[str, tuple[type[Settings], str]] = {

@@ -11,10 +11,10 @@ from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import HASH, Array, groups, hash_sum
 from tokenmill.schemas.manifest import Summary, Totals
 
-_HASH = pa.binary(16)
+HASH_TYPE = pa.binary(16)
 
 
-_ORIGIN = [("source", pa.string()), ("file", pa.string()), ("row", pa.int64())]
+ORIGIN = [("source", pa.string()), ("file", pa.string()), ("row", pa.int64())]
 
 DOCUMENTS = pa.schema(
     [
@@ -22,8 +22,8 @@ DOCUMENTS = pa.schema(
         ("tokens", pa.int64()),
         ("text_bytes", pa.int64()),
         ("exact", pa.bool_()),
-        ("hash", _HASH),
-        *_ORIGIN,
+        ("hash", HASH_TYPE),
+        *ORIGIN,
         ("id", pa.string()),
         ("scored_tokens", pa.int64()),
         ("scored_bytes", pa.int64()),
@@ -35,8 +35,8 @@ DOCUMENTS = pa.schema(
 
 # In a dataset with conversations, a shard's table has one more column. It is the hash of a conversation's messages,
 # and the `hash` of any other document. While a job runs, and in the ledger, this is the `hash`: see `by_identity`.
-IDENTITY = pa.field("identity", _HASH)
-TEXT_HASH = pa.field("text_hash", _HASH)
+IDENTITY = pa.field("identity", HASH_TYPE)
+TEXT_HASH = pa.field("text_hash", HASH_TYPE)
 # In a word stream, a shard's table has the number of each document's words. While a job runs, it has their lengths.
 WORD_COUNT = pa.field("word_count", pa.int64())
 WORD_LENGTHS = pa.field("word_lengths", pa.large_binary())
@@ -64,8 +64,8 @@ SKIPPED = pa.schema([("source", pa.string()), ("file", pa.string()), ("reason", 
 
 DROPPED = pa.schema(
     [
-        *_ORIGIN,
-        ("hash", _HASH),
+        *ORIGIN,
+        ("hash", HASH_TYPE),
         ("reason", pa.string()),
         ("line", pa.int64()),
         ("cause", pa.string()),
@@ -78,32 +78,17 @@ DROPPED = pa.schema(
 # Takedowns. For each `entry` that a user gave: one row of what it names, and one for each row that was `found` by it.
 # A `hash` counts in every source, and so does an `id` that has no `source`.
 EXCLUSIONS = pa.schema(
-    [("entry", pa.string()), ("found", pa.bool_()), ("hash", _HASH), ("source", pa.string()), ("id", pa.string())]
+    [("entry", pa.string()), ("found", pa.bool_()), ("hash", HASH_TYPE), ("source", pa.string()), ("id", pa.string())]
 )
 
 # One row for each document ever held out, in its split's order. `state` is present, carried or withdrawn.
 # `source`, `file`, `row` and `id` say where it was last seen.
-HELD_OUT = pa.schema([("split", pa.string()), ("hash", _HASH), *_ORIGIN, ("id", pa.string()), ("state", pa.string())])
+HELD_OUT = pa.schema(
+    [("split", pa.string()), ("hash", HASH_TYPE), *ORIGIN, ("id", pa.string()), ("state", pa.string())]
+)
 
 # Every id under which a held-out text has ever been read, a dropped copy's too.
 HELD_OUT_IDS = pa.schema([("source", pa.string()), ("id", pa.string())])
-
-# The texts that train must not hold. One that is kept out without being held out has no `split`. `named` is true if
-# the user chose it, and `words_hash` is the hash of all its words.
-SHINGLES = pa.schema(
-    [
-        ("hash", _HASH),
-        ("split", pa.string()),
-        *_ORIGIN,
-        ("named", pa.bool_()),
-        ("words", pa.int64()),
-        ("words_hash", pa.uint64()),
-        ("shingles", pa.large_list(pa.uint64())),
-    ]
-)
-
-# While a job runs, a text also has its split key, and perhaps its first characters for messages.
-TEXTS = pa.schema([*SHINGLES, ("key", pa.uint64()), ("excerpt", pa.string())])
 
 # The hash of each group that a held-out document belongs to.
 GROUPS = pa.schema([("group", pa.uint64())])
@@ -116,7 +101,7 @@ def column(table: pa.Table, name: str) -> Array:
     values = table[name]
     # combine_chunks copies even a single one.
     values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-    if values.type != _HASH:
+    if values.type != HASH_TYPE:
         array: Array = values.to_numpy(zero_copy_only=False)
         return array
     if values.null_count:
@@ -126,7 +111,7 @@ def column(table: pa.Table, name: str) -> Array:
 
 def arrow(values: object, kind: pa.DataType) -> pa.Array:
     if isinstance(values, np.ndarray) and values.dtype == HASH:
-        return pa.Array.from_buffers(_HASH, len(values), [None, pa.py_buffer(values.tobytes())])
+        return pa.Array.from_buffers(HASH_TYPE, len(values), [None, pa.py_buffer(values.tobytes())])
     return values.cast(kind) if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, kind)
 
 
@@ -186,24 +171,3 @@ def summarize(documents: pa.Table) -> Summary:
         summary.sources[sources.dictionary[index].as_py()] = totals
         summary.add(totals)
     return summary
-
-
-def as_texts(shingles: pa.Table) -> pa.Table:
-    """A table of SHINGLES as one of TEXTS."""
-    return table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(shingles))), shingles)
-
-
-def with_words(texts: pa.Table, better: pa.Table) -> pa.Table:
-    """A table of TEXTS in which those that another has too have its words."""
-    at = pc.index_in(texts["hash"], better["hash"].combine_chunks()).fill_null(-1).to_numpy()
-    best = pa.concat_tables([texts, better]).take(np.where(at < 0, np.arange(len(texts)), len(texts) + at))
-    return table_of(TEXTS, {name: best[name] for name in ("words", "words_hash", "shingles")}, texts)
-
-
-def distinct_texts(texts: pa.Table) -> pa.Table:
-    """A table of TEXTS without the rows that repeat an earlier one's hash, split and source."""
-    if len(texts["hash"].unique()) == len(texts):
-        return texts
-    keys = zip(*texts.select(["hash", "split", "source"]).to_pydict().values(), strict=True)
-    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
-    return texts if len(firsts) == len(texts) else texts.take(sorted(firsts.values()))

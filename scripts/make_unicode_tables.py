@@ -52,4 +52,4 @@ if __name__ == "__main__":
     if unicodedata.unidata_version != "14.0.0":
         sys.exit("error: run this with Python 3.11, which has Unicode 14.")
     for path, content in {"overlap/unicode.json": table(), "tokenization/engines/stable.json": stable()}.items():
-        (Path(__file__).parent.parent / path).write_text(json.dumps(content, separators=",:") + "\n")
+        (Path(__file__).parent.parent / "src/tokenmill" / path).write_text(json.dumps(content, separators=",:") + "\n")

@@ -13,15 +13,13 @@ import msgspec
 
 from tokenmill.cli.main import make_parser
 from tokenmill.schemas import Export, Manifest, Quota, Recipe, Source, Split
-from tokenmill.schemas.recipe import Settings, plain
 from tokenmill.schemas.recipe_parsing import choices
-from tokenmill.stages.filters import FILTERS
+from tokenmill.schemas.settings import Settings, plain
 
 ROOT = Path(__file__).parent.parent
 SECTIONS: dict[str, Sequence[type[Settings]]] = {
     "Top level": [Recipe],
     "`[[sources]]`": [Source],
-    "`[filters]`": list(FILTERS.values()),
     "`[validation]`, and a source's `validation`": [Quota],
     "`[[splits]]`: the keys of `[validation]`, and these": [Split],
     "`[[exports]]`": [Export],
@@ -72,14 +70,12 @@ def setting_rows(kind: type[Settings]) -> Iterator[Sequence[str]]:
     for field in msgspec.structs.fields(kind):
         if kind is Split and field.name in Quota.__struct_fields__:
             continue
-        # A filter that is not given does not run.
-        required = field.required and kind not in FILTERS.values()
         unset = field.default in (msgspec.NODEFAULT, msgspec.UNSET) or isinstance(field.default, Quota | tuple | None)
         yield (
             f"`{field.name}`",
             "".join(f"`{flag}`" for flag in flags.get(f"{kind.__name__}.{field.name}", ())),
             ", ".join(f"`{choice}`" for choice in choices(field.type)) or type_name(properties[field.name]),
-            "required" * required if unset else f"`{json.dumps(plain(field.default))}`",
+            "required" * field.required if unset else f"`{json.dumps(plain(field.default))}`",
             hints[field.name].__metadata__[-1].description,
         )
 

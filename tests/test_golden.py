@@ -11,7 +11,7 @@ from chat_support import all_scored, chat
 from tokenmill.pipelines import build, gc, refresh
 from tokenmill.reader import Dataset, Loader
 from tokenmill.schemas import Quota, Recipe, Source
-from tokenmill.schemas.recipe import plain
+from tokenmill.schemas.settings import plain
 
 from support import ROOT, assert_sound, jsonl, texts_of
 

@@ -6,7 +6,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -16,7 +15,21 @@ from tokenmill.pipelines.runners.worker_wheel import source_files
 
 from support import ROOT, build_texts, make_texts, write
 
-LAYERS = list(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values())
+PACKAGE = ROOT / "src/tokenmill"
+# Each of these imports only from those after it.
+LAYERS = [
+    "cli",
+    "pipelines",
+    "transforms",
+    "stages",
+    "overlap",
+    "exports",
+    "formats",
+    "tokenization",
+    "reader",
+    "storage",
+    "schemas",
+]
 
 
 def output(*command, **options):
@@ -25,7 +38,7 @@ def output(*command, **options):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down_only(layer):
-    modules = list((ROOT / layer).rglob("*.py"))
+    modules = list((PACKAGE / layer).rglob("*.py"))
     assert modules
     for path in modules:
         nodes = ast.walk(ast.parse(path.read_text()))
@@ -35,9 +48,10 @@ def test_imports_point_down_only(layer):
 
 
 def test_every_source_file_is_installed():
-    assert {marker.parent.name for marker in ROOT.glob("*/py.typed")} == set(LAYERS)
-    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.*") if "__pycache__" not in path.parts]
-    assert {name for name, _ in source_files()} == {f"tokenmill/{path.relative_to(ROOT)}" for path in files}
+    assert {marker.parent.name for marker in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    files = [path for layer in LAYERS for path in (PACKAGE / layer).rglob("*.*") if "__pycache__" not in path.parts]
+    files += [PACKAGE / "__init__.py", PACKAGE / "py.typed"]
+    assert {name for name, _ in source_files()} == {f"tokenmill/{path.relative_to(PACKAGE)}" for path in files}
 
 
 def test_info_loads_no_heavy_library(tmp_path):
@@ -51,7 +65,7 @@ def test_info_loads_no_heavy_library(tmp_path):
 @pytest.mark.slow
 def test_the_wheel_builds_a_dataset_outside_the_checkout(tmp_path):
     uv, copy, environment = Path(sys.executable).with_name("uv"), tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     output(uv, "build", "--quiet", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, copy)
     shutil.rmtree(copy)
     (wheel,) = tmp_path.glob("*.whl")

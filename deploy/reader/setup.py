@@ -3,21 +3,20 @@
 import tomllib
 from pathlib import Path
 
-from setuptools import find_namespace_packages, setup
+from setuptools import find_packages, setup
 
 TOP = Path("../..")
 NEEDED = ("fsspec", "msgspec", "numpy", "pyarrow", "xxhash")
 settings = tomllib.loads((TOP / "pyproject.toml").read_text())
-project, folders = settings["project"], settings["tool"]["setuptools"]["package-dir"]
-inner = {name: find_namespace_packages(TOP / folder, exclude=["*__pycache__"]) for name, folder in folders.items()}
+project = settings["project"]
 
 setup(
     name=project["name"],
     version=f"{project['version']}+reader",
     python_requires=project["requires-python"],
     install_requires=[each for each in project["dependencies"] if each.partition(">")[0] in NEEDED],
-    package_dir={name: str(TOP / folder) for name, folder in folders.items()},
-    packages=[*folders, *(f"{name}.{each}" for name, found in inner.items() for each in found)],
+    package_dir={"": str(TOP / "src")},
+    packages=find_packages(TOP / "src"),
     package_data={"": settings["tool"]["setuptools"]["package-data"]["*"]},
     entry_points={"console_scripts": [f"tokenmill = {project['scripts']['tokenmill']}"]},
 )

@@ -21,10 +21,11 @@ from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.spooling import Data, detached, spool
 from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.schemas.errors import DatasetError, InputError, JobLeftRunning, StorageError, UsageError, listed
-from tokenmill.schemas.manifest import TokenizerEntry
-from tokenmill.schemas.recipe import Recipe, plain
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
+from tokenmill.schemas.settings import plain
 from tokenmill.schemas.stored_recipe import differences, upgraded
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import read_manifest, versions

@@ -12,10 +12,10 @@ from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.reading import copy_tokenizer, unit_readers
 from tokenmill.pipelines.spooling import spooled_for_now
-from tokenmill.schemas.batch import WHOLE_RECORD, Batch
-from tokenmill.schemas.manifest import TokenizerEntry
+from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 from tokenmill.stages.registry import DELIBERATE, STATUSES, apply_all, render_stage, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.codec import Codec
@@ -59,7 +59,7 @@ class Estimate:
     notes: list[str]
 
 
-def sample(recipe: Recipe, files: list[InputFile]) -> dict[str, list[Batch]]:
+def sample(recipe: Recipe, files: list[InputFile]) -> dict[str, list[TextBatch]]:
     """For each source, the first batch of a few units from all through it."""
     return _sample(recipe, _units(recipe, files))
 
@@ -73,7 +73,7 @@ def _sample(
     units: list[Unit],
     eos: bytes | None = None,
     pinned: tuple[TokenizerEntry, dict[str, bytes]] | None = None,
-) -> dict[str, list[Batch]]:
+) -> dict[str, list[TextBatch]]:
     with tempfile.TemporaryDirectory() as folder:
         stages, workspace = text_stages(recipe), new_workspace(folder, 0)
         if pinned and pinned[0].chat:
@@ -81,7 +81,7 @@ def _sample(
             stages.append(render_stage(recipe, tokenizer, recipe.max_bad_rows))
         inputs = dict.fromkeys(piece.file for unit in units for piece in unit.pieces)
         readers = unit_readers(recipe, stages, workspace, inputs, recipe.max_bad_rows, eos)
-        samples: dict[str, list[Batch]] = {}
+        samples: dict[str, list[TextBatch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_blocks(unit)]
             chosen = own[:: -(-len(own) // _SAMPLED_UNITS)]
@@ -102,7 +102,7 @@ def _from_the_start(unit: Unit) -> Unit:
     return msgspec.structs.replace(unit, pieces=[msgspec.structs.replace(first, stop=first.file.size)])
 
 
-def thinned(batch: Batch, characters: int) -> list[str]:
+def thinned(batch: TextBatch, characters: int) -> list[str]:
     """Texts from all through a batch, of about so many characters together."""
     texts = list(filter(None, batch.texts))
     return texts[:: max(1, sum(map(len, texts)) // characters)]
@@ -162,17 +162,17 @@ def _estimate(recipe: Recipe) -> Estimate:
     return Estimate(sources, size, round(size + copies * parts + put_down), [*found.notes, *listing.notes(), *notes])
 
 
-def _kept_share(batches: list[Batch]) -> float | None:
+def _kept_share(batches: list[TextBatch]) -> float | None:
     chosen = [rows for batch in batches for name, rows in batch.dropped.items() if STATUSES[name] in DELIBERATE]
     kept = sum(sum(map(bool, batch.texts)) for batch in batches)
     return kept / max(kept + sum(map(len, chosen)), 1) if chosen else None
 
 
-def _empty_fields(batches: list[Batch]) -> list[str]:
+def _empty_fields(batches: list[TextBatch]) -> list[str]:
     names = batches[0].columns if batches else ()
     return [name for name in names if all(value is None for batch in batches for value in batch.columns[name])]
 
 
-def _tokens(batch: Batch, codec: Codec) -> float:
-    texts, codec = thinned(batch, _SAMPLED_CHARACTERS), codec.with_controls if batch.renderings else codec
+def _tokens(batch: TextBatch, codec: Codec) -> float:
+    texts, codec = thinned(batch, _SAMPLED_CHARACTERS), codec.with_controls if batch.rendered else codec
     return len(codec.encode(texts)[0]) * sum(map(len, filter(None, batch.texts))) / max(sum(map(len, texts)), 1)

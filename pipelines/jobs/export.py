@@ -9,7 +9,9 @@ import msgspec
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import TokenmillError, UsageError, counted, listed
-from tokenmill.schemas.recipe import Export, Recipe, plain
+from tokenmill.schemas.export import Export
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.settings import plain
 from tokenmill.schemas.verdict import Exported, Verdict
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import read_manifest, versions

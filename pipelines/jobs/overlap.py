@@ -13,8 +13,9 @@ from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.protected_texts import listed_texts
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, UsageError
-from tokenmill.schemas.manifest import SplitOverlap
-from tokenmill.schemas.recipe import TRAIN, Source
+from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.source import Source
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.work.segments import save_table

@@ -16,9 +16,10 @@ from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
-from tokenmill.schemas.recipe import COLLECTION, Recipe, Source, plain
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
-from tokenmill.stages.filters import active_filters
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.source import COLLECTION, Source
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import describe, versions
 from tokenmill.storage.work.workspace import new_workspace
@@ -109,8 +110,6 @@ def write_dataset(
     if groups < 1:
         raise UsageError(f"groups must be at least 1, not {groups}.")
     recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
-    if any(each.columns(recipe.sources[0]) for each in active_filters(recipe.filters)):
-        raise UsageError("a PCollection of str has no fields for a filter to read. Filter it with beam.Filter.")
     runner = short_name(type(texts.pipeline.runner).__name__)
     donor = find_donor(recipe)
     if not shared_paths and is_remote(runner, options.get):

@@ -23,7 +23,10 @@ from tokenmill.pipelines.submit import Outcome, submit
 from tokenmill.pipelines.takedowns import find_takedowns
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.recipe import TRAIN, Recipe, Source, plain
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.source import Source
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.stored_recipe import differences
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files, urls

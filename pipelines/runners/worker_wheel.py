@@ -39,11 +39,11 @@ def pinned_requirements() -> list[str]:
 
 def source_files() -> Iterator[tuple[str, bytes]]:
     """Yield the path in a wheel and the content of each of tokenmill's files."""
-    root = Path(str(resources.files("tokenmill.pipelines"))).parent
-    # After `pip install -e` the root is the clone, where py.typed tells the source folders from the others.
-    for marker in sorted(root.glob("*/py.typed")):
-        for path in sorted(marker.parent.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
+    root = Path(str(resources.files("tokenmill")))
+    # In a clone, some of the package's folders are links.
+    for folder, _, names in sorted(os.walk(root, followlinks=True)):
+        if "__pycache__" not in Path(folder).parts:
+            for path in sorted(Path(folder, name) for name in names):
                 yield f"tokenmill/{path.relative_to(root).as_posix()}", path.read_bytes()
 
 

@@ -11,8 +11,8 @@ from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.recipes import read_as_before
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Source, UsageError
-from tokenmill.schemas.recipe import plain
 from tokenmill.schemas.recipe_parsing import parse_recipe
+from tokenmill.schemas.settings import plain
 from tokenmill.schemas.stored_recipe import upgraded
 
 from support import recipe_for, texts_of, write

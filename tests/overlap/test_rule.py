@@ -67,7 +67,10 @@ def test_the_hashes_and_the_unicode_table_are_those_of_the_format():
         == [6194748746157887802, 17003048460716927300]
     )
     assert (text["words"], text["words_hash"]) == (6, sequence_hash(hashes))
-    assert hashlib.sha256((ROOT / "overlap/unicode.json").read_bytes()).hexdigest()[:16] == "3fffc5ce1774d3ad"
+    assert (
+        hashlib.sha256((ROOT / "src/tokenmill/overlap/unicode.json").read_bytes()).hexdigest()[:16]
+        == "3fffc5ce1774d3ad"
+    )
 
 
 @given(st.lists(st.text("aB ß9\n_é\u0301日カก🐕İ\ufeff", max_size=12), max_size=5))

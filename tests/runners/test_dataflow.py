@@ -208,8 +208,7 @@ def test_the_wheel_has_every_source_file_and_pins_the_libraries_here(tmp_path):
     with zipfile.ZipFile(worker_wheel(tmp_path)) as wheel:
         names = set(wheel.namelist())
         described = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
-    packages = [marker.parent for marker in ROOT.glob("*/py.typed")]
-    assert {f"tokenmill/{path.relative_to(ROOT)}" for folder in packages for path in folder.glob("*.py")} <= names
+    assert {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/tokenmill/*/*.py")} <= names
     for name in ("apache-beam", "tokenizers", "pyarrow", "numba", "llvmlite", "sentencepiece"):
         assert f"Requires-Dist: {name}=={metadata.version(name)}\n" in described
     assert "pytest" not in described
@@ -229,7 +228,9 @@ def call(*command, **options):
 @pytest.mark.parametrize("origin", ["clone", "wheel", "git"])
 def test_any_installation_reaches_a_bare_worker_with_its_tokenizer(origin, dataflow, source, tmp_path):
     clone, launcher, worker, out = (tmp_path / name for name in ("clone", "launcher", "worker", "out"))
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT, clone, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.egg-info", "__pycache__")
+    )
     (clone / "schemas" / "origin.py").write_text(f"ORIGIN = {origin!r}\n")
     wanted = ["--editable", clone]
     if origin == "wheel":

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tokenmill.pipelines import load_recipe
 from tokenmill.schemas import Export, Quota, Recipe, Source, Split, TokenmillError, UsageError
-from tokenmill.schemas.recipe import plain
 from tokenmill.schemas.recipe_parsing import parse_recipe
+from tokenmill.schemas.settings import plain
 
 from support import ROOT, write
 
@@ -69,7 +69,7 @@ def test_paths_count_from_the_recipes_folder(tmp_path, saved):
         (SOURCE + "dedup = true", "It belongs at the top, before the first table"),
         ('text_field = "a"', r"It belongs under \[\[sources\]\]"),
         ("validation_docs = 5", "Write validation.docs"),
-        ("zzz = 5", "The keys there are sources, tokenizer"),
+        ("zzz = 5", "The keys there are tokenizer, bos_token"),
         ('"a` - at `$.b\\n" = 5', "unknown key"),
         ('nul = "remove"', "nul: .*Choose one of strip, drop, keep"),
         (SOURCE + 'format = "txt"', r"sources\[0\].format: .*Choose one of jsonl, json"),

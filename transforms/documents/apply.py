@@ -6,40 +6,40 @@ from typing import Any
 
 import apache_beam as beam
 
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import RawBatch, TextBatch, TokenBatch
 from tokenmill.stages.stage import Stage
 from tokenmill.transforms.composite import PCollection, transform
 
 
 @transform
-def ApplyStages(batches: PCollection[Batch], stages: Iterable[Stage]) -> PCollection[Batch]:
+def ApplyStages(batches: PCollection[Any], stages: Iterable[Stage]) -> PCollection[Any]:
     for stage in stages:
         batches = of_batches(batches | type(stage).__name__ >> beam.Map(_apply, stage))
     return batches
 
 
-def _apply(batch: Batch, stage: Stage) -> Batch:
+def _apply(batch: RawBatch, stage: Stage) -> RawBatch:
     return stage.apply(batch)
 
 
-def of_batches(collection: Any) -> PCollection[Batch]:
+def of_batches(collection: Any) -> PCollection[Any]:
     """Give a collection its type, and so its coder. Beam ignores a step's output type when type checks are off."""
-    collection.element_type = Batch
+    collection.element_type = RawBatch
     return collection
 
 
 class BatchCoder(beam.coders.Coder):
     """Beam measures many batches for its metrics. Its default coder pickles them for that, in a fifth of a build."""
 
-    def encode(self, batch: Batch) -> bytes:
+    def encode(self, batch: RawBatch) -> bytes:
         return pickle.dumps(batch)
 
-    def decode(self, data: bytes) -> Batch:
+    def decode(self, data: bytes) -> RawBatch:
         return pickle.loads(data)
 
-    def estimate_size(self, batch: Batch) -> int:
-        size = batch.text_bytes.sum() if len(batch.text_bytes) else sum(map(len, filter(None, batch.texts)))
-        return int(size) + batch.tokens.nbytes
+    def estimate_size(self, batch: RawBatch) -> int:
+        size = int(batch.text_bytes.sum()) if isinstance(batch, TextBatch) else sum(map(len, filter(None, batch.texts)))
+        return size + batch.tokens.nbytes if isinstance(batch, TokenBatch) else size
 
 
-beam.coders.registry.register_coder(Batch, BatchCoder)
+beam.coders.registry.register_coder(RawBatch, BatchCoder)

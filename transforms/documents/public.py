@@ -7,7 +7,7 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import CountedBatch, RawBatch
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.markup import marker_pairs
 from tokenmill.schemas.plan import Origin
@@ -41,7 +41,7 @@ class TokenizedText:
 
 
 @transform
-def BatchTexts(texts: PCollection[str | tuple[str, str]]) -> PCollection[Batch]:
+def BatchTexts(texts: PCollection[str | tuple[str, str]]) -> PCollection[RawBatch]:
     """Group texts, or (id, text) pairs, into batches. Nothing passes through the runner's shuffle.
 
     The job fails with an InputError on an element that is not a valid string.
@@ -59,9 +59,9 @@ def _size(element: Any) -> int:
     return len(utf8_of(_row(element)[1])) + 1
 
 
-def _batch(elements: Any) -> Batch:
+def _batch(elements: Any) -> RawBatch:
     ids, texts = map(list, zip(*map(_row, elements), strict=True))
-    return Batch(origin=Origin(unit=0, name="", sequence=0, source=""), texts=texts, ids=ids)
+    return RawBatch(origin=Origin(unit=0, name="", sequence=0, source=""), texts=texts, ids=ids)
 
 
 def _alone(label: str, stage: Stage) -> Any:
@@ -108,12 +108,12 @@ def InsertBoundaries(tokenizer: PinnedTokenizer, *, eos: bool = False) -> Any:
 
 
 @transform
-def Unbatch(batches: PCollection[Batch]) -> PCollection[TokenizedText]:
+def Unbatch(batches: PCollection[CountedBatch]) -> PCollection[TokenizedText]:
     """Give each document of batches with byte lengths. Beam's counters `tokenmill:dropped_REASON` count the rest."""
     return batches | beam.FlatMap(_documents)
 
 
-def _documents(batch: Batch) -> Iterator[TokenizedText]:
+def _documents(batch: Any) -> Iterator[TokenizedText]:
     offsets, mask, status = batch.offsets, batch.text_mask, status_of(batch)
     if mask is None:
         mask = boundary_mask(offsets, batch.boundaries == 2) if batch.boundaries else np.ones(offsets[-1], bool)

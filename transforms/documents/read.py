@@ -7,7 +7,7 @@ import apache_beam as beam
 import msgspec
 
 from tokenmill.formats.batching import UnitReader
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import RawBatch
 from tokenmill.schemas.plan import Unit
 from tokenmill.storage import files, rate_limits
 from tokenmill.storage.work import plans
@@ -24,7 +24,7 @@ def ReadPlan(pipeline: Any, workspace: Workspace, name: str = "units") -> PColle
 @transform
 def ReadDocuments(
     units: PCollection[Unit], readers: Mapping[str, UnitReader], workspace: Workspace, spool: bool = False
-) -> PCollection[Batch]:
+) -> PCollection[RawBatch]:
     """With `spool`, a unit that one worker must read alone, such as a large .gz file, is first written to the workspace
     as batches, which all workers then share. The texts never pass through the runner's shuffle."""
     if spool:
@@ -44,10 +44,10 @@ def _spool(unit: Unit, readers: Mapping[str, UnitReader], workspace: Workspace) 
         yield url
 
 
-def _batches(work: Any, readers: Mapping[str, UnitReader], workspace: Workspace) -> Iterator[Batch]:
+def _batches(work: Any, readers: Mapping[str, UnitReader], workspace: Workspace) -> Iterator[RawBatch]:
     if isinstance(work, Unit):
         batches = readers[work.pieces[0].file.source].batches(work)
         with rate_limits.reported_to(workspace.report_wait):
             yield from (batch for batch in batches if batch.origin.sequence >= work.finished)
     else:
-        yield msgspec.msgpack.decode(files.read(work), type=Batch)
+        yield msgspec.msgpack.decode(files.read(work), type=RawBatch)

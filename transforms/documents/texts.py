@@ -7,7 +7,7 @@ import apache_beam as beam
 import xxhash
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import RawBatch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import Origin
 from tokenmill.transforms.composite import PCollection, transform
@@ -15,7 +15,7 @@ from tokenmill.transforms.documents.apply import of_batches
 
 
 @transform
-def SortTexts(texts: PCollection[str], source: str, name: str, groups: int) -> PCollection[Batch]:
+def SortTexts(texts: PCollection[str], source: str, name: str, groups: int) -> PCollection[RawBatch]:
     """Such texts have no order, so they take that of their hashes. One worker sorts each of the `groups` in memory."""
     grouped = texts | beam.Map(_by_hash, groups) | beam.GroupByKey()
     return of_batches(grouped | beam.FlatMap(_sorted_batches, source, name))
@@ -38,7 +38,7 @@ def _by_hash(text: Any, groups: int) -> tuple[int, Any]:
     return _digest(text) * groups >> 128, text
 
 
-def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) -> Iterator[Batch]:
+def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) -> Iterator[RawBatch]:
     number, texts = group[0], sorted(group[1], key=_digest)
     start = sequence = size = 0
     for stop, text in enumerate(texts, 1):
@@ -48,5 +48,5 @@ def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) ->
             origin = Origin(
                 unit=number, name=f"{name}-{number}", sequence=sequence, source=source, tallies=[] if last else None
             )
-            yield Batch(origin=origin, texts=texts[start:stop], ids=[None] * (stop - start))
+            yield RawBatch(origin=origin, texts=texts[start:stop], ids=[None] * (stop - start))
             start, sequence, size = stop, sequence + 1, 0

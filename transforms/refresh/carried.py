@@ -12,7 +12,7 @@ import xxhash
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
 from tokenmill.reader import Dataset, Document
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import RawBatch
 from tokenmill.schemas.errors import InputError, counted
 from tokenmill.schemas.fields import decode_type, only_fields
 from tokenmill.schemas.keys import Array
@@ -40,7 +40,7 @@ def TokenizeCarried(
     held_out: PCollection[HeldOut], recipe: Recipe, workspace: Workspace, stages: list[Stage]
 ) -> PCollection[tuple[str, DocumentRefs]]:
     """The carried documents by split, with their ranks as keys. They pass no filter, so that the splits stay whole."""
-    own = [Clean(nul="keep"), *(stage for stage in stages if isinstance(stage, TOKEN_STAGES))]
+    own = [stage for stage in stages if isinstance(stage, TOKEN_STAGES)]
     batches = of_batches(held_out | beam.FlatMap(_batches, workspace, recipe.kept_fields))
     parts = batches | ApplyStages(own) | WriteParts(workspace)
     return parts | beam.Map(_refs, beam.pvalue.AsSingleton(held_out), recipe.lossy, recipe.eos)
@@ -81,7 +81,7 @@ def _documents(
         )
 
 
-def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterator[Batch]:
+def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterator[RawBatch]:
     dataset, first = Dataset(*holder_of(workspace)), 0
     schema = dataset.manifest.fields_schema
     kind = only_fields(decode_type(schema), kept) if schema else None
@@ -91,14 +91,15 @@ def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterat
         for some in _bounded(documents):
             rows, stored, texts = zip(*some, strict=True)
             name = xxhash.xxh3_128_hexdigest(f"{workspace.run} {first}".encode())
-            yield Batch(
+            batch = RawBatch(
                 origin=Origin(unit=first, name=name, sequence=0, source=rows[0]["source"], split=rows[0]["split"]),
                 texts=list(texts),
                 ids=[row["id"] for row in rows],
                 rows=[row["row"] for row in rows],
                 files=[(index, 0, row["file"]) for index, row in enumerate(rows)],
-                fields=pa.array([each.fields for each in stored], kind) if kind and kind.num_fields else None,
             )
+            fields = pa.array([each.fields for each in stored], kind) if kind and kind.num_fields else None
+            yield Clean(nul="keep").apply(batch).replace(fields=fields)
             first += len(rows)
 
 

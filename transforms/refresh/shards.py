@@ -15,7 +15,7 @@ from tokenmill.schemas.keys import Array, summed
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import DOCUMENTS, column
 from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
 from tokenmill.storage.dataset.shard_reader import shard_segment

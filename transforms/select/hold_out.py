@@ -15,7 +15,8 @@ from tokenmill.schemas.keys import Array, among, groups, places_of
 from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import Recipe, Split
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import Split
 from tokenmill.schemas.tables import HELD_OUT, HELD_OUT_IDS, column, table_of
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of

@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.manifest import File, SplitOverlap
+from tokenmill.schemas.listed_file import File
+from tokenmill.schemas.overlap import SplitOverlap
 from tokenmill.schemas.part import Extent, Part
+from tokenmill.schemas.protected import SHINGLES, TEXTS, distinct_texts, with_words
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.schemas.tables import SHINGLES, TEXTS, arrow, column, distinct_texts, parquet_bytes, table_of, with_words
+from tokenmill.schemas.tables import arrow, column, parquet_bytes, table_of
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.work.parts import rows_of, words_of_part
@@ -155,17 +157,17 @@ def spread(values: pa.Array, rows: Array, count: int) -> pa.Array:
 
 @transform
 def FindContaminated(
-    batches: PCollection[Batch], added: Extent
+    batches: PCollection[TextBatch], added: Extent
 ) -> tuple[PCollection[tuple[bytes, str]], PCollection[Counter[bytes]]]:
     """In files that a refresh does not tokenize: the hash of each text that holds an `added` one, and which one."""
     outputs = batches | beam.FlatMap(_contaminated, added).with_outputs("counts", main="found")
     return outputs.found, outputs.counts | Merge(_summed)
 
 
-def _contaminated(batch: Batch, added: Extent) -> Iterator[Any]:
+def _contaminated(batch: TextBatch, added: Extent) -> Iterator[Any]:
     assert batch.words
-    pairs, counts = _matches(added, batch.words, batch.hashes, np.flatnonzero(batch.text_bytes))
-    hashes = arrow(batch.hashes[pairs[:, 0]], _HASH).to_pylist()
+    pairs, counts = _matches(added, batch.words, batch.identities, np.flatnonzero(batch.text_bytes))
+    hashes = arrow(batch.identities[pairs[:, 0]], _HASH).to_pylist()
     yield from dict(zip(hashes, _causes(added, pairs[:, 1]).to_pylist(), strict=True)).items()
     yield beam.pvalue.TaggedOutput("counts", counts)
 

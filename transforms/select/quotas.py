@@ -17,7 +17,8 @@ from tokenmill.schemas.ids import id_hashes
 from tokenmill.schemas.keys import Array, places_of, summed
 from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Extent, Part
-from tokenmill.schemas.recipe import Recipe, Split
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import Split
 from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import words_of_part
 from tokenmill.storage.work.segments import save_table

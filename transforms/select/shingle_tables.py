@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Extent, Part
-from tokenmill.schemas.tables import TEXTS
+from tokenmill.schemas.protected import TEXTS
 from tokenmill.storage.work.parts import rows_of, words_of_part
 from tokenmill.storage.work.segments import load_table, save_table
 from tokenmill.storage.work.workspace import Workspace

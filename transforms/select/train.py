@@ -10,7 +10,8 @@ import pyarrow as pa
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import Recipe, Source
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.source import Source
 from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform

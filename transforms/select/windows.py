@@ -13,7 +13,8 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array, Purpose, among, mix, places_of, seeded_keys, summed
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import Recipe, Split
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import Split
 from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform

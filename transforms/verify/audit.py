@@ -16,13 +16,14 @@ import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.schemas import ragged
-from tokenmill.schemas.batch import Batch
+from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import DatasetError, InputError, counted
 from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
+from tokenmill.schemas.protected import SHINGLES
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import TRAIN
-from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, SHINGLES, by_identity, column, parse_parquet, table_of
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, by_identity, column, parse_parquet, table_of
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.registry import STATUSES, status_of
@@ -78,7 +79,7 @@ _NO_FILE = -1
 
 @transform
 def AuditSources(
-    inputs: tuple[PCollection[Batch], PCollection[StoredShard], PCollection[Page]], target: Target, ids: bool
+    inputs: tuple[PCollection[TextBatch], PCollection[StoredShard], PCollection[Page]], target: Target, ids: bool
 ) -> tuple[PCollection[Verdict], ...]:
     """Takes the sources as they are read again, and the version's shards and dropped rows.
 
@@ -94,12 +95,12 @@ def AuditSources(
     return by_file | beam.CoGroupByKey() | beam.Map(_compare, target, ids), stored.verdicts
 
 
-def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]]:
+def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, Any]]:
     rows = np.zeros(len(batch.utf8), _SOURCE)
-    rows["hash"], rows["bytes"], rows["status"] = batch.hashes, batch.text_bytes, status_of(batch)
+    rows["hash"], rows["bytes"], rows["status"] = batch.identities, batch.text_bytes, status_of(batch)
     manifest = manifest_of(target)
-    rows["text_hash"] = batch.hashes if batch.text_hashes is None else batch.text_hashes
-    if ids and batch.renderings is not None:
+    rows["text_hash"] = batch.rendered.hashes if batch.rendered else batch.identities
+    if ids and batch.rendered is not None:
         counted = Encode(tokenizer=_tokenizer(target), fast=False).apply(batch)
         counted = CountBytes(tokenizer=_tokenizer(target), unscored_span=manifest.settings.unscored_span).apply(counted)
         assert counted.text_mask is not None
@@ -120,7 +121,7 @@ def _source(batch: Batch, target: Target, ids: bool) -> Iterator[tuple[int, Any]
         rows["near"][found[is_held_out[texts]]] = True
         rows["barred"][found[~is_held_out[texts] | manifest.free_of_near_copies]] = True
     if exclusions := exclusions_of(target):
-        names = {"hash": batch.hashes, "source": pa.repeat(batch.origin.source, len(rows)), "id": batch.ids}
+        names = {"hash": batch.identities, "source": pa.repeat(batch.origin.source, len(rows)), "id": batch.ids}
         rows["excluded"] = exclusions.matches(table_of(pa.schema(map(EXCLUSIONS.field, names)), names))
     if batch.groups is not None:
         rows["barred"] |= np.isin(batch.groups, _held_out_groups(target))

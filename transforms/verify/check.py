@@ -16,7 +16,7 @@ from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest, Shard, Summary
 from tokenmill.schemas.ragged import offsets_of
-from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, by_identity, column, summarize
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files

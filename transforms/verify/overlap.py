@@ -9,7 +9,8 @@ import numpy as np
 
 from tokenmill.overlap.stored import shard_words
 from tokenmill.schemas.part import Extent
-from tokenmill.schemas.recipe import TRAIN, Recipe
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files
 from tokenmill.storage.work.workspace import Workspace

@@ -15,6 +15,7 @@ import pyarrow as pa
 from tokenmill.formats.batching import bad_row_error
 from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import (
     CONVERSATIONS,
     MIXTURE,
@@ -23,18 +24,17 @@ from tokenmill.schemas.manifest import (
     SPAN_PAIRS,
     Counts,
     DroppedPage,
-    File,
     Ledger,
     Manifest,
     Shard,
     ShardPage,
     SplitEntry,
-    SplitOverlap,
     fingerprint,
 )
 from tokenmill.schemas.markup import marker_pairs
+from tokenmill.schemas.overlap import SplitOverlap
 from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, parquet_bytes, table_of
 from tokenmill.stages.registry import in_order
 from tokenmill.storage import files

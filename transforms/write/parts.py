@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.formats.batching import check_fields
-from tokenmill.schemas.batch import BadRow, Batch
+from tokenmill.schemas.batch import BadRow, CountedBatch
 from tokenmill.schemas.errors import JobError
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.part import ROWS, Part
@@ -28,11 +28,11 @@ from tokenmill.transforms.grouping import GroupAll
 
 
 @transform
-def WriteParts(batches: PCollection[Batch], workspace: Workspace) -> PCollection[Part]:
+def WriteParts(batches: PCollection[CountedBatch], workspace: Workspace) -> PCollection[Part]:
     return batches | beam.Map(_write, workspace)
 
 
-def _write(batch: Batch, workspace: Workspace) -> Part:
+def _write(batch: CountedBatch, workspace: Workspace) -> Part:
     origin = batch.origin
     documents = Documents(part_table(batch), batch.tokens, batch.byte_lengths, batch.text_mask)
     # From a bucket, reading the tokens a second time would cost more than the lengths do.
@@ -43,7 +43,7 @@ def _write(batch: Batch, workspace: Workspace) -> Part:
     return part
 
 
-def part_table(batch: Batch) -> pa.Table:
+def part_table(batch: CountedBatch) -> pa.Table:
     count = len(batch.texts)
     firsts, pieces, names = zip(*batch.files, strict=True) if batch.files else ((0,), (0,), (None,))
     file_of_row = np.repeat(np.arange(len(firsts)), np.diff([*firsts, count]))
@@ -53,9 +53,9 @@ def part_table(batch: Batch) -> pa.Table:
         "start": batch.offsets[:-1],
         "tokens": np.diff(batch.offsets),
         "text_bytes": batch.text_bytes,
-        "source_bytes": batch.text_bytes if batch.source_bytes is None else batch.source_bytes,
+        "source_bytes": batch.rendered.source_bytes if batch.rendered else batch.text_bytes,
         "exact": batch.exact,
-        "hash": batch.hashes,
+        "hash": batch.identities,
         "source": pa.repeat(batch.origin.source, count),
         "file": pa.array(names, pa.string()).take(file_of_row),
         "row": batch.rows if batch.files else pa.nulls(count),
@@ -75,7 +75,13 @@ def part_table(batch: Batch) -> pa.Table:
         values = [None, *map(attrgetter(name), batch.bad.values())]
         columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
     table = table_of(ROWS, columns)
-    for field, given in ((TEXT_HASH, batch.text_hashes), (WORD_LENGTHS, batch.word_lengths)):
+    for field, given in (
+        (
+            TEXT_HASH,
+            batch.rendered.hashes if batch.rendered else batch.identities if batch.beside_conversations else None,
+        ),
+        (WORD_LENGTHS, batch.word_lengths),
+    ):
         table = table if given is None else table.append_column(field, arrow(given, field.type))
     return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 

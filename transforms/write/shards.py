@@ -12,7 +12,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.fields import decode_type
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import DocumentRefs
-from tokenmill.schemas.recipe import TRAIN
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.storage.dataset.shard_writer import write_shard
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform

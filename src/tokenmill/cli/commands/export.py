@@ -1,0 +1,51 @@
+"""tokenmill export."""
+
+import argparse
+import sys
+
+from tokenmill.cli import flags, text
+from tokenmill.cli.progress import Progress
+from tokenmill.cli.runner_flags import add_runner, runner_of
+from tokenmill.schemas.errors import UsageError, counted, printable
+from tokenmill.schemas.export import Export
+
+
+def register(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "export", command, "Write a dataset in another tool's format.")
+    flags.add_dataset(parser)
+    flags.add_settings(parser, Export, Export.__struct_fields__)
+    parser.add_argument("--prune", action="store_true", help="Then remove the earlier versions from the export.")
+    parser.add_argument("--take-over", action="store_true", help="Take the export from the dataset's former place.")
+    parser.add_argument("--allow-lossy", action="store_true", help="Accept texts that the tokenizer changed.")
+    flags.add_json(parser)
+    add_runner(parser)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    settings = flags.given(arguments, Export)
+    if missing := [f"--{name}" for name in ("format", "out") if name not in settings]:
+        raise UsageError(f"export needs {' and '.join(missing)}. See tokenmill export --help.")
+    runner = runner_of(arguments)
+
+    from tokenmill.pipelines import export
+
+    with Progress("exporting") as progress:
+        options = {name: getattr(arguments, name) for name in ("version", "prune", "take_over", "allow_lossy")}
+        done = export(arguments.root, Export(**settings), runner, watcher=progress, **options)
+    for warning in done.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    if arguments.json:
+        text.print_json(done)
+        return
+    text.say(
+        f"exported version {done.version} to {done.out}: wrote {counted(done.written_shards, 'shard')}, "
+        f"kept {done.skipped_shards:,}" + f", pruned {counted(done.pruned_files, 'file')}" * arguments.prune,
+        *(f"{split} is listed in {path}" for split, path in done.lists.items()),
+        f"the model needs a vocabulary of at least {done.vocab_size:,}",
+        *done.usage,
+    )
+    if audit := done.audit:
+        text.say(
+            f"audit of {counted(audit.source_docs, 'validation document')}: {audit.source_bytes:,} bytes in the "
+            f"sources, {audit.meta_bytes:,} by the table, {audit.decoded_bytes:,} decoded; {audit.bad_docs:,} bad"
+        )

@@ -1,0 +1,142 @@
+"""tokenmill show."""
+
+import argparse
+import json
+from itertools import groupby
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tokenmill.cli import flags, text
+from tokenmill.schemas.errors import DatasetError, UsageError, counted, printable
+from tokenmill.schemas.splits import TRAIN
+
+if TYPE_CHECKING:
+    from tokenmill.cli.excerpts import Excerpt
+    from tokenmill.reader import Dataset
+
+_EDGE = "│"
+_MOST_SHOWN = 20
+
+
+def register(commands: flags.Commands) -> None:
+    parser = flags.add_command(commands, "show", command, "Print a document, or the text around a token position.")
+    flags.add_dataset(parser)
+    parser.add_argument("--split", metavar="NAME", help="Default: train, if there is one. For --id and --hash, all.")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--document", type=flags.count, metavar="N", help="A document's index in the split. Default: 0.")
+    place.add_argument("--token", type=flags.count, metavar="N", help="A position among all the split's tokens.")
+    place.add_argument("--id", metavar="ID", help="Find the documents with this id, or why they were dropped.")
+    place.add_argument("--hash", metavar="HEX", help="The same by the hash of their text.")
+    parser.add_argument(
+        "--context", type=flags.count, default=20, metavar="N", help="Tokens on each side of --token. Default: 20."
+    )
+    parser.add_argument(
+        "--limit",
+        type=flags.count,
+        default=200,
+        metavar="N",
+        help="A document's first N tokens; 0 for all. Default: 200.",
+    )
+    flags.add_json(parser)
+
+
+def command(arguments: argparse.Namespace) -> None:
+    from tokenmill.cli.excerpts import around_token, of_document
+    from tokenmill.reader import Dataset
+
+    if min(arguments.context, arguments.limit) < 0:
+        raise UsageError("--context and --limit cannot be negative.")
+    dataset = Dataset.open(arguments.root, arguments.version)
+    if arguments.id is not None or arguments.hash is not None:
+        _look_up(dataset, arguments)
+        return
+    split = dataset[arguments.split or (TRAIN if TRAIN in dataset.splits else next(iter(dataset.splits), TRAIN))]
+    unit, index = ("documents", arguments.document or 0) if arguments.token is None else ("tokens", arguments.token)
+    total = getattr(split.entry, unit)
+    if not 0 <= index < total:
+        raise UsageError(f'split "{split.name}" has {total:,} {unit}, counted from 0, so there is no {index:,}.')
+
+    if arguments.token is None:
+        excerpts = [of_document(dataset, split, index, arguments.limit)]
+    else:
+        excerpts = around_token(dataset, split, index, arguments.context)
+    if arguments.json:
+        _print_json({"split": split.name, "version": dataset.manifest.version, "documents": excerpts})
+        return
+    for number, excerpt in enumerate(excerpts):
+        text.say(*[""] * bool(number), *_describe(split.name, excerpt, arguments.token, dataset.manifest.has_mask))
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    # In ASCII, since JSON itself needs no escape for the C1 controls that terminals act on.
+    print(json.dumps(msgspec.to_builtins(result), indent=2))
+
+
+def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
+    from tokenmill.cli.excerpts import of_document, origin_of
+    from tokenmill.pipelines.lookup import WITHDRAWN, look_up
+    from tokenmill.stages.registry import REASONS
+
+    rows = look_up(dataset.root, dataset.manifest, arguments.id, arguments.hash)
+    if arguments.split:
+        rows = [row for row in rows if row["split"] in (None, dataset[arguments.split].name)]
+    if not rows:
+        wanted = f"hash {arguments.hash}" if arguments.id is None else f'id "{arguments.id}"'
+        place = f'split "{arguments.split}" of ' if arguments.split else ""
+        raise DatasetError(f"no row of {place}version {dataset.manifest.version} of {dataset.root} has the {wanted}.")
+    shown = rows if arguments.json else rows[:_MOST_SHOWN]
+    stored = [
+        (row["split"], of_document(dataset, dataset[row["split"]], row["document"], arguments.limit))
+        for row in shown
+        if row["split"]
+    ]
+    names = ("reason", "cause", "source", "file", "row", "id", "hash")
+    dropped = [{name: row[name] for name in names} for row in shown if not row["split"]]
+    if arguments.json:
+        documents = [{"split": split, **vars(excerpt)} for split, excerpt in stored]
+        _print_json({"version": dataset.manifest.version, "documents": documents, "dropped": dropped})
+        return
+    for split, excerpt in stored:
+        text.say(*_describe(split, excerpt, None, dataset.manifest.has_mask), "")
+    meanings = {reason.name: reason.meaning for reason in REASONS.values()} | {WITHDRAWN: "is no longer held out"}
+    for row in dropped:
+        meaning = f": the row {meanings[row['reason']]}" if row["reason"] in meanings else ""
+        text.say(f"dropped as {row['reason']}{meaning}" + f": {row['cause']}" * bool(row["cause"]))
+        facts = (origin_of(row) and f"from {origin_of(row)}", row["hash"] and f"hash {row['hash']}")
+        text.say(f"  {'; '.join(filter(None, facts))}")
+    text.say(*[f"and {len(rows) - len(shown):,} more, which --json lists"] * (len(rows) > len(shown)))
+
+
+def _stretches(excerpt: "Excerpt") -> list[str]:
+    """The text once more, on a new line wherever the mask changes."""
+    return [
+        f"{'  scored' if scored else 'unscored'}  {''.join(piece.text for piece in pieces)}"
+        for scored, pieces in groupby(excerpt.pieces, attrgetter("scored"))
+    ]
+
+
+def _describe(split: str, excerpt: "Excerpt", marked: int | None, has_mask: bool) -> list[str]:
+    first, pieces = excerpt.first_shown, excerpt.pieces
+    rows = [
+        (">" * (at == marked), at, str(piece.id), piece.bytes, "yes" if piece.scored else "no")
+        for at, piece in enumerate(pieces, first)
+    ]
+    table = text.table(("", "position", "id", "bytes", "scored"), rows)
+    spellings = ["token", *('"' + piece.spelling.replace('"', '\\"') + '"' for piece in pieces)]
+    before, after = first - excerpt.start, excerpt.start + excerpt.tokens - first - len(pieces)
+    inline = _EDGE.join(piece.text.replace(_EDGE, "\\u2502") for piece in pieces)
+    return [
+        f"{split} document {excerpt.document:,}: {counted(excerpt.tokens, 'token')} from position {excerpt.start:,}, "
+        f"{counted(excerpt.text_bytes, 'byte')}, "
+        + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
+        f"from {excerpt.origin}; stored in {excerpt.shard}; hash {excerpt.hash}"
+        + f"; identity {excerpt.identity}" * (excerpt.identity not in (None, excerpt.hash)),
+        *(printable(f"{name}: {json.dumps(value, ensure_ascii=False)}") for name, value in excerpt.fields.items()),
+        "",
+        f"({before:,} more) " * bool(before) + f"{_EDGE}{inline}{_EDGE}" + f" ({after:,} more)" * bool(after),
+        "",
+        *([*_stretches(excerpt), ""] if has_mask else []),
+        *(f"{row}  {spelling}" for row, spelling in zip(table, spellings, strict=True)),
+    ]

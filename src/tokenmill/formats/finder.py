@@ -1,0 +1,223 @@
+"""Finds one source's files in its folders, globs or dataset, and tells the format of each."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from tokenmill.formats import folder_contents, split_files
+from tokenmill.formats.globs import Glob
+from tokenmill.formats.input_format import FORMATS, check_settings, extension_and_compression, format_and_compression
+from tokenmill.formats.lake_tables import dead_files
+from tokenmill.formats.links import Links
+from tokenmill.formats.source_files import CODE
+from tokenmill.formats.split_names import held_out_names
+from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.plan import InputFile
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.source import Format, Source
+from tokenmill.storage import files, urls
+from tokenmill.storage.outputs import output_folders
+from tokenmill.storage.urls import Entry, Test
+
+# What Spark, Hadoop, Delta, Office and the desktops leave beside data.
+_HIDDEN = re.compile(
+    r"\..*|~\$.*|_(SUCCESS|temporary|(common_)?metadata|spark_metadata|delta_log|(started|committed)_.*)"
+    r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
+)
+
+Reason = Literal["hidden", "unknown_extension", "description", "tokenmill_output", "link", "not_in_table"]
+
+
+class Skipped(NamedTuple):
+    """A file or folder that is not read."""
+
+    source: str
+    name: str
+    """The path relative to the source."""
+    reason: Reason
+    url: str
+
+
+class Finder:
+    """Finds the files of one source, and records what it passes over.
+
+    Args:
+        source: The source to search.
+        root: The folder that its files' names are relative to, unless it is a dataset that lists its own files.
+        recipe: Tells which folders are outputs, and which paths are never globs.
+        links: Resolves symbolic links. All sources share one.
+        revision: The commit at which to read a Hub dataset, in place of the source's own.
+    """
+
+    def __init__(self, source: Source, root: str, recipe: Recipe, links: Links, revision: str | None) -> None:
+        self._source, self._links = source, links
+        self._outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
+        self._literal_paths = recipe.literal_paths
+        self._folders: list[tuple[str, list[Entry]]] = []
+        """Each folder or glob that was listed, with its files."""
+        self._hidden: set[str] = set()
+        self._suited: set[str] = set()
+        """The formats that the source's settings have been found to suit."""
+        is_sampled = source.token_budget is not None or source.limit_docs
+        self.way_of_reading = source.name if is_sampled else source.reading_only(name="-")
+        """Equal for two sources that would make the same documents of a file."""
+        self._dataset = split_files.recognize(source, revision)
+        self._root = self._dataset.root if self._dataset else root
+        self.revision = self._dataset.revision if self._dataset else None
+        self.unread_splits = list(self._dataset.splits if self._dataset else ())
+        self.skipped: set[Skipped] = set()
+        self.unmatched: list[str] = []
+
+    def split(self, name: str, held_out: str | None) -> list[InputFile]:
+        """The files of the source's own split `name`, to be held out as `held_out` or else trained on."""
+        if self._dataset:
+            self.unread_splits = [other for other in self.unread_splits if other != name]
+            entries = self._dataset.files(name)
+            if self._source.data_files:
+                self._folders.append((self._root, entries))
+            return [self.describe(entry, held_out, self._dataset.format) for entry in entries]
+        if held_out or name != "train":
+            raise UsageError(
+                f'source "{self._source.name}" has no split "{name}": it is not a Hub, save_to_disk or tokenmill '
+                "dataset. Name files instead."
+            )
+        return [self.describe(entry, None) for entry in self.entries(self._source.paths)]
+
+    def target(self, url: str) -> str:
+        """What two paths to the same file have in common. Links in a dataset's own list of files are not resolved."""
+        return url if self._source.as_is or self._dataset else self._links.target(url)
+
+    def skip(self, url: str, reason: Reason) -> None:
+        """Record that a file or folder is passed over."""
+        name = self._name(url).encode(errors="backslashreplace").decode()
+        self.skipped.add(Skipped(self._source.name, name, reason, url))
+
+    def check_splits(self, train: list[InputFile]) -> None:
+        """Refuse a folder or glob that would put a corpus's test or validation split into train."""
+        if self._source.as_is or not any("train" in file.url.lower() for file in train):
+            return
+        is_document = {file.url: FORMATS[file.format].is_free_text and not self._source.separator for file in train}
+        for folder, entries in self._folders:
+            names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
+            held = held_out_names(names)
+            # A test.py beside a train.py is no split.
+            if held := [name for name in held if extension_and_compression(name)[0] not in CODE]:
+                raise InputError(
+                    f"{folder} holds a train split and also {listed(held, 3)}, which would be trained on. Name the "
+                    "train files alone with a glob, hold the others out with --validation-files, or give --as-is to "
+                    "train on all."
+                )
+
+    def entries(self, paths: Sequence[str]) -> list[Entry]:
+        """The files at these paths, folders and globs, sorted, without those that a Delta table has removed."""
+        found: dict[str, Entry] = {}
+        unsearched: set[str] = set()
+        for path in paths:
+            if entry := files.stat(path):
+                entries = [entry]
+            elif entries := self._folder(path):
+                self._folders.append((path, entries))
+            else:
+                entries = self._glob(glob := Glob(path))
+                self._folders.append((glob.folder, entries))
+                if not self._source.format:
+                    folder_contents.check_glob(path, entries)
+            self.unmatched += [] if entries else [path]
+            found |= {entry.url: entry for entry in entries}
+            # A search to any depth has seen all that lies below its folder.
+            is_deep = not entry and ("**" in path or self._folders[-1][0] == path)
+            unsearched |= {self._folders[-1][0]} if is_deep else {urls.parent(each.url) for each in entries}
+        parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
+        for url in () if self._source.as_is else set(dead_files(parquet, self._hidden, unsearched)):
+            self.skip(found.pop(url).url, "not_in_table")
+        if not self._source.as_is:
+            self._links.survey(found)
+        return sorted(found.values())
+
+    def _walk(self, folder: str, depth: int | None = None, wanted: Test = bool, enters: Test = bool) -> list[Entry]:
+        """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""
+        hidden: set[str] = set()
+
+        @cache
+        def is_hidden(path: str) -> bool:
+            return any(map(_HIDDEN.fullmatch, path.split("/")))
+
+        def skip(url: str) -> bool:
+            if f"{url}/".startswith(self._outputs):
+                return True
+            parent, _, name = url.removeprefix(folder).rpartition("/")
+            if not (is_hidden(parent) or _HIDDEN.fullmatch(name)):
+                return False
+            names = url.removeprefix(folder).split("/")
+            # A bucket lists each file of a hidden folder, and a disk only the folder.
+            plain = list(takewhile(lambda name: not _HIDDEN.fullmatch(name), names))
+            hidden.add(folder + "/".join(names[: len(plain) + 1]))
+            return True
+
+        entries = files.walk(folder, depth=depth, skip=skip, enters=enters)
+        # An export is corpus only for a source that reads token ids.
+        own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
+        for url in own:
+            self.skip(url, "tokenmill_output")
+        inside = tuple(f"{url}/" for url in own)
+        self._hidden |= hidden
+        for url in filter(wanted, hidden):
+            if not (url.startswith(inside) or any(output.startswith(f"{url}/") for output in self._outputs)):
+                self.skip(url, "hidden")
+        return [entry for entry in entries if not entry.url.startswith(inside)]
+
+    def _folder(self, folder: str) -> list[Entry]:
+        entries = self._walk(folder)
+        skipped = folder_contents.passed_over(folder, entries, self._source)
+        for url, reason in skipped.items():
+            self.skip(url, reason)
+        return [entry for entry in entries if entry.url not in skipped]
+
+    def _glob(self, glob: Glob) -> list[Entry]:
+        if not glob.rest or glob.through_first_name in self._literal_paths:
+            return []
+        matches = glob.matcher()
+        # Under `**`, any hidden folder may hold files that match.
+        entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool, glob.leads_on)
+        return [entry for entry in entries if matches(entry.url)]
+
+    def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
+        """Give a file its name and format. Raises InputError if it has no format, or the settings do not suit it."""
+        source = self._source
+        kind, compression = format_and_compression(entry.url)
+        if not (kind := source.format or dataset_format or kind):
+            raise InputError(f"the extension of {entry.url} does not tell its format. Give --format.")
+        if entry.encoding:
+            if entry.encoding != "gzip" or compression not in (None, "gzip"):
+                raise InputError(
+                    f"{entry.url} is stored with Content-Encoding: {entry.encoding}. Only gzip can be read so, and "
+                    "only of a file that has no other compression. Upload it again without that header."
+                )
+            compression = "gzip"
+        if kind not in self._suited:
+            check_settings(kind, entry.url, source)
+            self._suited.add(kind)
+        if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
+            raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
+        return InputFile(
+            source=source.name,
+            name=self._name(entry.url),
+            url=entry.url,
+            size=entry.size,
+            stamp=entry.stamp,
+            format=kind,
+            compression=compression,
+            split=split,
+        )
+
+    def _name(self, url: str) -> str:
+        if url == self._root:
+            return urls.base_name(url)
+        if url.startswith(f"{self._root}/"):
+            return url[len(self._root) + 1 :]
+        if self._root and url.rpartition("://")[0] == self._root.rpartition("://")[0]:
+            return posixpath.relpath(f"/{url}", f"/{self._root}")
+        return url

@@ -1,0 +1,208 @@
+"""Sources that list their own files by split: Hub datasets, save_to_disk folders and tokenmill datasets."""
+
+import csv
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenmill.formats.input_format import format_and_compression
+from tokenmill.schemas.errors import InputError, listed, suggestion
+from tokenmill.schemas.manifest import SplitEntry
+from tokenmill.schemas.source import Format, Source
+from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import versions
+from tokenmill.storage.rate_limits import patiently
+from tokenmill.storage.urls import Entry
+
+T = TypeVar("T")
+
+_BUILDERS = ("parquet", "arrow", "json", "csv", "text")
+_TEXT_FORMATS: dict[str, Format] = {"line": "lines", "document": "text"}
+# The options of a dataset's card that change its texts without an error, and their usual values.
+_CARD_OPTIONS = {
+    **dict.fromkeys(("filters", "escapechar", "comment", "skiprows", "nrows", "lineterminator", "names"), None),
+    "column_names": None,
+    "skipfooter": 0,
+    "quotechar": '"',
+    "doublequote": True,
+    "skipinitialspace": False,
+}
+
+
+@dataclass
+class SplitFiles:
+    """A dataset that lists its own files. `splits` gives, for each split, a function that returns their URLs."""
+
+    root: str
+    format: Format | None
+    splits: dict[str, Callable[[], list[str]]]
+    revision: str | None = None
+
+    def files(self, split: str) -> list[Entry]:
+        """A split's files. Raises InputError if the split or a file is missing, or a file lies outside the dataset."""
+        if split not in self.splits:
+            raise InputError(
+                f'{self.root} has no split "{split}" (found: {listed(self.splits)}).{suggestion(split, self.splits)}'
+            )
+        wanted = self.splits[split]()
+        # A dataset's card or index must not be able to point a build at any other place.
+        for url in wanted:
+            if not url.startswith(f"{self.root}/") or ".." in url.removeprefix(self.root).split("/"):
+                raise InputError(f"{self.root} lists the file {urls.redacted(url)}, which lies outside it.")
+        present = {entry.url: entry for folder in {*map(urls.parent, wanted)} for entry in files.walk(folder, depth=1)}
+        for url in wanted:
+            if url not in present:
+                raise InputError(f"{url} is missing, though its dataset lists it.")
+        return [present[url] for url in wanted]
+
+
+def _is_one_place(source: Source) -> bool:
+    """Whether the source is one path without * or ?. Brackets may be part of a folder's name."""
+    return len(source.paths) == 1 and not re.search(r"[*?]", source.paths[0])
+
+
+def tokenmill_root(source: Source) -> str | None:
+    """The folder of the tokenmill dataset that this source is, if it is one."""
+    if _is_one_place(source) and source.format in (None, "tokenmill"):
+        root = source.paths[0]
+        if not files.stat(root) and files.stat(urls.join(root, "vocabulary.parquet")) and versions.versions(root):
+            return root
+    return None
+
+
+def recognize(source: Source, revision: str | None) -> SplitFiles | None:
+    """The dataset that a source is, at this revision if it is on the Hub. None for plain files and folders."""
+    if source.dataset:
+        return _on_hub(source, revision or source.revision)
+    if root := tokenmill_root(source):
+        splits = versions.read_manifest(root).splits
+        return SplitFiles(root, "tokenmill", {name: _shards(root, split) for name, split in splits.items()})
+    if source.format == "tokenmill":
+        raise InputError(f"{listed(source.paths)} is not one tokenmill dataset.")
+    root = source.paths[0]
+    if not _is_one_place(source) or files.stat(root):
+        return None
+    if files.stat(index := urls.join(root, "dataset_dict.json")):
+        return SplitFiles(root, "arrow", {name: _saved(urls.join(root, name)) for name in _json(index, _Index).splits})
+    if files.stat(urls.join(root, "state.json")) and files.stat(urls.join(root, "dataset_info.json")):
+        return SplitFiles(root, "arrow", {"train": _saved(root)})
+    return None
+
+
+class _Index(msgspec.Struct):
+    splits: list[str]
+
+
+class _DataFile(msgspec.Struct):
+    filename: str
+
+
+class _State(msgspec.Struct):
+    files: list[_DataFile] = msgspec.field(name="_data_files")
+
+
+def _json(url: str, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(files.read(url), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{url} is not as save_to_disk writes it: {error}.") from None
+
+
+def _saved(folder: str) -> Callable[[], list[str]]:
+    return lambda: [urls.join(folder, file.filename) for file in _json(urls.join(folder, "state.json"), _State).files]
+
+
+def _shards(root: str, split: SplitEntry) -> Callable[[], list[str]]:
+    return lambda: [urls.join(root, shard.files.tokens.path) for shard in versions.shards_of(root, split)]
+
+
+def _on_hub(source: Source, revision: str | None) -> SplitFiles:
+    """`datasets` resolves the configuration and splits to files at one commit, and tokenmill reads those itself."""
+    import datasets
+    from huggingface_hub import HfApi
+
+    name = source.dataset or ""
+
+    def resolve() -> tuple[str | None, dict[str, None], Any]:
+        # Given a commit, `datasets` never falls back on a stale cache; given a URL, never on a local folder.
+        commit = HfApi().dataset_info(name, revision=revision).sha
+        matched = _chosen_files(source, f"hf://datasets/{name}@{commit}")
+        data_dir, data_files = (source.data_dir or "").rstrip("/") or None, list(source.data_files or ()) or None
+        url = f"hf://datasets/{name}"
+        return commit, matched, datasets.load_dataset_builder(url, source.config, data_dir, data_files, revision=commit)
+
+    def resolve_twice() -> tuple[str | None, dict[str, None], Any]:
+        # The client takes a file that it may not ask about for absent. The first request of another try shows a 429.
+        with suppress(FileNotFoundError, InputError):
+            return resolve()
+        return resolve()
+
+    try:
+        with ExitStack() as stack:
+            if not datasets.are_progress_bars_disabled():
+                datasets.disable_progress_bars()
+                stack.callback(datasets.enable_progress_bars)
+            commit, matched, builder = patiently(resolve_twice)
+    except InputError:
+        raise
+    except Exception as error:  # The client's errors have no common base.
+        cures = {
+            "RepositoryNotFoundError": "it does not exist or is private. Check the name, or run `hf auth login`",
+            "RevisionNotFoundError": f'it has no revision "{revision}"',
+        }
+        cause = cures.get(type(error).__name__) or urls.redacted(" ".join(str(error).split()))[:600].rstrip(".")
+        cause = re.sub(r" Example of usage.*", ". Give one with --config", cause)
+        raise InputError(f'the Hugging Face Hub did not give the dataset "{name}": {cause}.') from None
+    if builder.name not in _BUILDERS:
+        raise InputError(f'the dataset "{name}" is not made of Parquet, Arrow, JSON, CSV or text files.')
+    if not source.as_is:
+        _check_card(builder.config, source)
+    kind = None
+    if builder.name == "text" and not (kind := source.format or _TEXT_FORMATS.get(builder.config.sample_by)):
+        raise InputError(f"the dataset \"{name}\" is read by paragraph. Give --format text --separator '\\n\\n'.")
+    splits = {str(split): list(found).copy for split, found in builder.config.data_files.items()}
+    splits = {"train": list(matched).copy} if matched else splits
+    return SplitFiles(f"hf://datasets/{name}@{commit}", kind, dict(splits), commit)
+
+
+def _chosen_files(source: Source, root: str) -> dict[str, None]:
+    """The files that `data_files` matches, each once. `datasets` itself passes over a glob that matches nothing."""
+    from datasets.data_files import resolve_pattern
+
+    folder, matched = urls.join(root, source.data_dir or "").rstrip("/"), dict[str, None]()
+    if source.data_dir and not files.backend(folder).exists(folder):
+        raise InputError(f'the dataset "{source.dataset}" has no data file in {source.data_dir}. Check --data-dir.')
+    for pattern in source.data_files or ():
+        try:
+            matched |= dict.fromkeys(resolve_pattern(pattern, folder))
+        except FileNotFoundError:
+            raise InputError(
+                f'the dataset "{source.dataset}" has no data file at {pattern}. Check --data-files.'
+            ) from None
+    is_text = {url: format_and_compression(url)[0] == "text" for url in matched}
+    if len(set(is_text.values())) > 1 and not source.format:
+        raise InputError(
+            f"data_files matches plain text, such as {max(matched, key=is_text.__getitem__)}, and other files. End "
+            "each glob in the extension that you mean."
+        )
+    return matched
+
+
+def _check_card(config: Any, source: Source) -> None:
+    """Refuse a dataset whose card reads it in a way that the source's settings do not."""
+    cures = {
+        name: "Export it with `datasets`, or give --as-is to read its files without that option"
+        for name, usual in _CARD_OPTIONS.items()
+        if getattr(config, name, usual) != usual
+    }
+    if getattr(config, "quoting", None) == csv.QUOTE_NONE and not source.quoting:
+        cures["quoting"] = "Give --quoting none"
+    encoding = getattr(config, "encoding", None) or "utf-8"
+    if source.is_utf8 and not re.fullmatch(r"utf[-_]?8([-_]sig)?|ascii", encoding, re.IGNORECASE):
+        cures["encoding"] = f"Give --encoding {encoding}"
+    for name, cure in cures.items():
+        raise InputError(f'the card of the dataset "{source.dataset}" sets the reading option {name}. {cure}.')

@@ -1,0 +1,99 @@
+"""The loader for evaluation: one pass over a split, in its stored order."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenmill.reader.batches import Batch
+from tokenmill.reader.dataset import Dataset
+from tokenmill.reader.loader import Loader, whole_number
+from tokenmill.reader.packing import Packing
+from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.splits import VALIDATION
+
+
+class EvalLoader(Loader):
+    """Batches for evaluation. Each loop yields every label of a split once, in `len(loader)` steps on every rank.
+
+    Args:
+        dataset: The dataset to read.
+        split: The split's name.
+        sequence_length: Tokens in a row.
+        batch_size: Rows in each rank's batch. Filler rows complete the last step.
+        packing: As for `Loader`.
+        rank: This process's index, from 0.
+        world_size: How many processes share the rows.
+        max_steps: The most steps that the caller will take. It is only checked, and never shortens the pass.
+        cache_dir: As for `Loader`.
+        cache_bytes: As for `Loader`.
+
+    Raises:
+        DatasetError: The dataset has no such split.
+        UsageError: An argument is out of range, the split is empty, or it needs more than `max_steps`.
+    """
+
+    _can_skip = False
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        split: str = VALIDATION,
+        *,
+        sequence_length: int,
+        batch_size: int,
+        packing: Packing | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        max_steps: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            split,
+            sequence_length=sequence_length,
+            batch_size=batch_size,
+            packing=packing,
+            seed=None,
+            epochs=1,
+            weights=None,
+            fields=Batch._fields,
+            rank=rank,
+            world_size=world_size,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+        )
+        if max_steps is not None and whole_number("max_steps", max_steps, 0) < len(self):
+            raise UsageError(
+                f'max_steps={max_steps} would leave part of split "{split}" unscored. Its {self.rows_per_epoch:,} rows '
+                f"need {len(self)} steps, in batches of {batch_size} on {world_size} ranks."
+            )
+
+    def __len__(self) -> int:
+        return -(-self.rows_per_epoch // self._step_rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.share(0, 1)
+
+    def documents_in(self, rows: Array) -> Array:
+        """Find the document of each input of a batch.
+
+        Args:
+            rows: The batch's `rows`.
+
+        Returns:
+            Indices into the split, in the shape of the batch's `segment_ids`. Those on padding mean nothing.
+        """
+        rows, joint = np.asarray(rows), self._cut(None, range(self.split.entry.shard_count))
+        found, real = np.zeros((len(rows), joint.length + 1), np.int64), np.flatnonzero(rows >= 0)
+        real, columns = real[np.argsort(rows[real])], [0] * len(real)
+        for row, shard, start, size, *_ in self._schedule.plan(rows[real]).stretches.tolist():
+            within = joint.offsets(shard).searchsorted(np.arange(start, start + size), "right") - 1
+            found[real[row], columns[row] : columns[row] + size] = self.split.before(shard, "documents") + within
+            columns[row] += size
+        return found[:, :-1]
+
+    def advance(self, steps: int = 1) -> None:
+        """An evaluation keeps no position."""

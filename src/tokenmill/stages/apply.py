@@ -1,0 +1,110 @@
+"""Apply: call the user's function on each record. What it returns is the document's text."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, Self
+
+import msgspec
+
+from tokenmill.formats.batching import place_of
+from tokenmill.schemas.batch import WHOLE_RECORD, RawBatch, TextBatch
+from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.reasons import DropReason
+from tokenmill.schemas.source import Source
+from tokenmill.stages.clean import Clean
+from tokenmill.stages.records import TEXT, open_rows
+from tokenmill.stages.stage import Stage
+from tokenmill.stages.user_code import UserCode
+
+
+def code_of(source: Source) -> UserCode:
+    """The code of a source's function as it is now. Raises UsageError if the source was read with other code."""
+    assert source.apply
+    code = UserCode.find(source.apply)
+    if source.apply_digest not in (None, code.digest):
+        raise UsageError(
+            f'the code of {source.apply} has changed since source "{source.name}" was read with it '
+            f"(in {listed((module.path for module in code.modules.values()), 3, 500)}). Restore it, or build anew. "
+            "If it gives the same results for the old rows, run `tokenmill refresh --accept-new-code`."
+        )
+    return code
+
+
+def with_digest(source: Source) -> Source:
+    """The source with its `apply_digest`, by which a resume and a refresh notice new code. The function must load."""
+    if not source.apply:
+        return source
+    (code := code_of(source)).load()
+    return msgspec.structs.replace(source, apply_digest=code.digest)
+
+
+class Apply(Stage, frozen=True, kw_only=True):
+    sources: dict[str, tuple[Source, UserCode]]
+    """Each source that has a function, by its name."""
+    clean: Clean
+
+    reasons = (DropReason("filtered_by_function", "got None from the function of --apply", deliberate=True),)
+
+    @classmethod
+    def for_sources(cls, sources: Iterable[Source], clean: Clean) -> Self:
+        own = {source.name: (source.reading_only(), code_of(source)) for source in sources if source.apply}
+        return cls(sources=own, clean=clean)
+
+    def optional_columns(self, source: Source) -> tuple[str, ...]:
+        return (WHOLE_RECORD,) * (source.name in self.sources)
+
+    def apply(self, batch: TextBatch) -> TextBatch:
+        if batch.origin.source not in self.sources:
+            return batch
+        source, code = self.sources[batch.origin.source]
+        results = {row: _call(code, batch, row, source) for row in open_rows(batch, source)}
+        changed = {row: text for row, text in results.items() if text is not None and text is not batch.texts[row]}
+        batch = self._with_texts(batch, changed)
+        return batch.drop([row for row, text in results.items() if text is None], self.reasons[0].name)
+
+    def _with_texts(self, batch: TextBatch, texts: dict[int, str]) -> TextBatch:
+        """The batch with new texts in these rows, which are cleaned and hashed as those from a file are."""
+        rows, cleaned = list(texts), self.clean.apply(RawBatch(origin=batch.origin, texts=list(texts.values())))
+        columns = {name: getattr(batch, name).copy() for name in ("texts", "utf8", "text_bytes", "identities")}
+        for name in ("texts", "utf8"):
+            for row, value in zip(rows, getattr(cleaned, name), strict=True):
+                columns[name][row] = value
+        columns["text_bytes"][rows], columns["identities"][rows] = cleaned.text_bytes, cleaned.identities
+        columns["nul_stripped"] = batch.nul_stripped.copy()
+        columns["nul_stripped"][rows] |= cleaned.nul_stripped
+        dropped = {
+            reason: [*(row for row in own if row not in texts), *(rows[at] for at in cleaned.dropped.get(reason, ()))]
+            for reason, own in batch.dropped.items()
+        }
+        return batch.replace(dropped=dropped, **columns)
+
+
+def _call(code: UserCode, batch: TextBatch, row: int, source: Source) -> str | None:
+    function = code.load()
+    # Beam may give a batch to a stage twice, so the function gets a copy that it is free to change.
+    record: dict[str, Any] = deepcopy(batch.columns[WHOLE_RECORD][row] or {})
+    if batch.texts[row]:
+        record[TEXT] = batch.texts[row]
+    names, cause = list(record), None
+    try:
+        text = function(record)
+    except (Exception, SystemExit) as error:
+        cause = error
+        fault = f"raised {code.describe(error)}" + f". The record has {listed(names)}" * isinstance(error, KeyError)
+    else:
+        if text is None:
+            return None
+        if not isinstance(text, str):
+            fault = f"returned the {type(text).__name__} {text!r:.60}. It must return the text, or None to drop the row"
+        elif text is batch.texts[row] or _is_valid(text):
+            return text if type(text) is str else "".join(text)
+        else:
+            fault = "returned a text that holds a lone surrogate"
+    raise InputError(f"{place_of(batch, row, source)}: {code.reference} {fault}.") from cause
+
+
+def _is_valid(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False

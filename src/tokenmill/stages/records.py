@@ -1,0 +1,43 @@
+"""What the stages that look at records share: which rows they see, and the types that a row's file declares."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+
+import pyarrow as pa
+
+from tokenmill.formats.input_format import FORMATS
+from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
+from tokenmill.schemas.source import Source
+
+TEXT = "text"
+"""The name under which an expression and a function see the document's text."""
+
+Typing = bytes | None
+"""A file's serialized schema; empty if only its values tell their types, and None if they are all strings."""
+
+
+def open_rows(batch: TextBatch, source: Source) -> list[int]:
+    """The rows that no stage has dropped, and the records without a text field, whose text `apply` may make."""
+    rows = [row for row, text in enumerate(batch.texts) if text]
+    if not source.apply or source.text_field != TEXT or source.template:
+        return rows
+    records = batch.columns.get(WHOLE_RECORD)
+    textless = (row for row in batch.dropped["missing"] if records and row not in batch.bad and records[row])
+    return sorted([*rows, *(row for row in textless if records and TEXT not in records[row])])
+
+
+def by_typing(batch: TextBatch, rows: list[int]) -> Iterator[tuple[Typing, list[int]]]:
+    """These rows, in groups whose files declare the same types."""
+    wanted, found = set(rows), dict[Typing, list[int]]()
+    starts = [first for first, _, _ in batch.files]
+    for (start, stop), (_, at, _) in zip(pairwise([*starts, len(batch.texts)]), batch.files, strict=True):
+        typing = batch.schemas.get(at, b"") if FORMATS[batch.pieces[at].file.format].has_types else None
+        found.setdefault(typing, []).extend(filter(wanted.__contains__, range(start, stop)))
+    return ((typing, own) for typing, own in (found if batch.files else {b"": rows}).items() if own)
+
+
+@lru_cache(16)
+def declared_types(typing: Typing) -> dict[str, pa.DataType]:
+    """The type of each field that the file declares."""
+    return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(typing))} if typing else {}

@@ -1,0 +1,74 @@
+"""Tokenize: each document alone and in one piece."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.schemas.batch import Rendering, TextBatch, TokenBatch
+from tokenmill.schemas.errors import InputError, JobError
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.ragged import offsets_of
+from tokenmill.stages.stage import Stage
+from tokenmill.tokenization.chat.control_tokens import encode_in_pieces
+from tokenmill.tokenization.codec import Codec
+from tokenmill.tokenization.engines.engine import fast_engine
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+
+class Encode(Stage, frozen=True, kw_only=True):
+    tokenizer: PinnedTokenizer
+    max_document_bytes: int | None = None
+    """Refuse a text that would cost the tokenizer more memory than others of this size."""
+    fast: bool = True
+    """Use the fast engine, if it is proven for this tokenizer."""
+
+    def apply(self, batch: TextBatch) -> TokenBatch:
+        codec, limit = self.tokenizer.load_to_encode(), self.max_document_bytes
+        for row, cause in codec.size_limit.refusals(batch.texts, batch.utf8, limit) if limit else ():
+            raise InputError(f"{_place(batch, row)} {cause}")
+        if batch.rendered is None:
+            tokens, offsets = self._encode(batch, codec)
+        else:
+            tokens, offsets = self._encode_conversations(batch, batch.rendered.renderings, codec)
+        return batch.extended(TokenBatch, tokens=tokens, offsets=offsets)
+
+    def _encode_conversations(
+        self, batch: TextBatch, renderings: list[Rendering | None], codec: Codec
+    ) -> tuple[Array, Array]:
+        """A template's BOS is encoded too, since what follows may depend on it. Its id is then left to the boundary."""
+        rows = zip(batch.texts, renderings, strict=True)
+        texts = [each.lead + text if each and each.controls is None else "" for text, each in rows]
+        tokens, offsets = self._encode(
+            batch.replace(texts=texts, utf8=list(map(str.encode, texts))), codec.with_controls
+        )
+        found, pieces, controls = [], codec.vocabulary.pieces, {codec.special[each] for each in codec.control_tokens}
+        for row, (rendering, (start, stop)) in enumerate(zip(renderings, pairwise(offsets.tolist()), strict=True)):
+            ids = tokens[start:stop]
+            if rendering and rendering.controls is not None:
+                ids = encode_in_pieces(batch.texts[row], rendering, codec)
+            # SentencePiece puts its dummy prefix even before a control token, where transformers has none.
+            if codec.dummy_prefix and len(ids) > 1 and pieces[ids[0]] == b" " and int(ids[1]) in controls:
+                ids = ids if texts[row].startswith(" ") or not texts[row] else ids[1:]
+            found.append(ids[1:] if rendering and rendering.lead else ids)
+        return np.concatenate([tokens[:0], *found]), offsets_of(list(map(len, found)))
+
+    def _encode(self, batch: TextBatch, codec: Codec) -> tuple[Array, Array]:
+        engine = fast_engine(codec) if self.fast else None
+        try:
+            encoded = engine.encode(batch.utf8) if engine else codec.encode(batch.texts)
+        except InputError:
+            for row, text in enumerate(batch.texts):
+                if refusal := codec.refusal(text):
+                    raise InputError(f"at {_place(batch, row)}, {refusal}") from None
+            raise
+        if engine and (differing := engine.first_difference(batch.texts)) is not None:
+            raise JobError(
+                f"{engine.name} and the tokenizer's own library give different ids for {_place(batch, differing)}. "
+                "Run the same command with --engine reference, and report this as a bug of tokenmill."
+            )
+        return encoded
+
+
+def _place(batch: TextBatch, row: int) -> str:
+    file = "".join([f" in {name}" for first, _, name in batch.files if first <= row and name][-1:])
+    return f"the text{file} that starts {batch.texts[row][:60]!r}"

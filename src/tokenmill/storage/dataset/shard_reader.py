@@ -1,0 +1,109 @@
+"""Reading a shard from start to end in bounded memory, checked against the manifest."""
+
+import io
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.schemas import ragged
+from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.fields import FIELDS, decode_type
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.listed_file import File
+from tokenmill.schemas.manifest import Shard
+from tokenmill.schemas.part import Extent, Segment
+from tokenmill.schemas.tables import DOCUMENTS, WORD_COUNT, column
+from tokenmill.storage import files
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import ListedStream
+from tokenmill.storage.urls import join
+from tokenmill.storage.work.segments import Documents
+
+ARRAY_TYPES = {"tokens": ("<u2", "<u4"), "byte_lengths": ("|u1", "<u2", "<u4"), "text_mask": ("|b1",)}
+NPY_HEADER_BYTES = 128
+_NULLABLE = ("file", "row", "id", "lost_bytes")
+
+
+def parse_npy_header(data: bytes, url: str, shard: Shard, name: str) -> np.dtype[np.generic]:
+    """The type of one of a shard's arrays, which must be as the format and the manifest say."""
+    stream = io.BytesIO(data)
+    try:
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    except Exception:  # NumPy evaluates the header as Python, which can fail in many ways.
+        raise DatasetError(f"{url} is damaged: it has no valid NumPy header.") from None
+    file = getattr(shard.files, name)
+    count = shard.tokens if name in ARRAY_TYPES else file.bytes - NPY_HEADER_BYTES
+    size = NPY_HEADER_BYTES + count * dtype.itemsize
+    allowed = ARRAY_TYPES.get(name, ("|u1",))
+    if (shape, stream.tell(), size) != ((count,), NPY_HEADER_BYTES, file.bytes) or dtype.str not in allowed:
+        raise DatasetError(f"{url} is damaged: it holds {shape} of {dtype.str}, and should hold {count:,} {name}.")
+    return dtype
+
+
+def array_extent(root: str, shard: Shard, name: str, copy: str | None = None) -> Extent:
+    """Where the values of one of a shard's arrays are: in the dataset, or in this copy of their file."""
+    file: File = getattr(shard.files, name)
+    url = copy or join(root, file.path)
+    dtype = parse_npy_header(files.read(url, 0, NPY_HEADER_BYTES), url, shard, name)
+    return Extent(url, NPY_HEADER_BYTES, file.bytes - NPY_HEADER_BYTES, dtype.str)
+
+
+def shard_segment(root: str, shard: Shard) -> Segment:
+    table = shard.files.documents
+    names = (*ARRAY_TYPES, *["word_lengths"] * bool(shard.files.word_lengths))
+    arrays = {name: array_extent(root, shard, name) for name in names}
+    return Segment(documents=Extent(join(root, table.path), 0, table.bytes, "parquet"), **arrays)  # type: ignore[arg-type]
+
+
+def read_documents_table(
+    root: str, shard: Shard, fields_schema: bytes | None = None, columns: tuple[str, ...] = ()
+) -> pa.Table:
+    """A shard's table, whose rows must cover its arrays end to end. With the manifest's schema, it has its `fields`.
+
+    If `columns` are given, it has only those, and what tells where each document is.
+    """
+    url = join(root, shard.files.documents.path)
+    schema = DOCUMENTS.append(pa.field(FIELDS, decode_type(fields_schema))) if fields_schema else DOCUMENTS
+    table = read_listed_table(root, shard.files.documents, schema, *(columns and ("start", "tokens", *columns)))
+    required = (name for name in DOCUMENTS.names if name in table.column_names and name not in _NULLABLE)
+    if empty := [name for name in required if table[name].null_count]:
+        raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
+    sizes = column(table, "tokens")
+    offsets = ragged.offsets_of(sizes)
+    if not (
+        (len(table), offsets[-1]) == (shard.documents, shard.tokens)
+        and ((sizes > 0) & (sizes <= shard.tokens)).all()
+        and np.array_equal(offsets[:-1], column(table, "start"))
+    ):
+        raise DatasetError(f"{url} is damaged: its rows do not cover the shard's {shard.tokens:,} tokens end to end.")
+    if words := shard.files.word_lengths:
+        counts = table[WORD_COUNT.name].fill_null(0).to_numpy() if WORD_COUNT.name in table.column_names else sizes * 0
+        if counts.sum() != words.bytes - NPY_HEADER_BYTES or not ((counts > 1) & (counts <= sizes)).all():
+            raise DatasetError(f"{url} is damaged: its rows do not cover the shard's words end to end.")
+    return table
+
+
+def stream_shard(root: str, shard: Shard, table: pa.Table | None = None) -> Iterator[Documents]:
+    """The shard's documents, some at a time. A checksum that differs is raised at the end.
+
+    Each table keeps `start` as in the shard. Ids are not checked against any vocabulary here.
+    """
+    table = read_documents_table(root, shard) if table is None else table
+    streams = {name: ListedStream(root, getattr(shard.files, name)) for name in ARRAY_TYPES}
+    dtypes = {
+        name: parse_npy_header(each.read(NPY_HEADER_BYTES), each.url, shard, name) for name, each in streams.items()
+    }
+    offsets = ragged.offsets_of(column(table, "tokens"))
+    chunk = files.backend(root).request_bytes
+    for start, stop in pairwise([0, *(np.flatnonzero(np.diff(offsets[:-1] // chunk)) + 1), len(table)]):
+        count = int(offsets[stop] - offsets[start])
+        arrays: dict[str, Array] = {
+            name: np.frombuffer(stream.read(count * dtypes[name].itemsize), dtypes[name], count)
+            for name, stream in streams.items()
+        }
+        yield Documents(table[start:stop], arrays["tokens"], arrays["byte_lengths"], arrays["text_mask"])
+    for stream in streams.values():
+        stream.finish()

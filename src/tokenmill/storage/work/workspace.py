@@ -1,0 +1,142 @@
+"""Where a run keeps its unfinished work, and how its processes say that they are alive."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import msgspec
+
+from tokenmill.schemas.errors import JobLeftRunning, MissingFileError
+from tokenmill.schemas.listed_file import File
+from tokenmill.storage import files, rate_limits
+from tokenmill.storage.dataset.versions import describe
+from tokenmill.storage.urls import join
+
+FRESH_SECONDS = 900
+_HEARTBEAT_BYTES = 256
+
+
+class Heartbeat(msgspec.Struct):
+    time: float
+    done: dict[str, int]
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.done: Counter[str] = Counter()
+        self.written = 0.0
+
+
+_progress: dict[str, _Progress] = {}
+_lock = threading.Lock()
+
+
+class Workspace(NamedTuple):
+    """Runs that aim at the same version share its folder, and so each other's finished parts."""
+
+    root: str
+    version: int
+    run: str
+
+    @property
+    def folder(self) -> str:
+        return join(self.root, f"work/{self.version:06d}")
+
+    @property
+    def scratch(self) -> str:
+        return self.url("drafts")
+
+    def url(self, path: str) -> str:
+        return join(self.folder, path)
+
+    def own(self, name: str) -> str:
+        return self.url(f"runs/{self.run}/{name}")
+
+    def content_name(self, sha256: str) -> str:
+        """What makes a file's name unique: a digest of its content and, after the first, the version that wrote it.
+
+        No later version writes a name again, so `gc` can never delete a file that a run is about to commit.
+        """
+        return sha256[:16] + (f".v{self.version}" if self.version > 1 else "")
+
+    def publish(self, path: str, data: bytes) -> File:
+        """Write one of the dataset's own files. A "{}" in its path stands for its `content_name`."""
+        file = describe(path, data)
+        file = msgspec.structs.replace(file, path=path.format(self.content_name(file.sha256)))
+        files.write(join(self.root, file.path), data, self.scratch)
+        return file
+
+    def beat(self, **done: int) -> None:
+        """Say that this process is alive, and add to its counts of work done."""
+        url = self.own(f"heartbeats/{socket.gethostname()}-{os.getpid()}")
+        # A wait for this very write cannot be reported with another.
+        with _lock, rate_limits.reported_to(rate_limits.say_waiting):
+            own = _progress.setdefault(url, _Progress())
+            own.done.update(done)
+            now = time.time()
+            if now - own.written >= files.backend(url).heartbeat_seconds:
+                own.written = now
+                files.overwrite(url, msgspec.json.encode(Heartbeat(now, own.done)).ljust(_HEARTBEAT_BYTES))
+
+    def report_wait(self, seconds: float) -> None:
+        """Tell the launcher at once that this process is about to wait for a server."""
+        for progress in list(_progress.values()):
+            progress.written = 0
+        self.beat(waits=1, waited_seconds=round(seconds))
+
+    def progress(self) -> Counter[str]:
+        """The work that this run's processes have reported. Retries count twice: it serves display only."""
+        total: Counter[str] = Counter()
+        for heartbeat in heartbeats(self.own("heartbeats")):
+            total.update(heartbeat.done)
+        return total
+
+    def end_run(self) -> None:
+        """Remove this run's heartbeats and plan, and keep its parts for the next."""
+        files.remove_folder(self.url(f"runs/{self.run}"))
+
+    @contextmanager
+    def ending_run(self) -> Iterator[None]:
+        """Call `end_run` afterwards, unless a job that still needs the plan was left running."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, JobLeftRunning):
+                self.end_run()
+            raise
+        self.end_run()
+
+    @property
+    def bulky_folders(self) -> list[str]:
+        """The folders that may hold millions of files. Parts have one for each last digit of their unit's name."""
+        return [*(self.url(f"parts/{digit:x}") for digit in range(16)), self.own("buckets"), self.own("texts")]
+
+    def clear_parts(self) -> None:
+        """Remove the bulky folders one by one: a listing of them all would fill memory."""
+        with ThreadPoolExecutor(16 if files.backend(self.root).is_disk else 1) as threads:
+            list(threads.map(files.remove_folder, self.bulky_folders))
+
+    def clear(self) -> None:
+        """Remove the work towards this version, once some run has committed it."""
+        files.remove_folder(self.folder)
+        files.remove_empty_folders(self.folder)
+
+
+def new_workspace(root: str, version: int) -> Workspace:
+    return Workspace(root, version, f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:8]}")
+
+
+def heartbeats(folder: str) -> list[Heartbeat]:
+    found = []
+    for entry in files.walk(folder):
+        if entry.url.split("/")[-2] == "heartbeats":
+            with suppress(MissingFileError, msgspec.DecodeError):
+                found.append(msgspec.json.decode(files.read(entry.url), type=Heartbeat))
+    return found

@@ -1,0 +1,29 @@
+"""Which engine a job uses. The launcher calls these where the workers can inherit what they load."""
+
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry
+from tokenmill.tokenization.engines.engine import fast_engine
+from tokenmill.tokenization.families import FAMILIES
+from tokenmill.tokenization.finding import TokenizerFiles
+from tokenmill.tokenization.pinning import open_codec, pin, warm_up
+
+REFERENCE = "reference"
+
+
+def load_engine(found: TokenizerFiles, recipe: Recipe) -> str:
+    """Load a tokenizer and its engine, and return the engine's name."""
+    warm_up(found, recipe.allow_special)
+    codec = open_codec(found, recipe.allow_special)
+    codec = codec.with_controls if recipe.conversation_sources else codec
+    engine = None if recipe.engine == REFERENCE else fast_engine(codec)
+    return engine.name if engine else REFERENCE
+
+
+def pin_with_engine(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str, bytes], str]:
+    """What `pin` and `load_engine` return."""
+    return *pin(found, recipe), load_engine(found, recipe)
+
+
+def engine_notes(entry: TokenizerEntry, engine: str) -> list[str]:
+    """Advice for the user about the tokenizer's own library, if that did the work."""
+    return FAMILIES[entry.kind].notes() if engine == REFERENCE else []
