@@ -48,7 +48,7 @@ def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> tuple[Manif
         committed = (build_graph if workspace.version == 1 else refresh_graph)(pipeline, job)
         # A Dataflow job may outlive its launcher. Any other's launcher updates the exports when the job has ended.
         if launcher.runner.name == "dataflow" and job.recipe.exports:
-            from tokenmill.pipelines.export_graph import UpdateExports
+            from tokenmill.pipelines.exporting.graph import UpdateExports
 
             committed | UpdateExports(workspace.root, workspace.version, job.recipe.exports, workspace.run)
 

@@ -102,8 +102,8 @@ def update_exports(recipe: Recipe, runner: Runner) -> list[str]:
 
 def _submit_exports(recipe: Recipe, runner: Runner) -> list[str]:
     """Start a job for the exports that are behind, and do not wait for it."""
-    from tokenmill.pipelines.export_graph import exports_graph
-    from tokenmill.pipelines.export_run import ExportRun
+    from tokenmill.pipelines.exporting.graph import exports_graph
+    from tokenmill.pipelines.exporting.run import ExportRun
 
     if not (stale := [each for each in recipe.exports if not ExportRun(recipe.out, None, each, "").is_published()]):
         return []
@@ -126,7 +126,7 @@ def _export(
     watcher: Watcher | None = None,
 ) -> Exported:
     # A build that names no export should not wait for this.
-    from tokenmill.pipelines.export_run import ExportRun
+    from tokenmill.pipelines.exporting.run import ExportRun
 
     if not runner.wait:
         raise UsageError("export lists the files once they are written, so it does not take --no-wait.")

@@ -11,7 +11,7 @@ from tokenmill.exports.file_sets import FileSet, Task
 from tokenmill.exports.folder import Folder
 from tokenmill.exports.layout import Layout, Review, check_mask
 from tokenmill.exports.state import read_state
-from tokenmill.pipelines.lost_texts import read_lost_texts, store_lost_texts
+from tokenmill.pipelines.exporting.lost_texts import read_lost_texts, store_lost_texts
 from tokenmill.schemas.errors import ConflictError, DatasetError, JobError, MissingFileError
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest

@@ -1,0 +1,1 @@
+"""The steps of an export, and the one graph that runs them."""
