@@ -74,6 +74,10 @@ class TextBatch(RawBatch, kw_only=True):
     nul_stripped: Array
     dropped: dict[str, list[int]]
     """The rows that were dropped, by the name of the reason."""
+    causes: dict[int, str] = {}
+    """For some of the dropped rows, what the ledger says beside the reason, such as a role that is not known."""
+    remarks: dict[str, Array] = {}
+    """A count for each row, by a name that `describe_remark` knows. The summary gives the sum over kept documents."""
     conversations: list[Conversation | None] | None = None
     """Set in a source of conversations, until they are rendered. Until then, `texts` is what their messages say."""
     rendered: "Rendered | None" = None

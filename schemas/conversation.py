@@ -61,5 +61,20 @@ def function_of(tool_or_call: dict[str, Any]) -> dict[str, Any]:
     return inner if isinstance(inner, dict) else tool_or_call
 
 
+EARLIER_REASONING, LEFT_OUT = "earlier_reasoning", "left_out"
+"""The names of the remarks that rendering counts."""
+_REMARKS = {
+    EARLIER_REASONING: "The chat template leaves out the reasoning of {turns} before the user's last message.",
+    LEFT_OUT: "The chat template leaves out a part of {turns}, as --allow-left-out lets it.",
+}
+
+
+def describe_remark(name: str, count: int) -> str:
+    """Return the summary's sentence for the total of one of a batch's `remarks`."""
+    turns = "1 turn" if count == 1 else f"{count:,} turns"
+    # A later release may have stored a remark that this one does not know.
+    return _REMARKS[name].format(turns=turns) if name in _REMARKS else f"{name}: {count:,}"
+
+
 encode_conversation = msgspec.json.Encoder().encode
 decode_conversation = msgspec.json.Decoder(Conversation).decode

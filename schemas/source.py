@@ -57,7 +57,10 @@ class Source(Settings, frozen=True, kw_only=True):
     apply: Annotated[
         Word | None, about("Call this on each record. It returns the text, or None.", "python:MODULE:FUNCTION")
     ] = None
-    apply_digest: Annotated[Word | None, about("The digest of that function's code. A run fills it in.")] = None
+    apply_files: Annotated[
+        tuple[Word, ...] | None, about("A data file that the function reads. A change counts as new code.", "FILE")
+    ] = None
+    apply_digest: Annotated[Word | None, about("The digest of that code and those files. A run fills it in.")] = None
     keep_field: Annotated[tuple[Word, ...] | None, about("Store this field with each document. Repeatable.", "F")] = (
         None
     )
@@ -91,6 +94,7 @@ class Source(Settings, frozen=True, kw_only=True):
             raise UsageError(f'source "{self.name}": config and revision apply to a Hub dataset only.')
         self._check_choice_of_files()
         self._check_choice_of_text()
+        self._check_apply_files()
         if isinstance(self.keep_field, str) or "*" in (self.keep_field or ()):
             raise UsageError(f'source "{self.name}": keep_field takes a list of names, such as ["url"].')
         msgspec.structs.force_setattr(self, "keep_field", tuple(sorted(set(self.keep_field or ()))) or None)
@@ -117,6 +121,14 @@ class Source(Settings, frozen=True, kw_only=True):
         if self.conversation_fields and (self.apply or self.source_tokenizer):
             raise UsageError(f'source "{self.name}" holds conversations, and apply and source_tokenizer give texts.')
         msgspec.structs.force_setattr(self, "markers_in_fields", self.markers_in_fields or None)
+
+    def _check_apply_files(self) -> None:
+        if isinstance(self.apply_files, str):
+            raise UsageError(f'source "{self.name}": apply_files takes a list, such as ["blocklist.txt"].')
+        if self.apply_files and not self.apply:
+            raise UsageError(f'source "{self.name}": --apply-files names what a function reads. Give --apply too.')
+        # One stored form, so that recipes with the same meaning compare equal.
+        msgspec.structs.force_setattr(self, "apply_files", tuple(sorted(set(self.apply_files or ()))) or None)
 
     def _check_choice_of_files(self) -> None:
         if isinstance(self.data_files, str) or isinstance(self.extensions, str):

@@ -5,11 +5,14 @@ import itertools
 import shutil
 import sys
 
+import msgspec
 import pytest
 from inputs import WRITERS, kept, parquet, staged
 
 from tokenmill.schemas import InputError, UsageError
 from tokenmill.schemas.keys import hash_texts
+from tokenmill.schemas.source import Source
+from tokenmill.stages.apply import code_of, with_digest
 from tokenmill.stages.user_code import UserCode
 
 from support import jsonl, write
@@ -57,7 +60,7 @@ def test_results_are_cleaned_hashed_and_counted(tmp_path, folder):
     (batch,) = staged(tmp_path / "a.jsonl", jsonl(rows), apply=function(folder, "record['result']"), where="n < 4")
     assert (batch.texts, batch.utf8[:1]) == (["new", "", "", "a", "", ""], [b"new"])
     assert batch.dropped == {"missing": [5], "nul": [], "empty": [2], "filtered": [4], "filtered_by_function": [1]}
-    assert (batch.hashes[[0, 3]] == hash_texts([b"new", b"a"])).all()
+    assert (batch.identities[[0, 3]] == hash_texts([b"new", b"a"])).all()
     assert (batch.text_bytes[[0, 3]].tolist(), batch.nul_stripped[[0, 3]].tolist()) == ([3, 1], [False, True])
 
 
@@ -151,3 +154,20 @@ def test_a_function_that_cannot_be_used(folder, reference, error, message):
     save(folder, odd="import string\nVALUE = 1", broken="def", failing="import absent")
     with pytest.raises(error, match=message):
         UserCode.find(reference).load()
+
+
+def test_a_declared_data_file_counts_as_code(tmp_path, folder):
+    words = write(tmp_path / "words.txt", b"old")
+    save(folder, reads_words=f"WORD = open({str(words)!r}).read()\ndef run(record):\n    return WORD\n")
+    settings = {"apply": "python:reads_words:run", "apply_files": (str(words),)}
+    source = with_digest(Source(name="a", paths=("a",), **settings))
+    assert kept(tmp_path / "a.txt", b"text", **settings) == ["old"]
+    write(words, b"new")
+    with pytest.raises(UsageError, match=r"or a file that it reads, has changed .*words.txt.* --accept-new-code"):
+        code_of(source)
+    # The module is imported again, so that it reads the new data.
+    assert kept(tmp_path / "a.txt", **settings) == ["new"]
+    with pytest.raises(InputError, match="which is not a file"):
+        code_of(msgspec.structs.replace(source, apply_files=(str(folder),)))
+    with pytest.raises(UsageError, match="Give --apply too"):
+        msgspec.structs.replace(source, apply=None)

@@ -1,5 +1,6 @@
 """Apply: call the user's function on each record. What it returns is the document's text."""
 
+import hashlib
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, Self
@@ -15,26 +16,51 @@ from tokenmill.stages.clean import Clean
 from tokenmill.stages.records import TEXT, open_rows
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.user_code import UserCode
+from tokenmill.storage import files, urls
+
+_BLOCK_BYTES = 1 << 24
 
 
 def code_of(source: Source) -> UserCode:
-    """The code of a source's function as it is now. Raises UsageError if the source was read with other code."""
+    """Return the code of a source's function as it is now, with a digest that also covers its `apply_files`.
+
+    Raises:
+        UsageError: The source was read with other code, or with other data in those files.
+    """
     assert source.apply
     code = UserCode.find(source.apply)
+    if source.apply_files:
+        digests = [code.digest, *map(_digest_of_file, source.apply_files)]
+        code = msgspec.structs.replace(code, digest=hashlib.sha256(" ".join(digests).encode()).hexdigest()[:32])
     if source.apply_digest not in (None, code.digest):
+        paths = [*(module.path for module in code.modules.values()), *(source.apply_files or ())]
+        what = f"the code of {source.apply}"
+        if source.apply_files:
+            what += ", or a file that it reads,"
         raise UsageError(
-            f'the code of {source.apply} has changed since source "{source.name}" was read with it '
-            f"(in {listed((module.path for module in code.modules.values()), 3, 500)}). Restore it, or build anew. "
-            "If it gives the same results for the old rows, run `tokenmill refresh --accept-new-code`."
+            f'{what} has changed since source "{source.name}" was read with it (in {listed(paths, 5, 500)}). '
+            "Restore it, or run `tokenmill refresh --accept-new-code`, which applies the new code to all rows."
         )
     return code
+
+
+def _digest_of_file(path: str) -> str:
+    url = urls.absolute(path)
+    entry = files.stat(url)
+    if entry is None:
+        raise InputError(f"--apply-files names {url}, which is not a file. Name each file that the function reads.")
+    digest = hashlib.sha256()
+    for start in range(0, entry.size, _BLOCK_BYTES):
+        digest.update(files.read(url, start, min(start + _BLOCK_BYTES, entry.size)))
+    return digest.hexdigest()
 
 
 def with_digest(source: Source) -> Source:
     """The source with its `apply_digest`, by which a resume and a refresh notice new code. The function must load."""
     if not source.apply:
         return source
-    (code := code_of(source)).load()
+    code = code_of(source)
+    code.load()
     return msgspec.structs.replace(source, apply_digest=code.digest)
 
 
