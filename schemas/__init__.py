@@ -14,6 +14,7 @@ from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import Quota, Split
+from tokenmill.schemas.weights import Phase
 
 __all__ = [
     "ConflictError",
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "JobError",
     "Manifest",
+    "Phase",
     "Quota",
     "Recipe",
     "Source",

@@ -13,7 +13,7 @@ from tokenmill.schemas.settings import Count, Positive, Word, about, plain
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import VALIDATION, Quota, Split
 from tokenmill.schemas.token_settings import TokenSettings
-from tokenmill.schemas.weights import check_weights
+from tokenmill.schemas.weights import Phase, check_weights
 
 
 class Recipe(TokenSettings, frozen=True, kw_only=True):
@@ -38,6 +38,9 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
     split_seed: Annotated[Count, about("Seeds the choice of held-out texts.")] = 0
     sample_seed: Annotated[Count, about("Seeds the sampling that fills a token budget.")] = 0
     shuffle_seed: Annotated[Count | None, about("Shuffle train across all sources and shards.")] = None
+    phases: Annotated[
+        tuple[Phase, ...], about("A schedule of weights for training, in place of the sources' own.")
+    ] = ()
     dedup: Annotated[bool, about("Drop exact duplicates from train.")] = False
     shard_tokens: Annotated[Positive, about("Start a new shard after about this many tokens.")] = 100_000_000
     max_bad_rows: Annotated[Count, about("Set up to N bad rows aside in a rejects file.")] = 0
@@ -66,7 +69,7 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         for source in self.decontaminate:
             check_benchmark(source)
         self.check_against(self.sources)
-        check_weights(self.sources)
+        check_weights(self.sources, self.phases)
         quotas = Counter((split.name, source.name) for split in self.held_out() for source in self.sources_of(split))
         for (name, source_name), count in quotas.items():
             if count > 1:

@@ -12,6 +12,7 @@ from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.settings import Settings, plain
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import Quota, Split
+from tokenmill.schemas.weights import Phase
 
 # The class of each of a recipe's tables, and its heading in TOML.
 _TABLES: dict[str, tuple[type[Settings], str]] = {
@@ -20,6 +21,7 @@ _TABLES: dict[str, tuple[type[Settings], str]] = {
     "decontaminate": (Source, "under [[decontaminate]]"),
     "validation": (Quota, "under [validation]"),
     "splits": (Split, "under [[splits]]"),
+    "phases": (Phase, "under [[phases]]"),
     "exports": (Export, "under [[exports]]"),
 }
 

@@ -159,6 +159,17 @@ def as_stored(documents: pa.Table) -> pa.Table:
     return table_of(pa.schema([*DOCUMENTS, *extra]), columns, documents)
 
 
+def conversation_rows(documents: pa.Table) -> Array:
+    """Tell which documents of a shard's table are conversations.
+
+    A conversation's `identity` is the hash of its messages, and so differs from the `hash` of its rendered text.
+    """
+    if IDENTITY.name not in documents.column_names:
+        return np.zeros(len(documents), bool)
+    differ: Array = column(documents, IDENTITY.name) != column(documents, "hash")
+    return differ
+
+
 def summarize(documents: pa.Table) -> Summary:
     summed = ("tokens", "text_bytes", "scored_tokens", "scored_bytes", "straddling_tokens", "nul_stripped")
     values = {name: column(documents, name) for name in summed} | {"lossy": ~column(documents, "exact")}

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.cli.main import make_parser
-from tokenmill.schemas import Export, Manifest, Quota, Recipe, Source, Split
+from tokenmill.schemas import Export, Manifest, Phase, Quota, Recipe, Source, Split
 from tokenmill.schemas.recipe_parsing import choices
 from tokenmill.schemas.settings import Settings, plain
 
@@ -22,6 +22,7 @@ SECTIONS: dict[str, Sequence[type[Settings]]] = {
     "`[[sources]]`": [Source],
     "`[validation]`, and a source's `validation`": [Quota],
     "`[[splits]]`: the keys of `[validation]`, and these": [Split],
+    "`[[phases]]`": [Phase],
     "`[[exports]]`": [Export],
 }
 TYPES = {"integer": "number", "number": "number", "string": "string", "boolean": "true or false"}

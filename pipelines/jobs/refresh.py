@@ -256,7 +256,7 @@ def _check_refreshable(stored: Recipe, recipe: Recipe, parent: Manifest, tokeniz
         raise UsageError(f"{stored.out} stores no chat template, so conversations cannot be added to it. Build anew.")
     _check_names(stored, recipe, parent)
     old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
-    old |= {name: new[name] for name in ("near_copies", "decontaminate")}
+    old |= {name: new[name] for name in ("near_copies", "decontaminate", "phases")}
     known = {source["name"]: source for source in old.pop("sources")}
     found: list[str] = []
     for source in new.pop("sources"):

@@ -19,6 +19,7 @@ from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import (
     CONVERSATIONS,
     MIXTURE,
+    PHASES,
     SHARD_PAGES,
     SHARDS_PER_PAGE,
     SPAN_PAIRS,
@@ -117,6 +118,7 @@ def commit(workspace: Workspace, results: Results) -> None:
         SHARD_PAGES: any(split.shard_pages for split in paged.values()),
         CONVERSATIONS: bool(spec.tokenizer.chat),
         SPAN_PAIRS: len(marker_pairs(spec.recipe["unscored_span"])) > 1,
+        PHASES: bool(spec.recipe["phases"]),
         MIXTURE: any((each["weight"], each["repeats"]) != (None, None) for each in spec.recipe["sources"]),
     }
     skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
