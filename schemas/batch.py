@@ -74,6 +74,11 @@ class TextBatch(RawBatch, kw_only=True):
     nul_stripped: Array
     dropped: dict[str, list[int]]
     """The rows that were dropped, by the name of the reason."""
+    source_hashes: Array | None = None
+    """In a source with a function: each row's identity before the function ran, or the hash of a textless record."""
+    variants: Array | None = None
+    """For conversations: a 64-bit hash of what the identity leaves out, such as which turns are scored, or else 0.
+    Two rows are duplicates only if they agree in this too."""
     causes: dict[int, str] = {}
     """For some of the dropped rows, what the ledger says beside the reason, such as a role that is not known."""
     remarks: dict[str, Array] = {}

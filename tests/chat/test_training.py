@@ -89,7 +89,7 @@ def test_an_export_that_would_lose_the_mask_is_refused_unless_it_is_asked_for(da
     with pytest.raises(UsageError, match="cannot hold this dataset's mask"):
         export(dataset.root, Export(format="megatron", out=out))
     with pytest.raises(UsageError, match="cannot keep conversations whole"):
-        export(dataset.root, Export(format="hf", out=out, sequence_length=8, discard_mask=True))
+        export(dataset.root, Export(format="mds", out=out, sequence_length=8, discard_mask=True))
     with pytest.raises(UsageError, match="cannot hold this dataset's mask"):
         build_chats(tmp_path, ROWS, exports=(Export(format="llmc", out=out),))
     assert not (tmp_path / "out").exists() and not (tmp_path / "export").exists()

@@ -171,3 +171,11 @@ def test_a_declared_data_file_counts_as_code(tmp_path, folder):
         code_of(msgspec.structs.replace(source, apply_files=(str(folder),)))
     with pytest.raises(UsageError, match="Give --apply too"):
         msgspec.structs.replace(source, apply=None)
+
+
+def test_a_row_keeps_the_hash_that_it_had_before_the_function_ran(tmp_path, folder):
+    rows = [{"text": "old"}, {"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": 2, "b": 2}]
+    (batch,) = staged(tmp_path / "a.jsonl", jsonl(rows), apply=function(folder, "'new'"))
+    old, first, same, other = batch.source_hashes.tolist()
+    assert old == hash_texts([b"old"]).tolist()[0]
+    assert first == same != other

@@ -25,12 +25,19 @@ class NotAConversation(Exception):
     """The message says what is wrong with the row."""
 
 
-def conversation_text(values: Mapping[str, Any], source: Source, *, is_columnar: bool) -> str:
+def fields_beside(source: Source) -> tuple[str, ...]:
+    """The top-level fields that a row need not have, and that belong to its conversation if it has them."""
+    return (TOOLS, SYSTEM) if source.conversation_fields else ()
+
+
+def conversation_text(values: Mapping[str, Any], source: Source, *, is_columnar: bool) -> str | None:
     """A Conversation as JSON, from the values of TOOLS, SYSTEM and the source's `conversation_fields`.
 
     Raises:
         NotAConversation: A value has the wrong form.
     """
+    if any(values[name] is None for name in source.conversation_fields):
+        return None
     values = {name: _without_nulls(value) for name, value in values.items()} if is_columnar else values
     if source.chat_field:
         messages = _messages(values[source.chat_field], source.chat_field)

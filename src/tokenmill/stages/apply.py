@@ -6,13 +6,16 @@ from copy import deepcopy
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from tokenmill.formats.batching import place_of
 from tokenmill.schemas.batch import WHOLE_RECORD, RawBatch, TextBatch
 from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.keys import Array, hash_texts
 from tokenmill.schemas.reasons import DropReason
 from tokenmill.schemas.source import Source
 from tokenmill.stages.clean import Clean
+from tokenmill.stages.conversations import OpenConversations
 from tokenmill.stages.records import TEXT, open_rows
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.user_code import UserCode
@@ -68,13 +71,15 @@ class Apply(Stage, frozen=True, kw_only=True):
     sources: dict[str, tuple[Source, UserCode]]
     """Each source that has a function, by its name."""
     clean: Clean
+    opening: OpenConversations | None = None
+    """Opens the conversations that a function returns."""
 
     reasons = (DropReason("filtered_by_function", "got None from the function of --apply", deliberate=True),)
 
     @classmethod
-    def for_sources(cls, sources: Iterable[Source], clean: Clean) -> Self:
+    def for_sources(cls, sources: Iterable[Source], clean: Clean, opening: OpenConversations | None = None) -> Self:
         own = {source.name: (source.reading_only(), code_of(source)) for source in sources if source.apply}
-        return cls(sources=own, clean=clean)
+        return cls(sources=own, clean=clean, opening=opening)
 
     def optional_columns(self, source: Source) -> tuple[str, ...]:
         return (WHOLE_RECORD,) * (source.name in self.sources)
@@ -83,6 +88,7 @@ class Apply(Stage, frozen=True, kw_only=True):
         if batch.origin.source not in self.sources:
             return batch
         source, code = self.sources[batch.origin.source]
+        batch = batch.replace(source_hashes=_source_hashes(batch))
         results = {row: _call(code, batch, row, source) for row in open_rows(batch, source)}
         changed = {row: text for row, text in results.items() if text is not None and text is not batch.texts[row]}
         batch = self._with_texts(batch, changed)
@@ -103,6 +109,15 @@ class Apply(Stage, frozen=True, kw_only=True):
             for reason, own in batch.dropped.items()
         }
         return batch.replace(dropped=dropped, **columns)
+
+
+def _source_hashes(batch: TextBatch) -> Array:
+    """Each row's identity as it was read. A record without a text is known by all of its fields."""
+    hashes: Array = batch.identities.copy()
+    records = batch.columns[WHOLE_RECORD]
+    textless = [row for row in np.flatnonzero(batch.text_bytes == 0).tolist() if records[row]]
+    hashes[textless] = hash_texts([msgspec.msgpack.encode(records[row], order="sorted") for row in textless])
+    return hashes
 
 
 def _call(code: UserCode, batch: TextBatch, row: int, source: Source) -> str | None:
