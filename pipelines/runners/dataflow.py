@@ -33,7 +33,7 @@ def check(runner: Runner) -> None:
 
 
 def options(runner: Runner, wheel: str) -> list[str]:
-    """The defaults, and after them the user's options, which so win."""
+    """Return Beam's options for the job. The user's come last, so they override the defaults."""
     name = f"tokenmill-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
     defaults = [f"--job_name={name}", f"--extra_package={wheel}", "--sdk_location=container"]
     # Without a cache, every bundle would fetch the held-out texts and the prefix sums again.
@@ -77,7 +77,7 @@ def _wait(result: Any, client: Any, job: str) -> None:
         raise
     if state != PipelineState.DONE:
         said = _last_error(client, result.job_id()) if state == PipelineState.FAILED else ""
-        cause = "".join(f": {line[:1000].rstrip('.')}" for line in said.splitlines()[-1:])
+        cause = f": {said.splitlines()[-1][:1000].rstrip('.')}" if said else ""
         ended = JobError(f"Dataflow job {result.job_id()} ended in the state {state}{cause}. The same command resumes.")
         raise (recovered(said) or ended) from RuntimeError(said)
 
@@ -113,7 +113,9 @@ def _last_error(client: Any, job_id: str) -> str:
         if texts:
             break
         time.sleep(POLL_SECONDS)
-    return max(reversed(texts), key=lambda text: "Traceback" in text, default="").strip()
+    tracebacks = [text for text in texts if "Traceback" in text]
+    candidates = tracebacks or texts
+    return candidates[-1].strip() if candidates else ""
 
 
 def _brief(error: BaseException) -> str:

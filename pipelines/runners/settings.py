@@ -1,8 +1,10 @@
 """The user's choice of runner, and what follows from it before Beam is imported."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,7 @@ class Runner:
             raise UsageError(f'beam_options takes a list of words, such as ["{self.beam_options}"].')
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"--workers must be at least 1, not {self.workers}.")
+        self._check_workers()
         if self.option("runner") is not None:
             raise UsageError("--runner goes before the --, with tokenmill's own options.")
         if self.name == "dataflow":
@@ -50,25 +53,38 @@ class Runner:
         if remote and self.name in ("local", "direct"):
             raise UsageError(f"--{remote[0]} means nothing to the {self.name} runner. Give --runner spark or dataflow.")
 
+    def _check_workers(self) -> None:
+        if self.module in ("direct", "prism") and self.workers not in (None, 1):
+            raise UsageError(f"the {self.name} runner has one worker. Leave --workers out, or use the local runner.")
+        if self.module == "by_name" and self.workers is not None:
+            raise UsageError(f"Beam's own options set the size of this {self.name} job. Leave --workers out.")
+
     def _check_dataflow(self) -> None:
         # Left without these, Beam would ask gcloud for a region and create a bucket.
         if missing := [f"--{name}={value}" for name, value in _DATAFLOW_NEEDS.items() if not self.option(name)]:
             raise UsageError(f"--runner dataflow needs these of Beam's options, last: -- {' '.join(missing)}")
         location = self.option("temp_location") or ""
-        if not self.option("dataflow_endpoint") and not (location[:5] == "gs://" and "/" in location[5:].rstrip("/")):
+        is_bucket_folder = location.startswith("gs://") and "/" in location.removeprefix("gs://").rstrip("/")
+        if not is_bucket_folder and not self.option("dataflow_endpoint"):
             raise UsageError(f"--temp_location must be a folder in a bucket, as in gs://BUCKET/tmp, not {location}.")
         if self.wait and (unrun := [name for name in ("dry_run", "template_location") if self.option(name)]):
             raise UsageError(f"--{unrun[0]} runs no job, so there is none to wait for. Give --no-wait.")
 
     def option(self, name: str) -> str | None:
         """The last value of one of Beam's options, "" for a switch, or None if it was not given."""
-        return [None, *self.values(name)][-1]
+        values = self.values(name)
+        return values[-1] if values else None
 
     def values(self, name: str) -> list[str]:
         """Every value given for one of Beam's options, in order."""
-        words = [part for word in self.beam_options for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-        following = [after for word, after in zip(words, [*words[1:], "--"], strict=False) if word == f"--{name}"]
-        return ["" if value.startswith("--") else value for value in following]
+        words: list[str] = []
+        for word in self.beam_options:
+            words += word.split("=", 1) if word.startswith("--") else [word]
+        values = []
+        for word, following in pairwise([*words, "--"]):
+            if word == f"--{name}":
+                values.append("" if following.startswith("--") else following)
+        return values
 
     @property
     def module(self) -> str:
@@ -86,11 +102,17 @@ class Runner:
         """Raise a UsageError if the workers cannot see one of these paths."""
         if self.is_remote and not self.shared_paths:
             refuse_local(self.name, locations, "--shared-paths")
+        elsewhere = [url for url in locations if not urls.is_local(url)]
+        if self.module == "prism" and elsewhere:
+            raise UsageError(
+                f"Prism runs without a network, so its worker cannot reach {listed(elsewhere, 3, width=500)}. Use "
+                "local paths, or the local runner."
+            )
 
     def processes(self, weight: int) -> int:
         """How many processes this machine gives a job of about `weight` bytes."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.workers or max(1, min(cores, -(-weight // _SMALL_JOB)))
+        return self.workers or max(1, min(cores, math.ceil(weight / _SMALL_JOB)))
 
 
 def setup_folder(name: str) -> Path:

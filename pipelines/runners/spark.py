@@ -6,6 +6,7 @@ pipeline and exit, which needs no port and no time-out, and lets Spark's own con
 
 import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -35,6 +36,8 @@ OWN_OPTIONS = ("conf", "app_name", "storage_level", "load_balance_bundles", "cac
 
 # A task's output is held in its executor's heap, and is some MB of keys for each GB of text.
 _TASK_BYTES = 1 << 30
+_CLUSTER_TASK_BYTES = 64 << 20
+_BYTES_PER_HEAP_GB = 1 << 44
 _MAIN_CLASS = "org.apache.beam.runners.spark.SparkPipelineRunner"
 _FINISHED = re.compile(r"SparkPipelineRunner: Job \S+ finished successfully")
 _STARVED = "Initial job has not accepted any resources"
@@ -73,18 +76,25 @@ def configuration(runner: Runner, workers: int, weight: int) -> dict[str, str]:
     master = _master(runner, workers)
     local = re.match(r"local(?:$|\[(\d+|\*))", master)
     cores = given.get("spark.executor.cores", "1")
-    if local:
-        cores = str(os.cpu_count()) if local[1] == "*" else local[1] or "1"
+    if local and local[1] == "*":
+        cores = str(os.cpu_count())
+    elif local:
+        cores = local[1] or "1"
     if not cores.isdecimal() or not int(cores):
         raise UsageError(f'Spark\'s number of cores must be at least 1, not "{cores}".')
-    # A cluster's size is not known before the job starts, so without --workers the input decides.
-    tasks = 2 * int(cores) if local else 2 * runner.workers if runner.workers else min(2 + (weight >> 26), 2048)
+    if local:
+        tasks = 2 * int(cores)
+    elif runner.workers:
+        tasks = 2 * runner.workers
+    else:  # A cluster's size is not known before the job starts, so the input's size decides.
+        tasks = min(2 + weight // _CLUSTER_TASK_BYTES, 2048)
+    extra_heap = weight // _BYTES_PER_HEAP_GB
     defaults = {
         "spark.executor.cores": cores,
         "spark.default.parallelism": str(max(tasks, weight // _TASK_BYTES)),
         # Side inputs pass through the driver to an executor, and grow by some MB for each TB.
-        "spark.driver.memory": f"{2 + (weight >> 44)}g",
-        "spark.executor.memory": f"{int(cores) + (weight >> 44)}g",
+        "spark.driver.memory": f"{2 + extra_heap}g",
+        "spark.executor.memory": f"{int(cores) + extra_heap}g",
         "spark.driver.maxResultSize": "0",
         # Python does the work outside the heap, and YARN and Kubernetes count its memory here.
         "spark.executor.memoryOverhead": f"{2 * int(cores)}g",
@@ -92,7 +102,7 @@ def configuration(runner: Runner, workers: int, weight: int) -> dict[str, str]:
         "spark.ui.enabled": "false",
     }
     if runner.workers and not local:
-        executors = -(-runner.workers // int(cores))
+        executors = math.ceil(runner.workers / int(cores))
         defaults |= {"spark.cores.max": str(executors * int(cores)), "spark.executor.instances": str(executors)}
     if _on_this_machine(master):
         defaults |= {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
@@ -143,7 +153,8 @@ def write_job(path: Path, construct: Construct, options: PipelineOptions, beam_j
 def run(construct: Construct, runner: Runner, weight: int) -> None:
     """Run the job with spark-submit, and wait for it."""
     workers = runner.processes(weight)
-    (home, jar), master = find_installation(runner), _master(runner, workers)
+    home, jar = find_installation(runner)
+    master = _master(runner, workers)
     settings = configuration(runner, workers, weight)
     environment = {"SPARK_LOCAL_IP": "127.0.0.1"} if _on_this_machine(master) else {}
     environment |= dict(os.environ) | {"SPARK_HOME": str(home)}
@@ -182,7 +193,7 @@ def _follow(driver: subprocess.Popen[bytes]) -> None:
 
 
 def failure(log: str, status: int) -> TokenmillError:
-    """The cause of the driver's last exception. Those before it may have been retried with success."""
+    """Return the cause of the driver's last exception. Earlier exceptions may have been retried with success."""
     _, raised, trace = log.rpartition(_FAILED)
     if error := recovered(trace):
         return error

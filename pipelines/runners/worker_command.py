@@ -14,8 +14,8 @@ from tokenmill.pipelines.runners.worker_wheel import source_files
 from tokenmill.schemas.errors import JobError
 
 EXPECTED = "TOKENMILL_LAUNCHER_VERSIONS"
-# Of a worker that does not start, only the exit status reaches the launcher. It is this plus a bit for each of
-# `versions` that differs.
+# When a worker does not start, only its exit status reaches the launcher. So a worker with the wrong versions exits
+# with this number, plus one bit for each entry of `versions` that differs.
 _MISMATCH = 96
 
 
@@ -38,13 +38,14 @@ def mismatch_status(expected: dict[str, str]) -> int:
     """Return the exit status that tells which versions here are not the `expected` ones, or 0 if all are."""
     here = versions()
     wrong = sum(1 << bit for bit, name in enumerate(here) if expected.get(name, here[name]) != here[name])
-    return wrong and _MISMATCH + wrong
+    return _MISMATCH + wrong if wrong else 0
 
 
 def mismatch_error(status: int) -> JobError | None:
     """In the launcher, return the error that a worker's exit status stands for, if it tells of other versions."""
     here = versions()
-    if not 0 < (wrong := status - _MISMATCH) < 1 << len(here):
+    wrong = status - _MISMATCH
+    if not 0 < wrong < 2 ** len(here):
         return None
     lacking = [f"{name} {version}" for bit, (name, version) in enumerate(here.items()) if wrong >> bit & 1]
     return JobError(f"a worker has other versions than the launcher. Install {' and '.join(lacking)} there.")
@@ -85,7 +86,7 @@ def _supervise(child: int) -> NoReturn:
     _, status = os.waitpid(child, 0)
     if os.WIFSIGNALED(status) and os.getppid() == executor:
         os.kill(executor, signal.SIGKILL)
-    os._exit(bool(status))
+    os._exit(1 if status else 0)
 
 
 def _serve(worker_id: str, endpoint: str) -> None:

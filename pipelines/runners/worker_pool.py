@@ -135,15 +135,19 @@ def end_group(leader: subprocess.Popen[bytes]) -> None:
 def _ending(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    return f"was killed by {signal.Signals(-code).name}" + (", perhaps for lack of memory" if code == -9 else "")
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, perhaps for lack of memory"
+    return f"was killed by {signal.Signals(-code).name}"
 
 
 def serve() -> None:
     """Be the fork server. The arguments are the descriptors of its own connection and of each worker's."""
     launcher, *connections = (Connection(int(word)) for word in sys.argv[1:])
-    (preload, modules), result = launcher.recv(), None
-    with suppress(Exception):  # The launcher then makes the same call, and reports the failure.
-        result = preload and preload()
+    preload, modules = launcher.recv()
+    result = None
+    if preload:
+        with suppress(Exception):  # The launcher then makes the same call, and reports the failure.
+            result = preload()
     launcher.send(result)
     for module in ("graph", "runners.beam_subclasses"):
         importlib.import_module(f"tokenmill.pipelines.{module}")
@@ -155,7 +159,7 @@ def serve() -> None:
     workers = [_fork(connection, launcher) for connection in connections]
 
     def end_with_launcher() -> None:
-        wait([launcher])  # It sends nothing more, so this returns when its end closes.
+        wait([launcher])  # The launcher sends nothing more, so this returns when it closes the connection.
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_launcher).start()

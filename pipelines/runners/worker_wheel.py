@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-# Beam's worker images have what the `dataflow` extra adds.
-_EXTRAS = ("", "s3", "sentencepiece", "tiktoken", "tokenmonster")
+# The empty name stands for the plain requirements. Beam's worker images already have the `dataflow` extra.
+_EXTRAS = ("", "delta", "s3", "sentencepiece", "tiktoken", "tokenmonster")
 _WORKER = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
 
 
@@ -27,13 +27,16 @@ def pinned_requirements() -> list[str]:
     seen = set(pending)
     while pending:
         name, extra = pending.pop()
-        for installed in list(metadata.distributions(name=name))[:1]:
-            pins[name] = Version(installed.version).public
-            for needed in map(Requirement, installed.requires or ()):
-                if not needed.marker or needed.marker.evaluate(_WORKER | {"extra": extra}):
-                    found = {(str(canonicalize_name(needed.name)), each) for each in ("", *needed.extras)} - seen
-                    seen |= found
-                    pending += found
+        try:
+            installed = metadata.distribution(name)
+        except metadata.PackageNotFoundError:  # The launcher does without this extra, so the workers can too.
+            continue
+        pins[name] = Version(installed.version).public
+        for needed in map(Requirement, installed.requires or ()):
+            if not needed.marker or needed.marker.evaluate(_WORKER | {"extra": extra}):
+                found = {(str(canonicalize_name(needed.name)), each) for each in ("", *needed.extras)} - seen
+                seen |= found
+                pending += found
     return [f"{name}=={version}" for name, version in sorted(pins.items()) if name != "tokenmill"]
 
 

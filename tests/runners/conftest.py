@@ -34,7 +34,10 @@ def dataflow(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def isolated():
-    """The words that run a command in a network with only loopback in it. Prism listens on every interface."""
+    """The words that run a command in a network with only loopback in it.
+
+    tokenmill confines Prism itself. With this around it, a fault in that cannot open a port on the test machine.
+    """
     try:
         find_server(Runner(name="prism"))
     except UsageError as error:

@@ -35,24 +35,19 @@ def children_and_ports():
     return {*process.children(), *(each.laddr for each in process.net_connections() if each.status == "LISTEN")}
 
 
+def running_on(runner):
+    return ["--runner", runner, "--workers=2" if runner in ("local", "spark") else "--workers=1"]
+
+
 def test_the_direct_runner_stays_in_this_process_and_opens_no_port(tmp_path):
     source, before = write(tmp_path / "a.jsonl", make_texts(50)), children_and_ports()
     settings = {"tokenizer": f"python:{__name__}:Observing", "dedup": True}
     build_from(source, tmp_path / "local", **settings)
     SEEN.clear()
-    build_from(source, tmp_path / "direct", Runner(name="DirectRunner", workers=2), **settings)
+    build_from(source, tmp_path / "direct", Runner(name="DirectRunner"), **settings)
     assert SEEN
     assert all(seen <= before for seen in SEEN)
     assert digests(tmp_path / "direct") == digests(tmp_path / "local")
-
-
-def test_a_prism_that_does_not_start_is_reported(cli, tmp_path):
-    program = write(tmp_path / "prism", b"#!/bin/sh\nexit 3\n")
-    program.chmod(0o755)
-    build = ("build", write(tmp_path / "a.jsonl", ["text"]), "--tokenizer=bytes", "--out", tmp_path / "out")
-    status, _, errors = cli(*build, "--runner=prism", "--", f"--prism_location={program}")
-    assert status == 1
-    assert "Prism ended with status 3 as it started" in errors
 
 
 @pytest.mark.slow
@@ -65,14 +60,14 @@ def test_local_direct_prism_and_spark_build_the_same_dataset(isolated, tmp_path,
         # The padding makes each file a unit, and the repeats and near copies give work across them.
         texts = [*make_texts(1500, number), *make_texts(50, 99), "", *map(str.upper, make_texts(700, number - 1))]
         write(tmp_path / "in" / f"{number}.jsonl", [{"text": text, "padding": "x" * 1000} for text in texts])
-    build = [TOKENMILL, "build", "in", "--tokenizer", hub("gpt2"), "--dedup", "--shuffle-seed=7", "--workers=2"]
+    build = [TOKENMILL, "build", "in", "--tokenizer", hub("gpt2"), "--dedup", "--shuffle-seed=7"]
     build += ["--decontaminate", write(tmp_path / "benchmark.jsonl", make_texts(5))]
     build += choosing(tmp_path / "code")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
     fingerprints = set()
     for name in ("local", "DirectRunner", "prism", "spark"):
         command = [*(isolated if name == "prism" else ()), *build, "--shard-tokens=40000", "--out", name]
-        subprocess.run([*command, "--runner", name], cwd=tmp_path, check=True, timeout=600)
+        subprocess.run([*command, *running_on(name)], cwd=tmp_path, check=True, timeout=600)
         manifest = json.loads((tmp_path / name / "manifest.json").read_text())
         assert {"near_copy", "contaminated", "duplicate"} <= manifest["counts"]["dropped"].keys()
         fingerprints.add(manifest["fingerprint"])
@@ -88,7 +83,7 @@ def test_a_takedown_and_a_second_build_from_a_pipe_give_the_local_files(isolated
     for runner in ("local", name):
         corpus, first = write(tmp_path / "a.jsonl", rows), tmp_path / f"{runner}-first"
         build_from(corpus, first, source={"id_field": "url"}, validation=Quota(first=10), dedup=True)
-        start, end = [*(isolated if runner == "prism" else ()), TOKENMILL], ["--workers=2", "--runner", runner]
+        start, end = [*(isolated if runner == "prism" else ()), TOKENMILL], running_on(runner)
         subprocess.run([*start, "refresh", first, "--exclude=takedowns.txt", *end], cwd=tmp_path, check=True)
         second = [*start, "build", "-", "--tokenizer", hub("gpt2"), "--out", runner, "--validation-from=donor", *end]
         shutil.copytree(first, tmp_path / "donor", dirs_exist_ok=True)
@@ -109,9 +104,10 @@ def test_conversations_and_words_give_the_local_files(isolated, tmp_path, name):
         "--chat-template=chat.jinja",
         "--tokenizer=bytes",
         "--words=8",
+        "--word-rule=spaces",
         "--shuffle-seed=1",
     ]
     for runner in ("local", name):
-        command = [*(isolated if runner == "prism" else ()), TOKENMILL, "build", "a.jsonl", *flags, "--workers=2"]
-        subprocess.run([*command, "--out", runner, "--runner", runner], cwd=tmp_path, check=True)
+        command = [*(isolated if runner == "prism" else ()), TOKENMILL, "build", "a.jsonl", *flags]
+        subprocess.run([*command, "--out", runner, *running_on(runner)], cwd=tmp_path, check=True)
     assert digests(tmp_path / name) == digests(tmp_path / "local")

@@ -38,6 +38,11 @@ MASTER = "--spark_master_url=spark://master.example:7077"
         (["--runner=prism", "--", "--prism_location=https://host.example/prism.zip"], "scripts/prism/setup"),
         (["--", "--runner=SparkRunner"], "goes before the --"),
         (["--workers=0"], "at least 1"),
+        (["--runner=DirectRunner", "--workers=2"], "has one worker"),
+        (["--runner=prism", "--workers=2"], "has one worker"),
+        (["--runner=flink", "--workers=2"], "Leave --workers out"),
+        (["--runner=prism", "--", "--job_port=8073"], "--job_port means nothing"),
+        (["--runner=prism", "--", "--environment_type=LOOPBACK"], "Remove --environment_type"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_anything_is_written(cli, tmp_path, flags, message):
