@@ -1,4 +1,5 @@
 import fcntl
+import itertools
 import os
 import threading
 import uuid
@@ -12,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.reader import Dataset, Loader, arrays, order, shard_arrays
+from tokenmill.reader import Dataset, Loader, arrays, fetcher, order
 from tokenmill.reader.cache import DiskCache
 from tokenmill.schemas import DatasetError
 from tokenmill.storage import files
@@ -116,7 +117,7 @@ def test_the_cache_stays_within_its_bound_and_deletes_only_its_own_files(plain, 
 
 def test_a_file_is_evicted_only_when_no_running_process_needs_it(remote, tmp_path):
     old, new = (shard.files.tokens for shard in list(remote["train"].entries())[:2])
-    first, second = (DiskCache(str(tmp_path), old.bytes + new.bytes - 1) for _ in range(2))
+    first, second = (DiskCache("0", str(tmp_path), old.bytes + new.bytes - 1) for _ in range(2))
     first.pin([old])
     second.pin([new])
     path = first.fetch(remote.root, old)
@@ -127,18 +128,18 @@ def test_a_file_is_evicted_only_when_no_running_process_needs_it(remote, tmp_pat
 
 def test_a_download_that_was_cut_off_is_done_again(plain, remote, tmp_path):
     file = arrays_of(plain)[0]
-    (tmp_path / f"{file.sha256}.tokenmill.part").write_bytes(b"junk")
-    assert Path(DiskCache(str(tmp_path), None).fetch(remote.root, file)).read_bytes() == files.read(
+    (tmp_path / f"{file.sha256}.0.tokenmill.part").write_bytes(b"junk")
+    assert Path(DiskCache("0", str(tmp_path), None).fetch(remote.root, file)).read_bytes() == files.read(
         f"{plain.root}/{file.path}"
     )
 
 
 def test_a_cached_file_that_has_changed_is_fetched_again_and_a_lower_bound_holds_at_once(plain, remote, tmp_path):
     file = arrays_of(plain)[0]
-    Path(DiskCache(str(tmp_path), None).fetch(remote.root, file)).write_bytes(bytes(file.bytes))
-    path = Path(DiskCache(str(tmp_path), None).fetch(remote.root, file))
+    Path(DiskCache("0", str(tmp_path), None).fetch(remote.root, file)).write_bytes(bytes(file.bytes))
+    path = Path(DiskCache("0", str(tmp_path), None).fetch(remote.root, file))
     assert path.read_bytes() == files.read(f"{plain.root}/{file.path}")
-    DiskCache(str(tmp_path), file.bytes - 1)
+    DiskCache("0", str(tmp_path), file.bytes - 1)
     assert not path.exists()
 
 
@@ -152,12 +153,14 @@ def test_a_damaged_file_is_named_and_not_kept(plain, tmp_path):
 
 
 def test_batches_do_not_wait_for_a_slow_download(plain, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_arrays, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(fetcher, "_PATIENCE_SECONDS", 0)
     released = threading.Event()
     monkeypatch.setattr(DiskCache, "fetch", lambda *_: released.wait() and None)
     options = {"sequence_length": 24, "batch_size": 16, "cache_dir": tmp_path}
-    np.testing.assert_equal(list(Loader(remote, **options)), list(Loader(plain, **options)))
+    loader, wanted = Loader(remote, **options), list(Loader(plain, **options))
+    batches = list(itertools.islice(loader, len(wanted) - 1))
     released.set()
+    np.testing.assert_equal([*batches, *loader], wanted)
 
 
 @pytest.mark.slow

@@ -9,10 +9,9 @@ from tokenmill.reader.batches import Assembler, Batch, Step, steps_of
 from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.packing import Packing
 from tokenmill.reader.schedule import Plan, Schedule
-from tokenmill.reader.shard_arrays import CachedArrays, ShardArrays
+from tokenmill.reader.shard_arrays import CacheOptions, open_arrays
 from tokenmill.reader.word_batches import WordAssembler
 from tokenmill.schemas.keys import Array
-from tokenmill.storage import files
 
 # Batches are planned about this many rows at a time, since a few cost as much as many.
 _PLANNED_ROWS = 8192
@@ -38,11 +37,7 @@ class BatchMaker:
             if packing == "words"
             else Assembler(dataset, split, length, fields, packed=packing != "concatenate")
         )
-        self.arrays = (
-            ShardArrays(dataset[split])
-            if files.backend(dataset.root).is_disk
-            else CachedArrays(dataset[split], self._assembler.arrays, cache_dir, cache_bytes)
-        )
+        self.arrays = open_arrays(dataset, split, self._assembler.arrays, CacheOptions(cache_dir, cache_bytes))
         self.forget()
 
     def forget(self) -> None:
@@ -73,12 +68,21 @@ class BatchMaker:
         if index > self._expected_until and (pools := [pool for pool in self._pools if pool[0] >= index]):
             self.arrays.expect(shard for _, shards in pools for shard in shards.tolist())
             self._expected_until = min(last for last, _ in pools)
-        return self._assembler.assemble(self._steps[index], self.arrays)
+        return self._assemble(self._steps[index])
 
     def unplanned(self, schedule: Schedule, places: Array) -> Batch:
         """Return the batch of these ascending places. Several threads may call this at once."""
         (step,), _ = self._steps_of(schedule, places[None])
-        return self._assembler.assemble(step, self.arrays)
+        return self._assemble(step)
+
+    def _assemble(self, step: Step) -> Batch:
+        self.arrays.checks.raise_if_failed()
+        try:
+            return self._assembler.assemble(step, self.arrays)
+        except (IndexError, ValueError):
+            # Arrays that do not fit each other are damaged, and their checks name the file.
+            self.arrays.checks.wait()
+            raise
 
     def _steps_of(self, schedule: Schedule, places: Array) -> tuple[list[Step], Plan]:
         plan, sources = schedule.plan(places[places >= 0]), None  # Filler rows, which are -1, come last.

@@ -1,5 +1,6 @@
 """Builds batches. Where each stretch goes is worked out for many batches at once, and each array is then one join."""
 
+import operator
 from collections.abc import Collection
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -141,6 +142,7 @@ class Assembler:
     def assemble(self, step: Step, arrays: ShardArrays) -> Batch:
         length, shape, wanted = self._length, (len(step.places), self._length), self._fields
         tokens = self._read(arrays, "tokens", step.spans)
+        arrays.check_ids(tokens, step.spans.shards, map(operator.sub, step.spans.stops, step.spans.starts))
         label_spans = Spans(step.spans.shards, step.label_starts, step.spans.stops)
         label_bytes = self._read(arrays, "byte_lengths", label_spans)
         text_mask = self._read(arrays, "text_mask", label_spans)

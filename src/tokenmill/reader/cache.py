@@ -8,35 +8,32 @@ import fcntl
 import os
 import re
 import shutil
-import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import IO, Any
 
-from tokenmill.schemas.errors import DatasetError, StorageError
+from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.listed_file import File
 from tokenmill.storage import files, urls
+from tokenmill.storage.dataset import local_copies
 
-# Two pools of default shards.
+# This holds two pools of shards of the default size.
 DEFAULT_BYTES = 64 * 10**9
-# Making room looks at every file.
+# Making room looks at every file, so their number is bounded too.
 _MOST_FILES = 4096
 _RANGE_BYTES = 1 << 22
 _RANGES_AT_ONCE = 4
-_ENTRY = re.compile(r"[0-9a-f]{64}\.tokenmill(\.part)?")
+_PINS_NAME = re.compile(r"[0-9a-f]{32}\.pins")
 # A checked file gets this as the time of its last change, so that any later change shows. Its last use is its atime.
 _CHECKED_NS = 10**18
 
 
-def _name(file: File) -> str:
-    return f"{file.sha256}.tokenmill"
-
-
 @contextmanager
-def _locked(file: IO[Any]) -> Iterator[None]:
+def locked(file: IO[Any]) -> Iterator[None]:
+    """Hold a lock on an open file, for which other threads and processes wait."""
     fcntl.flock(file, fcntl.LOCK_EX)
     try:
         yield
@@ -45,10 +42,15 @@ def _locked(file: IO[Any]) -> Iterator[None]:
         fcntl.flock(file, fcntl.LOCK_UN)
 
 
+def _is_named(file: IO[bytes], path: str) -> bool:
+    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+
+
 class DiskCache:
-    """One process's use of the cache.
+    """One process's use of the cache, for one dataset.
 
     Args:
+        first_fingerprint: The dataset's, which is part of its files' names.
         folder: By default one in the folder for temporary files.
         most_bytes: By default DEFAULT_BYTES, or half of the disk's room if that is less.
 
@@ -56,12 +58,12 @@ class DiskCache:
         StorageError: The folder cannot be written, or the default one is another user's.
     """
 
-    def __init__(self, folder: str | None, most_bytes: int | None) -> None:
-        self._folder = folder or os.path.join(tempfile.gettempdir(), f"tokenmill-cache-{os.getuid()}")
+    def __init__(self, first_fingerprint: str, folder: str | None, most_bytes: int | None) -> None:
+        self._first_fingerprint = first_fingerprint
+        self._folder = local_copies.open_folder(folder)
         self._most_bytes = most_bytes
-        files.attempt("write", self._folder, lambda: os.makedirs(self._folder, 0o777 if folder else 0o700, True))
-        if not folder and os.lstat(self._folder).st_uid != os.getuid():
-            raise StorageError(f"{self._folder} belongs to another user. Give the loader a cache_dir.")
+        if folder:
+            local_copies.announce_folder(folder)
         self._pins = files.attempt("write", self._folder, self._open_pins)
 
     def _open_pins(self) -> IO[bytes]:
@@ -76,19 +78,30 @@ class DiskCache:
         with suppress(AttributeError):
             self._pins.close()
 
+    def _name(self, file: File) -> str:
+        return local_copies.copy_name(self._first_fingerprint, file)
+
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        with open(self._path("cache.lock"), "ab") as lock, _locked(lock):
+        with open(self._path("cache.lock"), "ab") as lock, locked(lock):
             yield
+
+    def remove_outdated(self, current: Container[str]) -> None:
+        """Remove the dataset's files whose checksums are not `current`, unless a running process needs them."""
+        with suppress(OSError), self._alone():
+            pinned = self._pinned()
+            for name in local_copies.outdated_copies(self._folder, self._first_fingerprint, current):
+                if name.removesuffix(".part") not in pinned:
+                    os.unlink(self._path(name))
 
     def pin(self, needed: Iterable[File]) -> None:
         """Keep these files from being evicted, and no others."""
         with suppress(OSError), self._alone():
             self._pins.seek(0)
-            self._pins.truncate(self._pins.write(" ".join(map(_name, needed)).encode()))
+            self._pins.truncate(self._pins.write(" ".join(map(self._name, needed)).encode()))
 
     def fetch(self, root: str, file: File) -> str | None:
         """Return the local path of a dataset's pinned file, or None if there is no room for it.
@@ -97,7 +110,7 @@ class DiskCache:
             DatasetError: The file does not match its checksum.
             StorageError: It cannot be downloaded.
         """
-        path = self._path(_name(file))
+        path = self._path(self._name(file))
         with suppress(OSError):  # Such as a disk that others have filled.
             while True:
                 with self._alone():
@@ -108,17 +121,16 @@ class DiskCache:
                         return None
                     part = open(os.open(f"{path}.part", os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
                     part.truncate(file.bytes)
-                with part, _locked(part):
+                with part, locked(part):
                     # Whoever had the lock before has finished the file, or has given it up.
-                    if os.path.exists(f"{path}.part") and os.path.samestat(
-                        os.stat(f"{path}.part"), os.fstat(part.fileno())
-                    ):
+                    if _is_named(part, f"{path}.part"):
                         self._download(urls.join(root, file.path), file, part)
                         return path
         return None
 
     def _download(self, url: str, file: File, part: IO[bytes]) -> None:
-        path, digest = self._path(_name(file)), sha256()
+        path = self._path(self._name(file))
+        digest = sha256()
         buffer = memoryview(bytearray(min(file.bytes, _RANGES_AT_ONCE * _RANGE_BYTES)))
         try:
             for first in range(0, file.bytes, len(buffer)):
@@ -140,28 +152,35 @@ class DiskCache:
 
     def _make_room(self, size: int) -> bool:
         """Evict the files that were used longest ago, if that is enough to fit in `size` bytes."""
-        found = {entry.name: entry.stat() for entry in os.scandir(self._folder) if _ENTRY.fullmatch(entry.name)}
-        used, count, most = sum(each.st_size for each in found.values()), len(found), self._most_bytes
-        if most is None:
+        entries = os.scandir(self._folder)
+        found = {entry.name: entry.stat() for entry in entries if local_copies.COPY_NAME.fullmatch(entry.name)}
+        most_bytes = self._most_bytes
+        if most_bytes is None:
             written = sum(each.st_blocks * 512 for each in found.values())
-            most = min(DEFAULT_BYTES, (shutil.disk_usage(self._folder).free + written) // 2)
+            most_bytes = min(DEFAULT_BYTES, (shutil.disk_usage(self._folder).free + written) // 2)
+        used = sum(each.st_size for each in found.values())
+        evicted: list[str] = []
 
         def fits() -> bool:
-            return used + size <= most and count < _MOST_FILES
+            return used + size <= most_bytes and len(found) - len(evicted) < _MOST_FILES
 
-        pinned, evicted = set() if fits() else self._pinned(), []
+        if fits():
+            return True
+        pinned = self._pinned()
         for name in sorted(found, key=lambda name: found[name].st_atime_ns):
             if not fits() and name.removesuffix(".part") not in pinned:
-                evicted.append(self._path(name))
-                used, count = used - found[name].st_size, count - 1
-        for path in evicted if fits() else ():
-            os.unlink(path)
-        return fits()
+                evicted.append(name)
+                used -= found[name].st_size
+        if not fits():
+            return False
+        for name in evicted:
+            os.unlink(self._path(name))
+        return True
 
     def _pinned(self) -> set[str]:
-        """What running processes need. This deletes the lists of those that have ended."""
+        """Return the names of the files that running processes need, and delete the lists of those that have ended."""
         found: set[str] = set()
-        for name in (name for name in os.listdir(self._folder) if re.fullmatch(r"[0-9a-f]{32}\.pins", name)):
+        for name in filter(_PINS_NAME.fullmatch, os.listdir(self._folder)):
             with open(self._path(name)) as pins:
                 try:
                     fcntl.flock(pins, fcntl.LOCK_EX | fcntl.LOCK_NB)

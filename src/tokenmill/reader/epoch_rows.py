@@ -12,6 +12,10 @@ from tokenmill.reader.schedule import Schedule
 from tokenmill.reader.shard_arrays import MOST_EXPECTED_SHARDS
 from tokenmill.schemas.keys import Array
 
+# Only the sampler knows when its epoch ends. So a process waits for its files' checks once it has served the share of
+# an epoch that it would have among this many.
+_MOST_PROCESSES = 4096
+
 
 class EpochRows:
     """One epoch's rows, with a length and an index. Get them from `Loader.rows`.
@@ -23,6 +27,7 @@ class EpochRows:
         self._schedule, self._maker, self._places, self._settings = schedule, copy.copy(maker), places, settings
         self._maker.arrays = copy.copy(maker.arrays)  # The loader expects other shards.
         self._process: int | None = None
+        self._served = 0
 
     def __len__(self) -> int:
         return len(self._places)
@@ -40,6 +45,9 @@ class EpochRows:
             self._process, shards = os.getpid(), self._maker.shard_count
             self._maker.arrays.expect(range(shards if shards <= MOST_EXPECTED_SHARDS else 0))
         batch = self._maker.unplanned(self._schedule, places)._asdict()
+        if self._served > len(self) // _MOST_PROCESSES or self._served + len(places) >= len(self):
+            self._maker.arrays.checks.wait()
+        self._served += len(places)
         return [{name: values[line] for name, values in batch.items() if values is not None} for line in lines]
 
     def __repr__(self) -> str:

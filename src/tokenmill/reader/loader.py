@@ -113,6 +113,7 @@ class Loader:
             "weights": self._mix and self._mix.units,
         }
         self._position = 0
+        self._epoch_end = 0
         # A loaded state may have no batch left. The first loop then ends at once, as the interrupted one would have.
         self._resuming = False
 
@@ -257,4 +258,9 @@ class Loader:
             if position >= end:
                 return self._maker.unplanned(self._schedule, places[0])
             self._maker.plan(self._schedule, places[positions < end], positions[positions < end].tolist())
-        return self._maker.planned(position)
+            following = int(positions[-1]) + stride * self._step_rows
+            self._epoch_end = self._schedule.end_of(self._schedule.epoch_at(position)[0], following + 1)
+        batch = self._maker.planned(position)
+        if position + stride * self._step_rows >= self._epoch_end:
+            self._maker.arrays.checks.wait()
+        return batch

@@ -1,186 +1,179 @@
-"""Gives a loader slices of its shards' arrays: from memory maps on a disk, and through the cache in a bucket."""
+"""Gives a loader slices of its shards' arrays: from memory maps on a disk, and through the cache in a bucket.
+
+Every file that a slice comes from is checked against its checksum, by its download or else in the background.
+"""
 
 import os
-import threading
-import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.reader.arrays import RemoteArray, TokenArray
 from tokenmill.reader.cache import DiskCache
-from tokenmill.reader.dataset import OPEN_SHARDS, SplitReader
-from tokenmill.schemas.errors import StorageError
+from tokenmill.reader.checks import BackgroundChecks, check_once
+from tokenmill.reader.dataset import OPEN_SHARDS, Dataset
+from tokenmill.reader.fetcher import ArrayKey, Fetcher
+from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.manifest import Shard
-from tokenmill.storage import files
-from tokenmill.storage.dataset.shard_reader import array_extent
-from tokenmill.storage.work.segments import map_extent
+from tokenmill.schemas.listed_file import File
+from tokenmill.storage import files, urls
 
 PADDING = -1
+"""In place of a shard's index, this marks a span of padding."""
 MOST_EXPECTED_SHARDS = 2 * OPEN_SHARDS
-_THREADS = 8
-# A batch waits this long for files that have just come to be needed, and then reads its own rows by range. So a slow
-# link delays the first batches by seconds, and not by the time that whole shards take.
-_PATIENCE_SECONDS = 5.0
+
+
+class CacheOptions(NamedTuple):
+    """A loader's `cache_dir` and `cache_bytes`."""
+
+    folder: str | None
+    most_bytes: int | None
 
 
 class Spans(NamedTuple):
     """Slices of shards. As a list of tuples, they would keep the garbage collector busy."""
 
     shards: list[int]
-    """Each one's shard, or PADDING."""
+    """Each slice's shard, or PADDING."""
     starts: list[int]
     stops: list[int]
 
 
 class ShardArrays:
-    """The arrays of a split on a disk."""
+    """The arrays of a split on a disk.
 
-    def __init__(self, split: SplitReader) -> None:
-        self._split = split
+    Args:
+        dataset: The dataset to read.
+        split: The split's name.
+        names: The arrays that will be read.
+        cache: Where the machine's processes share files and the results of checks.
+    """
+
+    def __init__(self, dataset: Dataset, split: str, names: Sequence[str], cache: CacheOptions) -> None:
+        self._dataset = dataset
+        self._split = dataset[split]
+        self._names = names
+        self._cache = cache
         self._views: dict[str, dict[int, memoryview]] = {}
+        self._checks = BackgroundChecks()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardArrays, (self._split,)
+        return type(self), (self._dataset, self._split.name, self._names, self._cache)
+
+    def __del__(self) -> None:
+        self._checks.stop()
+
+    @property
+    def checks(self) -> BackgroundChecks:
+        """The checks of the files that this process has read."""
+        if self._checks.process != os.getpid():
+            # A forked worker has its parent's checks without their threads, so it opens each file anew.
+            self._checks = BackgroundChecks()
+            self._views = {}
+        return self._checks
 
     def expect(self, shards: Iterable[int]) -> None:
         """Say which shards will be read from now on, the most urgent first."""
 
     def array(self, shard: int, name: str) -> TokenArray:
-        found: TokenArray = getattr(self._split.shard(shard), name)
+        """Return one of a shard's arrays."""
+        reader = self._split.shard(shard)
+        found: TokenArray = getattr(reader, name)
+        file = getattr(reader.entry.files, name)
+        self.checks.add(file, self._check_of((shard, name), file))
         return found
+
+    def _check_of(self, key: ArrayKey, file: File) -> partial[None]:
+        return partial(check_once, self._split.root, file, self._cache.folder)
 
     def slices(self, name: str, spans: Spans, padding: memoryview) -> list[Any]:
         """Return a buffer with the values of each span."""
         views = self._views.get(name, {})
-        if absent := set(spans.shards).difference(views):
+        absent = set(spans.shards).difference(views)
+        if absent:
             if len(views) >= OPEN_SHARDS:
-                views, absent = {}, set(spans.shards)
+                views = {}
+                absent = set(spans.shards)
             # Slicing a memoryview takes a third of the time that slicing an array does.
             opened = {shard: np.asarray(self.array(shard, name)).data for shard in absent - {PADDING}}
-            views = self._views[name] = views | opened | {PADDING: padding}
+            views = views | opened | {PADDING: padding}
+            self._views[name] = views
         return [views[shard][start:stop] for shard, start, stop in zip(*spans, strict=True)]
+
+    def check_ids(self, tokens: Array, shards: Sequence[int], sizes: Iterable[int]) -> None:
+        """Raise a DatasetError if an id is outside the vocabulary. `tokens` joins slices of these shards and sizes."""
+        vocab_size = self._dataset.manifest.tokenizer.vocab_size
+        if tokens.max() < vocab_size:
+            return
+        position = tokens.argmax()
+        shard = shards[int(np.cumsum(list(sizes)).searchsorted(position, "right"))]
+        url = urls.join(self._split.root, self._split.entry_of(shard).files.tokens.path)
+        raise DatasetError(
+            f"{url} is damaged: it holds the id {tokens[position]:,}, and the vocabulary has {vocab_size:,} ids."
+        )
 
 
 class CachedArrays(ShardArrays):
-    """The arrays of a remote split. Threads fetch the expected shards' files, and the others are read by range.
+    """The arrays of a remote split. Threads fetch the expected shards' files, and the others are read by range."""
 
-    Args:
-        split: The split to read.
-        names: The arrays that will be read.
-        folder: Where the cache is.
-        most_bytes: How large it may grow. With 0, everything is read by range.
-    """
-
-    def __init__(self, split: SplitReader, names: Sequence[str], folder: str | None, most_bytes: int | None) -> None:
-        super().__init__(split)
-        self._names, self._options = names, (folder, most_bytes)
-        self._fetcher: _Fetcher | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CachedArrays, (self._split, self._names, *self._options)
+    _fetcher: Fetcher | None = None
 
     def __del__(self) -> None:
+        super().__del__()
         if self._own_fetcher:
             self._own_fetcher.stop()
 
     @property
-    def _own_fetcher(self) -> "_Fetcher | None":
-        """A forked worker has its parent's fetcher, without the threads."""
+    def _own_fetcher(self) -> Fetcher | None:
+        """A forked worker has its parent's fetcher without the threads, and must not use it."""
         return self._fetcher if self._fetcher and self._fetcher.process == os.getpid() else None
 
     def expect(self, shards: Iterable[int]) -> None:
-        if self._options[1] == 0:
+        if self._cache.most_bytes == 0:
             return
-        self._fetcher = self._own_fetcher or _Fetcher(self._split.root, DiskCache(*self._options))
-        entries = {shard: self._split.entry_of(shard) for shard in list(dict.fromkeys(shards))[:MOST_EXPECTED_SHARDS]}
+        self._fetcher = self._own_fetcher or self._new_fetcher()
+        urgent = list(dict.fromkeys(shards))[:MOST_EXPECTED_SHARDS]
+        entries = {shard: self._split.entry_of(shard) for shard in urgent}
         self._fetcher.expect({(shard, name): entry for shard, entry in entries.items() for name in self._names})
 
+    def _new_fetcher(self) -> Fetcher:
+        cache = DiskCache(self._dataset.manifest.first_fingerprint, *self._cache)
+        # A cached file that this version does not list may hold a text that has been taken down.
+        splits = self._dataset.splits.values()
+        cache.remove_outdated({file.sha256 for split in splits for shard in split.entries() for file in shard.files})
+        return Fetcher(self._split.root, cache)
+
     def array(self, shard: int, name: str) -> TokenArray:
-        local = fetcher.array((shard, name)) if (fetcher := self._own_fetcher) else None
-        return super().array(shard, name) if local is None else local
+        fetcher = self._own_fetcher
+        cached = fetcher.array((shard, name)) if fetcher else None
+        return super().array(shard, name) if cached is None else cached
+
+    def _check_of(self, key: ArrayKey, file: File) -> partial[None]:
+        return partial(_check_unless_fetched, self._own_fetcher, key, super()._check_of(key, file))
 
     def slices(self, name: str, spans: Spans, padding: memoryview) -> list[Any]:
         arrays = {shard: self.array(shard, name) for shard in set(spans.shards) - {PADDING}}
         remote = {shard: array for shard, array in arrays.items() if isinstance(array, RemoteArray)}
         views = {shard: array.data for shard, array in arrays.items() if isinstance(array, np.ndarray)}
-        views[PADDING], listed = padding, list(zip(*spans, strict=True))
+        views[PADDING] = padding
+        wanted = list(zip(*spans, strict=True))
 
         def by_range(shard: int) -> Iterator[Array]:
-            return iter(remote[shard].slices([span[1:] for span in listed if span[0] == shard]))
+            return iter(remote[shard].slices([(start, stop) for own, start, stop in wanted if own == shard]))
 
         read = dict(zip(remote, files.map_requests(self._split.root, by_range, remote), strict=True)) if remote else {}
-        return [views[shard][start:stop] if shard in views else next(read[shard]) for shard, start, stop in listed]
+        return [views[shard][start:stop] if shard in views else next(read[shard]) for shard, start, stop in wanted]
 
 
-_Key = tuple[int, str]
-"""A shard's index, and the name of one of its arrays."""
+def _check_unless_fetched(fetcher: Fetcher | None, key: ArrayKey, check: partial[None]) -> None:
+    """A download that is under way checks the file, so the file need not be read a second time."""
+    if not (fetcher and fetcher.wait_for(key)):
+        check()
 
 
-class _Fetcher:
-    """Brings the expected files into the cache, and maps them."""
-
-    def __init__(self, root: str, cache: DiskCache) -> None:
-        self._root, self._cache, self.process = root, cache, os.getpid()
-        self._changed = threading.Condition()
-        self._expected: dict[_Key, Shard] = {}
-        self._waiting: deque[_Key] = deque()
-        self._running: dict[_Key, Shard] = {}
-        self._done: dict[_Key, Array | Exception | None] = {}
-        """Each file's array, its error, or None if it is not in the cache."""
-        self._threads, self._deadline = 0, 0.0
-
-    def expect(self, expected: dict[_Key, Shard]) -> None:
-        with self._changed:
-            if expected.keys() - self._expected.keys():
-                self._deadline = time.monotonic() + _PATIENCE_SECONDS
-            self._done = {key: found for key, found in self._done.items() if key in expected and found is not None}
-            is_same, self._expected = expected.keys() == self._expected.keys(), expected
-            if not is_same:
-                self._cache.pin(getattr(shard.files, name) for (_, name), shard in (expected | self._running).items())
-            self._waiting = deque(key for key in expected if key not in self._done and key not in self._running)
-            while self._threads < min(_THREADS, len(self._waiting)):
-                # Daemons, so that a process that is done does not wait for files that it fetched ahead.
-                threading.Thread(target=self._work, daemon=True).start()
-                self._threads += 1
-
-    def stop(self) -> None:
-        """Start no further download. It takes no lock, since the garbage collector may call it from any thread."""
-        self._waiting = deque()
-
-    def array(self, key: _Key) -> Array | None:
-        """The array of an expected file, if it is in the cache by the deadline, and else None."""
-        if (found := self._done.get(key)) is None and key in self._expected:
-            with self._changed:
-                self._changed.wait_for(lambda: key in self._done, self._deadline - time.monotonic())
-                found = self._done.get(key)
-        if isinstance(found, Exception):
-            raise found
-        return found
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                if not (waiting := self._waiting):
-                    self._threads -= 1
-                    return
-                key = waiting.popleft()
-                shard = self._running[key] = self._expected[key]
-            found = self._fetch(shard, key[1])
-            with self._changed:
-                del self._running[key]
-                if key in self._expected:
-                    self._done[key] = found
-                self._changed.notify_all()
-
-    def _fetch(self, shard: Shard, name: str) -> Array | Exception | None:
-        try:
-            path = self._cache.fetch(self._root, getattr(shard.files, name))
-            return map_extent(array_extent(self._root, shard, name, path)) if path else None
-        except StorageError:
-            return None  # Reading by range tries again, and reports what still fails.
-        except Exception as error:
-            return error
+def open_arrays(dataset: Dataset, split: str, names: Sequence[str], cache: CacheOptions) -> ShardArrays:
+    """Return a split's arrays, of the kind that suits its storage."""
+    kind = ShardArrays if files.backend(dataset.root).is_disk else CachedArrays
+    return kind(dataset, split, names, cache)

@@ -74,6 +74,7 @@ class WordAssembler:
         lengths, first = word_lengths[start:stop].astype(np.int64), self._first_token(index, word_lengths, start)
         offsets = offsets_of(lengths)
         tokens, counts, mask = (arrays.array(index, name)[first : first + int(offsets[-1])] for name in self.arrays[:3])
+        arrays.check_ids(tokens, [index], [len(tokens)])
         words = column + np.arange(size)
         word, within = words.repeat(lengths), np.arange(len(tokens)) - offsets[:-1].repeat(lengths)
         batch.inputs[row, words, 0] = START
