@@ -7,8 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from tokenmill.schemas.errors import DatasetError, listed
+from tokenmill.schemas.lineage import Ancestor
 from tokenmill.schemas.listed_file import File, Hex, SplitName
 from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.packed_rows import PackedRows
 from tokenmill.schemas.settings import Amount, Count, Positive
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 
@@ -73,6 +75,8 @@ class Shard(Summary, kw_only=True):
     number: Count
     hashes_sha256: Hex
     files: ShardFiles
+    packed_rows: list[PackedRows] = []
+    """What packing makes of the shard's documents. Releases 0.1 and 0.2 did not record it."""
 
     @property
     def stem(self) -> str:
@@ -159,7 +163,7 @@ class StoredSource(msgspec.Struct, frozen=True):
     apply: str | None = None
     keep_field: list[str] | None = None
     chat_field: str | None = None
-    prompt_field: str | None = None
+    completion_field: str | None = None
     weight: Amount | None = None
     repeats: Amount | None = None
 
@@ -197,6 +201,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """As a build measured it. A refresh does not read all of train, and leaves it empty."""
     fields_schema: bytes | None = None
     """The kept fields' names and types, as a serialized Arrow schema."""
+    lineage: list[Ancestor] = []
+    """The earlier versions whose loader states resume on this one, oldest first."""
 
     @property
     def settings(self) -> StoredSettings:
@@ -210,7 +216,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def conversation_sources(self) -> list[str]:
-        return [source.name for source in self.settings.sources if source.chat_field or source.prompt_field]
+        return [source.name for source in self.settings.sources if source.chat_field or source.completion_field]
 
     @property
     def has_eos(self) -> bool:
@@ -225,6 +231,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         yield from filter(None, [self.ledger.exclusions])
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))
+        for ancestor in self.lineage:
+            yield from ancestor.removed
         for split in self.splits.values():
             yield from (page.file for page in split.shard_pages)
 

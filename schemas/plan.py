@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.schemas.layout import Layout
 from tokenmill.schemas.source import Format
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 
@@ -28,6 +29,8 @@ class InputFile(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """For llm.c files: whether it may begin with the end of the previous file's last document."""
     followers: "tuple[InputFile, ...]" = ()
     """For llm.c files: those in which its last document may go on."""
+    layout: Layout | None = None
+    """What the file's Delta table or its Hive-style folders add to its rows."""
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):

@@ -95,7 +95,6 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         notes=[
             *found.notes,
             *engine_notes(entry, engine),
-            *_word_notes(recipe, entry),
             *listing.notes(),
             *(donor.notes(recipe) if donor else ()),
             *(update_exports(recipe, runner) if manifest else ()),
@@ -103,18 +102,6 @@ def build(recipe: Recipe, runner: Runner | None = None, *, watcher: Watcher | No
         job_id=job_id,
         **changes.names(),  # type: ignore[arg-type]
     )
-
-
-def _word_notes(recipe: Recipe, entry: TokenizerEntry) -> Iterator[str]:
-    if not entry.words or recipe.word_rule:
-        return
-    from tokenmill.tokenization.word_streams.rules import SPACES
-
-    if entry.words.rule == SPACES:
-        yield (
-            "WeLT's segmenters are not installed, so Chinese, Japanese, Thai and SignWriting are cut at whitespace "
-            f"and after {recipe.words} bytes. For WeLT's words, run `pip install 'tokenmill[words]'` and build anew."
-        )
 
 
 def list_sources(recipe: Recipe) -> Listing:

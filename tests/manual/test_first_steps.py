@@ -40,7 +40,7 @@ def test_the_readme(session, commands, loop):
     assert "version 1 is sound" in session.shell(commands)
     dataset = Dataset.open("data")
     assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == sorted(TEXTS)
-    (prefix,) = Path("data-megatron/lists/000001/train.txt").read_text().splitlines()
+    (prefix,) = Path("data-megatron/versions/000001/train.txt").read_text().splitlines()
     assert len(np.fromfile(f"{prefix}.bin", "<u2")) == dataset["train"].entry.tokens
     assert f"{dataset['train'].entry.tokens:,}" in Path("report.html").read_text()
 

@@ -7,7 +7,7 @@ from manual.pages import runs
 
 from tokenmill.reader import Dataset
 
-from support import HUB, hub, make_texts, write
+from support import HUB, hub, write
 
 
 @runs("guides/conversations.md", commands="--chat-field", program="skip_long")
@@ -20,7 +20,7 @@ def test_conversations(session, commands, program):
 
 @runs("guides/words.md", command="--words 30", program="EvalLoader")
 def test_a_word_stream(session, command, program):
-    write(Path("corpus/a.jsonl"), make_texts(5))
+    write(Path("corpus/a.jsonl"), [f"A naïve text, number {n}, which needs no segmenter." for n in range(5)])
     session.shell(command)
     size = Dataset.open("words")["validation"].entry.text_bytes
     assert session.python(program) == f"(8, 256, 32) (8, 256, 31) {size}\n"

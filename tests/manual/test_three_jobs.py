@@ -81,9 +81,6 @@ def test_a_growing_corpus_in_a_bucket_for_megatron(session, gcs, recipe, first, 
     session.save(recipe)
     crawl(1, TEXTS[:4])
     session.shell(first)
-    assert files.read("gs://bucket/web-megatron/lists/000001/train.txt") == files.read(
-        "gs://bucket/web-megatron/versions/000001/train.txt"
-    )
     held = exported(1, "validation")
     for week in (2, 3):
         crawl(week, TEXTS[: 4 * week])

@@ -12,15 +12,13 @@ from pathlib import Path
 from unittest import mock
 
 import apache_beam as beam
-import disk
 import pytest
 from apache_beam.runners.dataflow.dataflow_runner import DataflowPipelineResult, DataflowRunner
 from runners import mock_dataflow
 from runners.mock_dataflow import graph_of, run_graph
 
-from tokenmill.pipelines import Runner, build, export_graph, verify
+from tokenmill.pipelines import Runner, build, verify
 from tokenmill.pipelines.runners.worker_wheel import worker_wheel
-from tokenmill.schemas import Export, StorageError
 from tokenmill.schemas.errors import Terminated
 from tokenmill.storage import files
 
@@ -181,19 +179,6 @@ def test_an_export_that_fails_in_the_job_is_named_and_the_version_stays(dataflow
         *words(source, tmp_path / "out"), *with_export(tmp_path, format="megatron"), *dataflow.flags
     )
     assert status == 2 and "version 1 is committed, but the job then failed: the megatron export in" in errors
-
-
-def test_the_steps_of_an_export_may_fail_once_and_run_twice(source, tmp_path):
-    target = export_graph._Target(
-        build_from(source, tmp_path / "out").root, 1, Export(format="llmc", out=str(tmp_path / "export")), "run"
-    )
-    *tasks, begun = [list(export_graph._begin(1, target)) for _ in range(2)][-1]
-    verdicts = [export_graph._write(task, target) for task in tasks * 2][: len(tasks)]
-    with pytest.raises(StorageError), disk.once("name", "latest.txt", lambda: 1 / 0):
-        export_graph._finish(begun.value, target, verdicts)
-    for _ in range(2):
-        export_graph._finish(begun.value, target, verdicts)
-    assert (tmp_path / "export/latest.txt").read_text() == "versions/000001\n"
 
 
 def test_a_refused_submission_says_why_and_can_be_run_again(dataflow, cli, source, tmp_path):

@@ -15,7 +15,7 @@ Commands = Any
 """What `add_subparsers` returns."""
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
-_ESCAPED = ("template", "separator", "delimiter", "unscored_span")
+_ESCAPED = ("template", "prompt_template", "separator", "delimiter", "unscored_span")
 _LISTS = ("files", "data_files", "extensions")
 
 

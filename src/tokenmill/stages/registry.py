@@ -40,9 +40,11 @@ assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 def text_stages(recipe: Recipe, *, words: bool = False, to_train: bool = True) -> list[Stage]:
     """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
     sources, clean = recipe.sources, Clean.of(msgspec.structs.asdict(recipe))
-    choosing = [each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean)) if each.sources]
     chats = tuple(recipe.conversation_sources)
     opening = OpenConversations(sources=chats, nul=recipe.nul, score=recipe.score, to_train=to_train)
+    choosing = [
+        each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean, opening)) if each.sources
+    ]
     stages: list[Stage] = [clean, *[opening] * bool(chats), *choosing]
     if (keeping := KeepFields.for_sources(sources)).sources:
         stages.append(keeping)

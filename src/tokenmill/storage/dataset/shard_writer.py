@@ -17,6 +17,7 @@ from tokenmill.schemas.fields import with_fields
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import Shard, ShardFiles, Summary
+from tokenmill.schemas.packed_rows import packed_rows_of
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.tables import WORD_LENGTHS, as_stored, column, summarize
 from tokenmill.storage.files import Draft
@@ -52,8 +53,10 @@ def write_shard(
     }
     sample = with_fields(Gather(chunks[0][:1], eos).table, fields)
     has_words = WORD_LENGTHS.name in sample.column_names
+    size_columns = ["source", "tokens", "word_count"] if has_words else ["source", "tokens"]
     summary, hashes, pending = Summary(), hashlib.sha256(), [as_stored(sample)[:0]]
     word_lengths: list[Array] = []
+    document_sizes: list[pa.Table] = []
     with ExitStack() as stack:
         names = (*dtypes, "documents", *[WORD_LENGTHS.name] * has_words)
         drafts = {name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in names}
@@ -84,6 +87,7 @@ def write_shard(
                     encoded.result()
                     encoded = encoder.submit(writer.write_table, table)
                     summary.include(summarize(table))
+                    document_sizes.append(table.select(size_columns))
                     hashes.update(column(table, "hash").tobytes())
                 for future in appended:
                     future.result()
@@ -102,4 +106,10 @@ def write_shard(
             draft.publish(join(workspace.root, path))
             listed[name] = File(path, draft.size, draft.checksum)
     files = ShardFiles(**listed)
-    return Shard(number=number, hashes_sha256=hashes.hexdigest(), files=files, **msgspec.structs.asdict(summary))
+    return Shard(
+        number=number,
+        hashes_sha256=hashes.hexdigest(),
+        files=files,
+        packed_rows=packed_rows_of(pa.concat_tables(document_sizes)),
+        **msgspec.structs.asdict(summary),
+    )
