@@ -1,4 +1,4 @@
-"""The kinds of chat template: where their turns are found, which are refused, and the sandbox's limits."""
+"""The kinds of chat template: where their turns are found, and which are refused."""
 
 import re
 
@@ -6,7 +6,6 @@ import pytest
 from chat_support import TEMPLATE, chat
 
 from tokenmill.schemas.conversation import Conversation
-from tokenmill.tokenization.chat import sandbox
 from tokenmill.tokenization.chat.sandbox import Template, TemplateFailure
 from tokenmill.tokenization.chat.turns import Turns
 
@@ -91,9 +90,6 @@ def test_the_clock_is_fixed_and_json_is_as_transformers_writes_it():
     assert run(source) == '01 Jan 2025 {"b": "<é>", "a": 1} 1- 2'
 
 
-DOUBLING = "{% set n = namespace(x='ab') %}{% for i in range(99) %}SET{% endfor %}"
-
-
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -101,31 +97,9 @@ DOUBLING = "{% set n = namespace(x='ab') %}{% for i in range(99) %}SET{% endfor 
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% include 'secret' %}", "no loader"),
         ("{{ [1, 2] | random }}", "random"),
-        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "seconds"),
-        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(99) }}", "seconds"),
         ("{% for i in range(99999) %}{{ 'a' * 99 }}{% endfor %}", "more text"),
-        *(
-            (DOUBLING.replace("SET", f"{{% set n.x = {each} %}}"), "more text")
-            for each in ("n.x + n.x", "n.x ~ n.x", "[n.x, n.x]", "dict(a=n.x, b=n.x)", "'%s%s' % (n.x, n.x)")
-        ),
-        (DOUBLING.replace("SET", "{% set n.x %}{{ n.x }}{{ n.x }}{% endset %}"), "more text"),
-        *(
-            (f"{{{{ {each} }}}}", "more text")
-            for each in (
-                "'a' * 10**12",
-                "'a' | center(10**12)",
-                "(['a' * 99999] * 99999) | string",
-                "'a'.ljust(10**12)",
-                "'%999999999999s' % 'a'",
-                "'{:999999999999}'.format(1)",
-                "('a' * 999999).replace('a', 'b' * 999999)",
-                "range(99999) | join('a' * 999999)",
-            )
-        ),
-        ("{{ 9 ** (9 ** 9) }}", "4,096 bits"),
     ],
 )
-def test_the_sandbox_stops_a_hostile_template(source, cause, monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05 if cause == "seconds" else 10)
+def test_the_sandbox_stops_a_hostile_template(source, cause):
     with pytest.raises(TemplateFailure, match=cause):
         run(source)

@@ -10,6 +10,7 @@ from inputs import WRITERS, kept, parquet, staged
 
 from tokenmill.schemas import InputError, UsageError
 from tokenmill.stages.expression import FUNCTIONS, connect, parse
+from tokenmill.tokenization import bounded
 
 from support import jsonl, write
 
@@ -126,6 +127,37 @@ def test_a_rows_result_does_not_depend_on_its_neighbours(tmp_path):
     where = "CAST(a AS TEXT) IN ('2', '9007199254740993') OR b > 2"
     expected = [row["text"] for row in rows if str(row.get("a")) in ("2", "9007199254740993") or (row["b"] or 0) > 2]
     assert kept(tmp_path / "many", where=where) == kept(tmp_path / "one.jsonl", jsonl(rows), where=where) == expected
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "CAST(coalesce(a, b) AS TEXT) = '2'",
+        "coalesce(a, 0.1) + 0.2 = 0.3",
+        "coalesce(a, b) // 2 = 1",
+        "coalesce(a, 0) + coalesce(b, 0) > 4 OR greatest(a, b) = 2",
+        "b IN (a, 3) OR a IS NULL",
+        "concat(a, b) = '23'",
+    ],
+)
+def test_nulls_and_whole_numbers_give_what_they_give_alone(tmp_path, where):
+    rows = [{"text": f"{a} {b}", "a": a, "b": b} for a in (None, 2, 2.5, 0.5) for b in (None, 2, 3)]
+    alone = [text for row in rows for text in kept(tmp_path / "a.jsonl", jsonl([row]), where=where)]
+    assert alone and kept(tmp_path / "a.jsonl", jsonl(rows), where=where) == alone
+
+
+@pytest.mark.parametrize("test", ["{} > 0.9", "coalesce({}, 0) > 0.9"])
+def test_optional_fields_take_one_query_whatever_their_nulls(tmp_path, monkeypatch, test):
+    choose = random.Random(2).choice
+    names = [f"f{number}" for number in range(14)]
+    values = [None] * 6 + [0, 0.25, 0.5] * 4 + [1]
+    rows = [{"text": f"t{n}"} | {name: choose(values) for name in names} for n in range(300)]
+    calls = []
+    real = bounded.call
+    monkeypatch.setattr(bounded, "call", lambda *given, **more: calls.append(1) or real(*given, **more))
+    found = kept(tmp_path / "a.jsonl", jsonl(rows), where=" OR ".join(map(test.format, names)))
+    assert found == [row["text"] for row in rows if 1 in row.values()]
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(

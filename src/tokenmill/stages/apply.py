@@ -16,7 +16,8 @@ from tokenmill.schemas.reasons import DropReason
 from tokenmill.schemas.source import Source
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.conversations import OpenConversations
-from tokenmill.stages.records import TEXT, open_rows
+from tokenmill.stages.expression import TEXT
+from tokenmill.stages.records import open_rows
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.user_code import UserCode
 from tokenmill.storage import files, urls

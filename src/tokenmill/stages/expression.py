@@ -5,14 +5,16 @@ What runs is never the user's string: it is written anew from the checked tree, 
 
 import json
 import threading
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokenmill.schemas.errors import UsageError, listed, suggestion
-from tokenmill.stages.records import TEXT
 
+TEXT = "text"
+"""The name under which an expression and a function see the document's text."""
 MAX_CHARACTERS = 100_000
 
 # Each of these gives one result for one row's values, of about their size. They are grouped by what they take and give.
@@ -28,6 +30,7 @@ _CHOICES = "if ifnull nullif least greatest"
 FUNCTIONS = frozenset(f"{_TEXT_TO_TEXT} {_TEXT_TO_OTHER} {_OF_NUMBERS} {_OF_LISTS} {_OF_DATES} {_CHOICES}".split())
 
 _COMPARISONS = ("COMPARISON", "BETWEEN", "COMPARE_IN", "COMPARE_NOT_IN")
+_TESTS = ("OPERATOR_NOT", "OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL")
 _EXTRACTIONS = ("ARRAY_EXTRACT", "STRUCT_EXTRACT")
 _CLASSES = ("CONSTANT", "COMPARISON", "BETWEEN", "CONJUNCTION", "OPERATOR", "CASE", "CAST", "FUNCTION")
 _TEXT_TYPES = ("varchar", "text", "string")
@@ -35,6 +38,10 @@ _OTHER_TYPES = "boolean bool int integer bigint double float real decimal numeri
 _lock = threading.Lock()
 
 Node = dict[str, Any]
+
+
+class Refusal(Exception):
+    """The expression cannot be evaluated for some of the rows."""
 
 
 class Variable(msgspec.Struct, frozen=True):
@@ -60,6 +67,10 @@ class Expression(msgspec.Struct, frozen=True):
     variables: tuple[Variable, ...]
     operand_types: str
     """SQL for a list of the result's type, and after it a list of the operands' types for each comparison."""
+    typed: frozenset[int]
+    """The variables for which the result can tell 2 from 2.0, as a cast to text does."""
+    chosen: frozenset[int]
+    """The variables whose type another value may be converted to, as in coalesce(a, b), even where they are null."""
 
 
 @cache
@@ -120,25 +131,40 @@ def parse(written: str) -> Expression:
     import duckdb
 
     try:
-        tree, checker = _tree(written), _Checker()
-        if tree["error"] or "\0" in written:
-            raise UsageError(f"is not valid SQL: {tree.get('error_message', 'it holds NUL')}")
-        query = _query(tree) if len(tree["statements"]) == 1 else {}
-        (root, *more) = query.get("select_list") or [{}]
-        if more or root.get("alias") or query | {"select_list": 0} != _query(_tree("1")) | {"select_list": 0}:
-            raise UsageError("must be one expression, as would follow WHERE")
+        root = _only_expression(written)
+        checker = _Checker()
         checker.visit(root)
         lists = (
             _filled("list_value(1)", *(_filled("typeof(1)", node) for node in nodes))
             for nodes in ([root], *checker.comparisons)
         )
-        return Expression(written, _sql(root), tuple(checker.variables), _sql(*lists))
+        uses = list(_uses(root, is_typed=False, is_chosen=False))
+        return Expression(
+            written=written,
+            sql=_sql(root),
+            variables=tuple(checker.variables),
+            operand_types=_sql(*lists),
+            typed=frozenset(use.variable for use in uses if use.is_typed),
+            chosen=frozenset(use.variable for use in uses if use.is_chosen),
+        )
     except UsageError as error:
         raise UsageError(f'--where "{written[:200]}" {error}.') from None
     except duckdb.Error as error:
         raise UsageError(f'--where "{written[:200]}" cannot be used: {str(error)[:300]}') from None
     except RecursionError:
         raise UsageError(f'--where "{written[:200]}" is nested too deeply.') from None
+
+
+def _only_expression(written: str) -> Node:
+    tree = _tree(written)
+    if tree["error"] or "\0" in written:
+        raise UsageError(f"is not valid SQL: {tree.get('error_message', 'it holds NUL')}")
+    query = _query(tree) if len(tree["statements"]) == 1 else {}
+    selected: list[Node] = query.get("select_list") or []
+    has_other_clauses = query != _query(_tree("1")) | {"select_list": selected}
+    if len(selected) != 1 or selected[0].get("alias") or has_other_clauses:
+        raise UsageError("must be one expression, as would follow WHERE")
+    return selected[0]
 
 
 def _operands(value: Any) -> list[Node]:
@@ -227,3 +253,37 @@ def _check(node: Node) -> None:
         )
     if kind == "CAST" and name not in (types := (*_TEXT_TYPES, *_OTHER_TYPES.split())):
         raise UsageError(f"casts to {name}, which is not one of {listed(types, len(types))}")
+
+
+class _Use(NamedTuple):
+    variable: int
+    is_typed: bool
+    is_chosen: bool
+
+
+def _uses(node: Node, *, is_typed: bool, is_chosen: bool) -> Iterator[_Use]:
+    """Each use of a variable in a checked tree, with what `Expression.typed` and `Expression.chosen` say of it."""
+    if node["class"] == "COLUMN_REF":
+        yield _Use(int(node["column_names"][0].removeprefix("v")), is_typed, is_chosen)
+        return
+    name, operands = _name(node), _operands(node)
+    is_choice = node["class"] == "CASE" or node["type"] == "OPERATOR_COALESCE" or name in _CHOICES.split()
+    is_test = node["class"] in _COMPARISONS or node["type"] in (*_COMPARISONS, *_TESTS)
+    if is_test or node["class"] == "CONJUNCTION":
+        # A test gives true or false whatever its operands' types, but converts more than two of them to one type.
+        is_typed, is_chosen = False, is_test and len(operands) > 2
+    elif is_choice or name == "list_value":
+        is_typed, is_chosen = is_typed or not is_choice, True
+    elif name in ("+", "-"):
+        is_typed = is_typed or _has_decimal(node)
+    elif name not in ("abs", "/"):
+        is_typed = True
+    for operand in operands:
+        yield from _uses(operand, is_typed=is_typed, is_chosen=is_chosen)
+
+
+def _has_decimal(node: Node) -> bool:
+    """Whether a node may hold a decimal, with which a sum of whole numbers is exact and one of floats is not."""
+    if node["class"] == "CONSTANT":
+        return bool(node["literal"]["kind"] != "INTEGER")
+    return node["class"] == "CAST" or any(map(_has_decimal, _operands(node)))

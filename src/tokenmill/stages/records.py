@@ -1,6 +1,5 @@
 """What the stages that look at records share: which rows they see, and the types that a row's file declares."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -9,9 +8,7 @@ import pyarrow as pa
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
 from tokenmill.schemas.source import Source
-
-TEXT = "text"
-"""The name under which an expression and a function see the document's text."""
+from tokenmill.stages.expression import TEXT
 
 Typing = bytes | None
 """A file's serialized schema; empty if only its values tell their types, and None if they are all strings."""
@@ -27,14 +24,18 @@ def open_rows(batch: TextBatch, source: Source) -> list[int]:
     return sorted([*rows, *(row for row in textless if records and TEXT not in records[row])])
 
 
-def by_typing(batch: TextBatch, rows: list[int]) -> Iterator[tuple[Typing, list[int]]]:
+def by_typing(batch: TextBatch, rows: list[int]) -> list[tuple[Typing, list[int]]]:
     """These rows, in groups whose files declare the same types."""
-    wanted, found = set(rows), dict[Typing, list[int]]()
+    if not batch.files:
+        return [(b"", rows)] if rows else []
+    wanted = set(rows)
+    found: dict[Typing, list[int]] = {}
     starts = [first for first, _, _ in batch.files]
-    for (start, stop), (_, at, _) in zip(pairwise([*starts, len(batch.texts)]), batch.files, strict=True):
-        typing = batch.schemas.get(at, b"") if FORMATS[batch.pieces[at].file.format].has_types else None
-        found.setdefault(typing, []).extend(filter(wanted.__contains__, range(start, stop)))
-    return ((typing, own) for typing, own in (found if batch.files else {b"": rows}).items() if own)
+    for (start, stop), (_, piece, _) in zip(pairwise([*starts, len(batch.texts)]), batch.files, strict=True):
+        has_types = FORMATS[batch.pieces[piece].file.format].has_types
+        typing = batch.schemas.get(piece, b"") if has_types else None
+        found.setdefault(typing, []).extend(row for row in range(start, stop) if row in wanted)
+    return [(typing, own) for typing, own in found.items() if own]
 
 
 @lru_cache(16)

@@ -1,12 +1,15 @@
 """Where: keep the rows for which an SQL expression holds.
 
 A field of JSON may have another type in each row. Rows are evaluated in groups that agree in their values' types, so
-that a row's result never depends on the others of its batch.
+that a row's result never depends on the others of its batch. Each group is one query, so a null joins the other values
+of its field, and a whole number joins the floats, wherever the expression cannot tell the difference.
 """
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
+from types import NoneType
 from typing import Any, Self
 
 import pyarrow as pa
@@ -16,20 +19,20 @@ from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.reasons import DropReason
 from tokenmill.schemas.source import Source
-from tokenmill.stages.expression import Expression, Variable, connect, parse
-from tokenmill.stages.records import TEXT, Typing, by_typing, declared_types, open_rows
+from tokenmill.stages.expression import TEXT, Expression, Refusal, Variable, parse
+from tokenmill.stages.records import Typing, by_typing, declared_types, open_rows
 from tokenmill.stages.stage import Stage
+from tokenmill.stages.where_query import evaluate
+from tokenmill.tokenization import bounded
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
 # With the spellings of a missing number by pandas, R and database dumps.
 _CONSTANTS = {"true": True, "false": False} | dict.fromkeys(("", "nan", "na", "n/a", "null", "\\n"))
-_NOT_TEXT = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|DOUBLE|FLOAT|DECIMAL\(.*\)|BOOLEAN")
+# A float holds every whole number up to this size exactly, and so every sum of a few of them.
+_SMALL = 1 << 48
+_SECONDS_FOR_EACH_BYTE = 5e-6
 _KINDS = {str: "text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
-
-
-class _Refusal(Exception):
-    """The expression cannot be evaluated for some of the rows."""
 
 
 class Where(Stage, frozen=True, kw_only=True):
@@ -77,34 +80,67 @@ class _Evaluation:
 
     def failing(self) -> list[int]:
         """The rows for which the expression is false or null. Raises InputError for one where it is an error."""
-        kinds = [list(map(_kind, values)) for values in self._values if values and not _is_of_one_kind(values)]
-        groups: dict[object, list[int]] = {} if kinds else {(): list(range(len(self._rows)))}
-        for index, key in enumerate(zip(*kinds, strict=True)):
-            groups.setdefault(key, []).append(index)
+        groups: dict[object, list[int]] = {}
+        kinds = self._mixed_kinds()
+        if kinds:
+            for index, key in enumerate(zip(*kinds, strict=True)):
+                groups.setdefault(key, []).append(index)
+        else:
+            groups[()] = list(range(len(self._rows)))
         return [row for indices in groups.values() for row in self._failing(indices)]
+
+    def _mixed_kinds(self) -> list[list[object]]:
+        """For each variable whose values cannot all go in one column, the kind of column that each value goes in."""
+        expression = self._expression
+        columns = {number: values for number, values in enumerate(self._values) if values is not None}
+        has_large = any(map(_has_large_number, columns.values()))
+        mixed = []
+        for number, values in columns.items():
+            if _is_of_one_kind(values):
+                continue
+            kinds = list(map(_kind, values))
+            tells_types = has_large or number in expression.typed or expression.variables[number].as_text
+            stand_ins = _stand_ins(Counter(kinds), tells_types=tells_types, is_chosen=number in expression.chosen)
+            kinds = [stand_ins.get(kind, kind) for kind in kinds]
+            if len(set(kinds)) > 1:
+                mixed.append(kinds)
+        return mixed
 
     def _failing(self, indices: list[int]) -> list[int]:
         try:
-            holds = _evaluate(self._expression, self._table(indices))
-        except (_Refusal, pa.ArrowException, OverflowError, TypeError) as error:
+            table = self._table(indices)
+            holds = bounded.call(evaluate, self._expression, table, more_seconds=table.nbytes * _SECONDS_FOR_EACH_BYTE)
+        except bounded.OverLimit as error:
+            raise InputError(
+                f'{place_of(self._batch, self._rows[indices[0]], self._source)}: --where "'
+                f'{self._expression.written[:200]}" {error} for the {len(indices):,} rows that start here. '
+                "Simplify it, or choose the rows with --apply."
+            ) from None
+        except (Refusal, pa.ArrowException, OverflowError, TypeError) as error:
             if len(indices) == 1:
                 raise self._error(indices[0], error) from None
             # Halving finds the row to name.
-            return self._failing(indices[: len(indices) // 2]) + self._failing(indices[len(indices) // 2 :])
+            middle = len(indices) // 2
+            return self._failing(indices[:middle]) + self._failing(indices[middle:])
         return [self._rows[index] for index, kept in zip(indices, holds, strict=True) if not kept]
 
     def _table(self, indices: list[int]) -> pa.Table:
-        columns, texts = {"row": pa.nulls(len(indices))}, None
-        batch, rows = self._batch, [self._rows[index] for index in indices]
-        for at, (variable, values) in enumerate(zip(self._expression.variables, self._values, strict=True)):
+        batch = self._batch
+        rows = [self._rows[index] for index in indices]
+        # An expression without variables still needs a column, which gives the table its length.
+        columns = {"row": pa.nulls(len(indices))}
+        texts = None
+        for number, (variable, values) in enumerate(zip(self._expression.variables, self._values, strict=True)):
             if values is not None:
-                column = _array([values[index] for index in indices], self._types[at])
+                column = _array([values[index] for index in indices], self._types[number])
             elif variable.measure:
                 measured = batch.texts if variable.measure == "length" else batch.utf8
                 column = pa.array([len(measured[row]) or None for row in rows], pa.int64())
             else:
-                column = texts = texts or pa.array([batch.utf8[row] or None for row in rows], pa.large_string())
-            columns[f"v{at}"] = column
+                if texts is None:
+                    texts = pa.array([batch.utf8[row] or None for row in rows], pa.large_string())
+                column = texts
+            columns[f"v{number}"] = column
         return pa.table(columns)
 
     def _error(self, index: int, error: Exception) -> InputError:
@@ -124,33 +160,6 @@ class _Evaluation:
 def _described(value: Any) -> str:
     shown = "" if isinstance(value, list | dict) else f" ({value!r:.40})"
     return "null" if value is None else _KINDS.get(type(value), type(value).__name__) + shown
-
-
-@lru_cache(1024)
-def _check_types(operand_types: str, schema: pa.Schema) -> None:
-    nulls = pa.Table.from_arrays([pa.nulls(1, field.type) for field in schema], schema=schema)
-    with connect() as connection:
-        (result,), *comparisons = connection.from_arrow(nulls).select(operand_types).fetchall()[0]
-    # DuckDB would convert one side of an equality, and so find that '3.4' = 3.
-    for types in comparisons:
-        if "VARCHAR" in types and (other := next(filter(_NOT_TEXT.fullmatch, types), None)):
-            raise _Refusal(f"it compares text with {'true or false' if other == 'BOOLEAN' else 'a number'}")
-    if result not in ("BOOLEAN", '"NULL"'):
-        raise _Refusal(f"its result is {result}, not true or false")
-
-
-def _evaluate(expression: Expression, table: pa.Table) -> list[bool | None]:
-    import duckdb
-
-    try:
-        _check_types(expression.operand_types, table.schema)
-        with connect() as connection:
-            holds: list[bool | None] = (
-                connection.from_arrow(table).select(expression.sql).to_arrow_table()[0].to_pylist()
-            )
-    except duckdb.Error as error:
-        raise _Refusal(error) from None
-    return holds
 
 
 def _declared(variable: Variable, typing: Typing) -> pa.DataType | None:
@@ -176,7 +185,9 @@ def _values(variable: Variable, column: list[Any], rows: list[int], typing: Typi
 def _inside(value: Any, step: str | int) -> Any:
     """As SQL's value[step], in which positions count from 1."""
     if isinstance(step, int):
-        return value[step - (step > 0)] if isinstance(value, list | str) and 0 < abs(step) <= len(value) else None
+        if not isinstance(value, list | str) or not 0 < abs(step) <= len(value):
+            return None
+        return value[step - 1] if step > 0 else value[step]
     if isinstance(value, list):  # A map of Arrow's is a list of pairs.
         return next((pair[1] for pair in value if isinstance(pair, list) and len(pair) == 2 and pair[0] == step), None)
     return value.get(step) if isinstance(value, dict) else None
@@ -185,20 +196,20 @@ def _inside(value: Any, step: str | int) -> Any:
 def _cell(cell: str | None) -> Any:
     """A cell of CSV as the value that it spells."""
     word = (cell or "").strip().lower()
-    return (
-        int(word)
-        if _INTEGER.fullmatch(word)
-        else float(word)
-        if _NUMBER.fullmatch(word)
-        else _CONSTANTS.get(word, cell)
-    )
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if _NUMBER.fullmatch(word):
+        return float(word)
+    return _CONSTANTS.get(word, cell)
 
 
 def _simplified(value: Any) -> Any:
     """NaN becomes null, as DuckDB puts it above every number. Objects lose their fields, which `_inside` reaches."""
     if isinstance(value, list):
         return list(map(_simplified, value))
-    return {"object": True} if isinstance(value, dict) else value if value == value else None
+    if isinstance(value, dict):
+        return {"object": True}
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _kind(value: Any) -> object:
@@ -212,8 +223,31 @@ def _is_of_one_kind(values: list[Any]) -> bool:
     return len(types) == 1 and list not in types and (int not in types or max(values) < 1 << 63)
 
 
+def _has_large_number(values: list[Any]) -> bool:
+    return any(type(value) is int and not -_SMALL < value < _SMALL for value in values)
+
+
+def _stand_ins(kinds: Counter[object], *, tells_types: bool, is_chosen: bool) -> dict[object, object]:
+    """For each kind of a variable's values that may go in a column of another kind, that kind.
+
+    Args:
+        kinds: How many values are of each kind.
+        tells_types: Whether a number's type can change the expression's result.
+        is_chosen: Whether the type of a null can change that of another value.
+    """
+    stand_ins: dict[object, object] = {}
+    if float in kinds and not tells_types:
+        stand_ins[int] = float
+    usual = next((kind for kind, _ in kinds.most_common() if kind is not NoneType), NoneType)
+    usual = stand_ins.get(usual, usual)
+    if usual in (str, bool) or not (tells_types and is_chosen):
+        stand_ins[NoneType] = usual
+    return stand_ins
+
+
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
-    array = pa.array(values, pa.uint64() if _kind(values[0]) == "unsigned" else None)
+    first = next((value for value in values if value is not None), None)
+    array = pa.array(values, pa.uint64() if _kind(first) == "unsigned" else None)
     # Readers give dates and decimals as text, and 0.7 as a float32 is less than 0.7 as a float64.
     checks = (pa.types.is_timestamp, pa.types.is_date, pa.types.is_decimal, pa.types.is_float32)
     return array.cast(kind) if kind is not None and any(check(kind) for check in checks) else array

@@ -14,6 +14,7 @@ from tokenmill.schemas.tokenizer_entry import ChatEntry, TokenizerEntry, WordsEn
 from tokenmill.storage import urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import describe, read_listed
+from tokenmill.tokenization import bounded
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.finding import TokenizerFiles
 from tokenmill.tokenization.unicode_probe import unicode_digest
@@ -150,18 +151,20 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
 
 
 def _pin_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec, bos: int) -> tuple[ChatEntry, dict[str, bytes]]:
-    from tokenmill.tokenization.chat.finding import find_chat
-    from tokenmill.tokenization.chat.renderer import Renderer
+    from tokenmill.tokenization.chat.finding import find_chat, setup_of
+    from tokenmill.tokenization.chat.renderer import writes_bos
     from tokenmill.tokenization.chat.sandbox import TemplateFailure
 
     sources, variables = find_chat(found, recipe, codec)
     try:
-        renderer = Renderer(sources, variables, codec.with_controls, bos, recipe.allow_special)
+        has_bos = bounded.call(writes_bos, setup_of(sources, variables, codec.with_controls, bos, recipe.allow_special))
+    except bounded.OverLimit as error:
+        raise InputError(f"on a conversation of one question and its answer, the chat template {error}.") from None
     except TemplateFailure as failure:
         raise InputError(f"on a conversation of one question and its answer, {failure}.") from None
     contents = {f"tokenizer/{name}": data for name, data in sources.items()}
     listed_files = [describe(path, data) for path, data in contents.items()]
-    return ChatEntry(files=listed_files, variables=variables, writes_bos=renderer.writes_bos), contents
+    return ChatEntry(files=listed_files, variables=variables, writes_bos=has_bos), contents
 
 
 def _pin_words(recipe: Recipe) -> WordsEntry | None:

@@ -1,17 +1,18 @@
 """Finds a tokenizer's chat template, and the special tokens that it may name."""
 
 import re
+from collections.abc import Mapping
 
 from tokenmill.schemas.errors import InputError, UsageError
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.token_settings import PLAIN
 from tokenmill.storage import files, urls
+from tokenmill.tokenization.chat.setup import DEFAULT, TOOL_USE, ChatSetup
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.family import Files, files_beside
 from tokenmill.tokenization.finding import CHAT_FILES, TokenizerFiles
 from tokenmill.tokenization.side_files.settings import CONFIG, ROLES, Settings, added_token
 
-DEFAULT, TOOL_USE = "chat_template.jinja", "chat_template_tool_use.jinja"
 # The template for a base model: the messages' texts end to end, with an EOS after each answer.
 _PLAIN_SOURCE = (
     "{% for message in messages %}{% if message.role == 'assistant' %}"
@@ -37,6 +38,22 @@ def find_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec) -> tuple[File
             raise UsageError("this tokenizer has no chat template. Give one with --chat-template FILE.")
         sources = {DEFAULT: _PLAIN_SOURCE.encode()}
     return {name: _as_text(data) for name, data in sources.items()}, _variables(settings, recipe, codec)
+
+
+def setup_of(
+    sources: Files, variables: Mapping[str, str], codec: Codec, bos_id: int, allow_special: tuple[str, ...]
+) -> ChatSetup:
+    """Gather what rendering needs. `codec` is the tokenizer that takes every control token's spelling for its id."""
+    bos = next((token for token in codec.control_tokens if codec.special[token] == bos_id), "")
+    spelt = codec.spell(codec.encode([f"{bos} a"])[0]).decode(errors="replace")
+    return ChatSetup(
+        sources=tuple(sources.items()),
+        variables=tuple(variables.items()),
+        controls=codec.control_tokens,
+        allow_special=allow_special,
+        bos=bos,
+        loses_space=codec.dummy_prefix and spelt.endswith(f"{bos} a"),
+    )
 
 
 def _named(name: str) -> bytes:

@@ -1,58 +1,53 @@
 """From a conversation to its document's text, with what the later stages need to encode and to mask it."""
 
 import re
-from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 
 from tokenmill.schemas.batch import Rendering
-from tokenmill.schemas.conversation import Conversation
-from tokenmill.storage import urls
-from tokenmill.storage.dataset.versions import read_listed
+from tokenmill.schemas.conversation import Conversation, decode_conversation
+from tokenmill.tokenization import bounded
 from tokenmill.tokenization.chat.control_tokens import Disguise, pattern_of
-from tokenmill.tokenization.chat.finding import DEFAULT, TOOL_USE
 from tokenmill.tokenization.chat.sandbox import Template, TemplateFailure
+from tokenmill.tokenization.chat.setup import DEFAULT, TOOL_USE, ChatSetup
 from tokenmill.tokenization.chat.turns import Turns
-from tokenmill.tokenization.codec import Codec
-from tokenmill.tokenization.pinning import PinnedTokenizer
-
-_renderers: dict[tuple[object, ...], "Renderer"] = {}
 
 
-def renderer_of(tokenizer: PinnedTokenizer) -> "Renderer":
-    """The process's one Renderer for a dataset's template."""
-    entry, chat = tokenizer.entry, tokenizer.entry.chat
-    assert chat
-    codec = tokenizer.load().with_controls
-    if (key := (codec, entry.bos_id, *chat.files, *chat.variables.items())) not in _renderers:
-        sources = {urls.base_name(file.path): read_listed(tokenizer.root, file) for file in chat.files}
-        _renderers[key] = Renderer(sources, chat.variables, codec, entry.bos_id, tokenizer.allow_special)
-    return _renderers[key]
+def writes_bos(setup: ChatSetup) -> bool:
+    """Whether the template starts each conversation with the dataset's BOS. Raises TemplateFailure."""
+    return _renderer_of(setup).writes_bos
+
+
+def render_all(
+    setup: ChatSetup, rows: list[tuple[int, bytes, list[int]]], limit: int
+) -> list[tuple[str, Rendering] | TemplateFailure]:
+    """Render conversations, each given as its row's number, its JSON and the messages to score."""
+    renderer = _renderer_of(setup)
+    results: list[tuple[str, Rendering] | TemplateFailure] = []
+    for row, data, scored in rows:
+        bounded.begin_step(row)
+        try:
+            results.append(renderer.render(decode_conversation(data), scored, limit))
+        except TemplateFailure as failure:
+            results.append(failure.with_traceback(None))
+    return results
+
+
+@lru_cache(8)
+def _renderer_of(setup: ChatSetup) -> "Renderer":
+    return Renderer(setup)
 
 
 class Renderer:
     """Renders conversations for one tokenizer.
 
-    Args:
-        sources: The templates, by the names of their files.
-        variables: The special tokens' spellings, by the names under which a template reads them.
-        codec: The tokenizer, loaded so that it takes every control token's spelling for its id.
-        bos_id: The dataset's BOS.
-        allow_special: The control tokens that a message may hold too.
-
     Raises:
         TemplateFailure: The template is not valid, or the assistant's turns cannot be found in what it writes.
     """
 
-    def __init__(
-        self,
-        sources: Mapping[str, bytes],
-        variables: Mapping[str, str],
-        codec: Codec,
-        bos_id: int,
-        allow_special: tuple[str, ...],
-    ) -> None:
-        controls = codec.control_tokens
+    def __init__(self, setup: ChatSetup) -> None:
+        controls, sources, variables = setup.controls, dict(setup.sources), dict(setup.variables)
+        allow_special = setup.allow_special
         self._control, typed = pattern_of(controls), set(controls) - set(allow_special)
         self._typed = pattern_of(typed, cut_off=True)
         eos = variables.get("eos_token", "")
@@ -63,13 +58,11 @@ class Renderer:
         self._turns = turns_of(DEFAULT)
         # A fault in the template for tools matters only once a row has tools.
         self._turns_with_tools = cache(lambda: turns_of(TOOL_USE) if TOOL_USE in sources else self._turns)
-        bos = next((token for token in controls if codec.special[token] == bos_id), None)
+        bos = setup.bos
         self._bos = bos if bos and self._turns.sample.text.startswith(bos) else ""
         self.writes_bos = bool(self._bos)
         """Whether the template starts each conversation with the dataset's BOS."""
-        # A reader takes a space at the start of a document for the dummy prefix, so the text has to do without it.
-        spelt = codec.spell(codec.encode([f"{self._bos} a"])[0]).decode(errors="replace")
-        self._loses_space = bool(self._bos) and codec.dummy_prefix and spelt.endswith(f"{self._bos} a")
+        self._loses_space = bool(self._bos) and setup.loses_space
 
     def render(self, conversation: Conversation, scored: list[int], limit: int) -> tuple[str, Rendering]:
         """Return the document's text and its Rendering, in which the messages at the indices `scored` are.
