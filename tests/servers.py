@@ -31,8 +31,9 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         """The method, path and headers of each request so far."""
         self.intercept = lambda method, path: None
-        """Called before each request. If it returns a status, that is the answer, with the `error_headers`."""
+        """Called before each request. If it returns a status, that is the answer, with the two below."""
         self.error_headers = {}
+        self.error_body = b'{"error": "injected"}'
 
     def handle_error(self, request, address):
         """Clients hang up on requests that they no longer need."""
@@ -47,7 +48,7 @@ class Recording(BaseHTTPRequestHandler):
             path += f"&name={name[1].decode()}"  # Tests look for an object's name in the path.
         self.server.requests.append((self.command, path, self.headers))
         if status := self.server.intercept(self.command, path):
-            self.reply(status, b'{"error": "injected"}', self.server.error_headers)
+            self.reply(status, self.server.error_body, self.server.error_headers)
         return not status
 
     def reply(self, status, body=b"", headers=()):
@@ -93,10 +94,40 @@ def configure(monkeypatch, protocol, **options):
 
 
 class _Relay(Recording):
-    """Passes requests on to fake-gcs-server. What that lacks of the real service is added here."""
+    """Passes requests on to the stand-in at its server's `backend_port`."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def ask_backend(self, path):
+        with closing(HTTPConnection("127.0.0.1", self.server.backend_port)) as connection:
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            connection.request(self.command, path, self.body, headers)
+            response = connection.getresponse()
+            return response, response.read()
+
+    def pass_on(self, response, data):
+        own = ("transfer-encoding", "date", "connection")
+        headers = {name: value for name, value in response.getheaders() if name.lower() not in own}
+        if self.command != "HEAD":
+            headers = {name: value for name, value in headers.items() if name.lower() != "content-length"}
+        return self.reply(response.status, data, headers)
+
+
+class _S3Relay(_Relay):
+    """With `is_minio`, a failed condition is not named in the reply, as MinIO does not name it."""
+
+    def relay(self):
+        response, data = self.ask_backend(self.path)
+        if self.server.is_minio:
+            data = re.sub(rb"<Condition>.*?</Condition>", b"", data)
+        return self.pass_on(response, data)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = relay
+
+
+class _GcsRelay(_Relay):
+    """What fake-gcs-server lacks of the real service is added here."""
 
     def relay(self):
         server, body = self.server, self.body
@@ -104,32 +135,43 @@ class _Relay(Recording):
         if server.requester_pays and not re.search(rb"userProject=\w|upload_id=", self.path.encode() + body[:1000]):
             message = "Bucket is a requester pays bucket but no user project provided."
             return self.reply(400, json.dumps({"error": {"code": 400, "message": message}}).encode())
-        with closing(HTTPConnection("127.0.0.1", server.backend_port)) as connection:
-            path = self.path.replace("ifGenerationMatch", "ignored") if server.ignores_conditions else self.path
-            connection.request(self.command, path, body, dict(self.headers))
-            response = connection.getresponse()
-            data = response.read()
+        path = self.path.replace("ifGenerationMatch", "ignored") if server.ignores_conditions else self.path
+        response, data = self.ask_backend(path)
         if server.is_zonal:
             data = re.sub(rb'("storageClass": ?)"STANDARD"', rb'\1"RAPID"', data)
-        own = ("content-length", "transfer-encoding", "date", "connection")
-        return self.reply(response.status, data, [each for each in response.getheaders() if each[0].lower() not in own])
+        if server.has_customer_key and response.getheader("Content-Type", "").startswith("application/json"):
+            data = _with_customer_key(data, self.path)
+        return self.pass_on(response, data)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+
+
+def _with_customer_key(data, path):
+    """Each object names its key. A listing leaves out its checksums, and the answer about one object has them."""
+    if "alt=media" in path or not data:
+        return data
+    answer, key = json.loads(data), {"kmsKeyName": "projects/p/locations/l/keyRings/r/cryptoKeys/k/cryptoKeyVersions/1"}
+    if "items" in answer:
+        hidden = ("crc32c", "md5Hash")
+        answer["items"] = [{name: item[name] for name in item if name not in hidden} | key for item in answer["items"]]
+    elif "generation" in answer:
+        answer |= key
+    return json.dumps(answer).encode()
 
 
 @pytest.fixture
 def gcs(monkeypatch, tmp_path_factory):
     """A Server in front of fake-gcs-server, whose `url` is an empty bucket.
 
-    Set `requester_pays`, `is_zonal` or `ignores_conditions` for another kind of bucket.
+    Set `requester_pays`, `is_zonal`, `has_customer_key` or `ignores_conditions` for another kind of bucket.
     """
     program = ROOT / ".cache/fake-gcs/fake-gcs-server"
     if not program.exists():
         pytest.skip("run scripts/fake-gcs/setup")
     (data := tmp_path_factory.mktemp("gcs")).joinpath("bucket").mkdir()
-    with serving(_Relay, monkeypatch) as server:
+    with serving(_GcsRelay, monkeypatch) as server:
         server.url, server.backend_port = "gs://bucket", free_port()
-        server.requester_pays = server.is_zonal = server.ignores_conditions = False
+        server.requester_pays = server.is_zonal = server.has_customer_key = server.ignores_conditions = False
         options = {
             "scheme": "http",
             "host": "127.0.0.1",
@@ -159,20 +201,22 @@ def _await_port(port, process):
 
 @pytest.fixture
 def s3(monkeypatch):
-    """moto's server, whose `url` is an empty bucket and whose `secret` is the key that clients are given."""
+    """A Server in front of moto's, whose `url` is an empty bucket and whose `secret` is the key of its clients."""
     from moto.core.model_instances import reset_model_data
     from moto.s3.models import s3_backends
     from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    server.url, server.secret = "s3://bucket", "made-up-secret-key"
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    configure(monkeypatch, "s3", endpoint_url=endpoint, key="made-up-key-id", secret=server.secret)
-    fsspec.filesystem("s3").mkdir("bucket")
-    yield server
-    server.stop()
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    with serving(_S3Relay, monkeypatch) as server:
+        server.url, server.secret = "s3://bucket", "made-up-secret-key"
+        server.backend_port, server.is_minio = moto.get_host_and_port()[1], False
+        monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        for protocol in ("s3", "s3a"):
+            configure(monkeypatch, protocol, endpoint_url=server.endpoint, key="made-up-key-id", secret=server.secret)
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield server
+    moto.stop()
     s3_backends.reset()
     reset_model_data()
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -12,7 +13,7 @@ from inputs import TEXTS, batches_of, every_form, parquet, read, records_of, row
 from tokenmill.pipelines import refresh, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, Source, StorageError
-from tokenmill.storage import files, remote
+from tokenmill.storage import files, rate_limits, remote
 
 from servers import gcs, s3, web  # noqa: F401
 from support import TOKENMILL, build_from, digests, hub, jsonl, make_texts, recipe_for, texts_of, write
@@ -143,10 +144,10 @@ def test_large_files_in_a_bucket_are_read_in_ranges_and_downloaded_about_once(se
 def test_transient_errors_are_retried_and_a_lasting_one_is_reported(server):
     server.files["/a.jsonl"], url = jsonl(["a"]), f"{server.endpoint}/a.jsonl"
     for method, times in (("GET", 3), ("HEAD GET", 5)):
-        failed = failing(server, times, 503, method)
+        failed = failing(server, times, 500, method)
         assert (read(url), len(failed)) == (["a"], times)
-    failing(server, 99, 503, "HEAD GET")
-    with pytest.raises(StorageError, match=r"cannot read .*a\.jsonl: 503"):
+    failing(server, 99, 500, "HEAD GET")
+    with pytest.raises(StorageError, match=r"cannot read .*a\.jsonl: 500"):
         read(url)
     failed = failing(server, 99, 403, "HEAD GET")
     with pytest.raises(StorageError, match="403"):
@@ -171,7 +172,7 @@ def test_a_build_outlasts_a_bucket_that_fails_each_request_at_first(server, monk
         if key in failed:
             return None
         failed.add(key)
-        return 503
+        return 500
 
     server.intercept = intercept
     monkeypatch.setattr(remote.Remote, "retry_seconds", (0,) * 6)
@@ -225,3 +226,89 @@ def test_a_delete_that_s3_refuses_is_an_error(s3):  # noqa: F811
     with pytest.raises(StorageError, match="cannot delete"):
         files.remove(urls)
     assert [entry.url for entry in files.walk(s3.url)] == urls[1:]
+
+
+@on("gcs")
+def test_a_bucket_with_customer_managed_keys_is_read_and_a_change_in_it_is_seen(server):
+    server.has_customer_key, url = True, f"{server.url}/in/a.jsonl"
+    files.write(url, jsonl(["old"]))
+    assert read(f"{server.url}/in") == ["old"]
+    (before,) = files.walk(f"{server.url}/in")
+    files.write(url, jsonl(["new"]))
+    assert files.stat(url).stamp != before.stamp
+
+
+@pytest.mark.slow
+@on("s3")
+def test_minio_holds_a_dataset(server, tmp_path):
+    server.is_minio = True
+    assert [files.create(f"{server.url}/once", data) for data in (b"a", b"b")] == [True, False]
+    assert texts_of(build_from(write(tmp_path / "a.jsonl", ["text"]), f"{server.url}/out")) == ["text"]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each wait for a limit on requests. No time passes."""
+    found = []
+    monkeypatch.setattr(rate_limits, "time", SimpleNamespace(sleep=found.append, time=lambda: 0))
+    return found
+
+
+@on("web")
+@pytest.mark.parametrize("method", ["GET", "HEAD GET"])
+def test_a_server_that_says_slow_down_is_waited_for_longer_each_time(server, waits, capsys, method):
+    server.files["/a.jsonl"] = jsonl(["a"])
+    failing(server, 20, 503, method)
+    assert read(f"{server.endpoint}/a.jsonl") == ["a"]
+    assert 1 <= waits[0] < waits[1] < waits[2] and 30 <= waits[-1] <= 45
+    assert "a server is limiting requests" in capsys.readouterr().err
+
+
+@on("web")
+def test_a_server_that_says_slow_down_for_an_hour_is_an_error(server, waits):
+    server.files["/a.jsonl"], server.error_headers = jsonl(["a"]), {"Retry-After": "900"}
+    failing(server, 99, 503, "HEAD GET")
+    with pytest.raises(StorageError, match="503"):
+        read(f"{server.endpoint}/a.jsonl")
+    assert waits == [900] * 4
+
+
+@pytest.mark.slow
+@on("gcs", "s3")
+def test_a_bucket_that_says_slow_down_is_waited_for(server, waits, monkeypatch):
+    # The clients' own retries would take many seconds.
+    monkeypatch.setattr("gcsfs.retry.errs", set())
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    if server.url.startswith("s3"):
+        monkeypatch.setitem(fsspec.config.conf["s3"], "config_kwargs", {"retries": {"total_max_attempts": 1}})
+        server.error_body = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+    files.write(f"{server.url}/a", b"text")
+    failing(server, 9, 503)
+    assert (files.read(f"{server.url}/a"), len(waits)) == (b"text", 9)
+
+
+@pytest.mark.slow
+@on("s3")
+def test_another_clients_file_is_seen_under_any_name_of_the_protocol(server):
+    files.write("s3a://bucket/in/a", b"a")
+    assert len(files.walk("s3a://bucket/in", depth=1)) == 1
+    fsspec.filesystem("s3", skip_instance_cache=True).pipe_file("bucket/in/b", b"b")
+    assert len(files.walk("s3a://bucket/in", depth=1)) == 2
+
+
+def test_a_client_that_takes_no_option_for_its_cache_has_it_emptied():
+    memory = fsspec.filesystem("memory")
+    memory.dircache["/folder"] = []
+    assert remote.locate("memory://folder")[0] is memory and "/folder" not in memory.dircache
+
+
+@pytest.mark.slow
+@on("s3")
+def test_deleting_on_s3_lists_nothing(server):
+    urls = [f"{server.url}/folder/{name}" for name in ("a[1]", "b", "c", "a1")]
+    for url in urls:
+        files.write(url, b"text")
+    server.requests.clear()
+    files.remove(urls[:3])
+    assert [method for method, _, _ in server.requests] == ["POST"]
+    assert [entry.url for entry in files.walk(server.url)] == urls[3:]

@@ -42,7 +42,11 @@ class Disk:
 
     def read_into(self, url: str, ranges: Sequence[tuple[int, memoryview]]) -> bool:
         with open(url, "rb") as file:
-            return all(file.seek(start) == start and file.readinto(buffer) == len(buffer) for start, buffer in ranges)
+            for start, buffer in ranges:
+                file.seek(start)
+                if file.readinto(buffer) != len(buffer):
+                    return False
+        return True
 
     def exists(self, url: str) -> bool:
         return os.path.exists(url)
@@ -64,7 +68,8 @@ class Disk:
                     if skip(child.path) or (child.is_symlink() and not follow_links):
                         continue
                     if child.is_dir():
-                        yield from below(child.path, (*above, real)) if enters(child.path) else ()
+                        if enters(child.path):
+                            yield from below(child.path, (*above, real))
                     elif child.is_symlink() and not os.path.exists(child.path):
                         raise StorageError(f"cannot read {child.path}: it links to a file that does not exist.")
                     elif child.is_file():
@@ -106,7 +111,8 @@ class Disk:
         """Whether `copy` has made one of the other. None if that cannot be told, since there are no links."""
         if os.path.samefile(first, second):
             return True
-        if not _linked(second, probe := f"{parent(first)}/.probe-{uuid.uuid4().hex}"):
+        probe = f"{parent(first)}/.probe-{uuid.uuid4().hex}"
+        if not _linked(second, probe):
             return None
         os.unlink(probe)
         return False
@@ -114,7 +120,10 @@ class Disk:
     def publish(self, draft: str, url: str, *, create_only: bool) -> None:
         """A hard link fails if the name is taken, whereas a rename replaces it."""
         os.makedirs(parent(url), exist_ok=True)
-        (os.link if create_only else os.replace)(draft, url)
+        if create_only:
+            os.link(draft, url)
+        else:
+            os.replace(draft, url)
 
     def commit_fault(self, probe: str) -> str | None:
         """Why a commit would not be atomic beside this file, if it would not."""
@@ -127,7 +136,7 @@ class Disk:
         return None
 
     def overwrite(self, url: str, data: bytes) -> None:
-        # In place, since replacing or deleting a file would wait behind all else that the disk has to write.
+        # The file is written in place, since replacing it would wait behind all else that the disk has to write.
         os.makedirs(parent(url), exist_ok=True)
         with open(os.open(url, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(data)
@@ -135,7 +144,7 @@ class Disk:
     def sync_tree(self, root: str, paths: Iterable[str]) -> None:
         names = [PurePath(root, path) for path in paths]
         folders = {folder for each in {name.parent for name in names} for folder in (each, *each.parents)}
-        # A folder above the root may be new too. One that this user cannot write to is not.
+        # The folders above the root are synced too, since they may be new, unless this user cannot write to them.
         for path in (*names, *(folder for folder in folders if os.access(folder, os.R_OK | os.W_OK))):
             sync(str(path))
 

@@ -16,11 +16,13 @@ from tokenmill.schemas.errors import MissingFileError, StorageError, TokenmillEr
 from tokenmill.storage.disk import Disk, sync
 from tokenmill.storage.rate_limits import asked_seconds, patiently
 from tokenmill.storage.remote import Remote
+from tokenmill.storage.replies import status_of
 from tokenmill.storage.urls import Entry, is_local, join, parent, redacted
 
 T = TypeVar("T")
 
 _FLUSH_BYTES = 1 << 23
+# Trying again does not cure these errors.
 _FINAL = (PermissionError, IsADirectoryError, NotImplementedError, ValueError)
 
 
@@ -38,25 +40,35 @@ def attempt(verb: str, url: str, action: Callable[[], T]) -> T:
         except (TokenmillError, FileExistsError):
             raise
         except Exception as raised:  # Each storage client has its own family of errors.
-            error: BaseException = raised
-            # fsspec reports any failure to ask a web server about a file as the file's absence.
-            if url.startswith("http") and raised.__cause__ and getattr(raised.__cause__, "status", None) != 404:
-                error = raised.__cause__
+            error = _real_error(raised, url)
             if isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingFileError(f"cannot {verb} {url}: no such file or folder.") from None
-            cause = redacted(" ".join(str(getattr(error, "strerror", None) or error).split())) or type(error).__name__
-            if "requester pays" in cause:
-                cause = "its bucket bills whoever reads it. Name the project to bill in FSSPEC_GS_REQUESTER_PAYS"
-            if not pauses or isinstance(error, _FINAL) or _is_refusal(error) or asked_seconds(error):
-                # Not chained: runners log tracebacks, and a client's own message may hold a signed URL.
-                raise StorageError(f"cannot {verb} {url}: {cause[:500].rstrip('.')}.") from None
+            if not (pauses and _may_pass(error)):
+                # The client's error is not chained, because runners log tracebacks and it may hold a signed URL.
+                raise StorageError(f"cannot {verb} {url}: {_cause_of(error)}.") from None
             time.sleep(pauses.pop(0))
 
 
-def _is_refusal(error: BaseException) -> bool:
-    response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
-    return status in (401, 403) or str(error).startswith("Forbidden")
+def _real_error(error: BaseException, url: str) -> BaseException:
+    """fsspec reports any failure to ask a web server about a file as the file's absence. This gives the failure."""
+    if url.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", None) != 404:
+        return error.__cause__
+    return error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another try may succeed. A limit on requests has already been waited for as long as is allowed."""
+    is_refusal = status_of(error) in (401, 403) or str(error).startswith("Forbidden")
+    return not (isinstance(error, _FINAL) or is_refusal or asked_seconds(error))
+
+
+def _cause_of(error: BaseException) -> str:
+    """A client's error in one line, without secrets."""
+    message = str(getattr(error, "strerror", None) or error)
+    cause = redacted(" ".join(message.split())) or type(error).__name__
+    if "requester pays" in cause:
+        return "its bucket bills whoever reads it. Name the project to bill in FSSPEC_GS_REQUESTER_PAYS"
+    return cause[:500].rstrip(".")
 
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
@@ -83,7 +95,7 @@ def stat(url: str) -> Entry | None:
 
 
 def times(url: str) -> tuple[float, float]:
-    """When a file's content was written, and when it last changed in any way. No copy can keep the latter."""
+    """When a file's content was written, and when the file last changed in any way, which a copy resets."""
     return attempt("read", url, lambda: backend(url).times(url))
 
 
@@ -165,8 +177,11 @@ def sync_tree(root: str, paths: Iterable[str]) -> None:
 
 def map_requests(url: str, function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
     """Like `map`, for a function that makes requests to the storage of `url`: side by side, where those are slow."""
-    with ThreadPoolExecutor(threads := backend(url).request_threads) as pool:
-        return list((pool.map if threads > 1 else map)(function, *arguments))
+    threads = backend(url).request_threads
+    if threads == 1:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, *arguments))
 
 
 class Draft:
@@ -180,7 +195,7 @@ class Draft:
     """
 
     closed = False
-    """With this and `write`, pyarrow takes a draft for a file."""
+    """pyarrow accepts any object that has `closed` and `write` as a file."""
 
     def __init__(self, scratch: str, digest: Callable[[], Any] | None = None, *, durable: bool = True) -> None:
         self._path = join(scratch if is_local(scratch) else tempfile.gettempdir(), f".draft-{uuid.uuid4().hex}")

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import tempfile
 from typing import IO, Any
 
@@ -11,9 +10,10 @@ import xxhash
 from tokenmill.schemas.errors import InputError, MissingFileError, StorageError
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece
 from tokenmill.storage import files
+from tokenmill.storage.remote import never_changes
 from tokenmill.storage.urls import Entry
 
-# For a format that seeks. Each request to the Hub counts against a limit, whatever its size.
+# The largest request for a format that seeks. Each request to the Hub counts against a limit, whatever its size.
 _KEPT_REQUEST_BYTES = 1 << 25
 
 
@@ -54,7 +54,10 @@ class InputStream(io.RawIOBase):
         self._blocks = range(piece.start // BLOCK_BYTES, -(-piece.stop // BLOCK_BYTES))
         self._undigested = set(self._blocks)
         self._digest = 0
-        self._window, self._window_start, self._position = memoryview(b""), 0, 0
+        self._position = 0
+        self._window = memoryview(b"")
+        """The blocks that were fetched last."""
+        self._window_start = 0
         self._request_bytes = files.backend(piece.file.url).request_bytes
         self._copy: IO[bytes] | None = None
         self._copied: set[int] = set()
@@ -76,7 +79,8 @@ class InputStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -94,29 +98,48 @@ class InputStream(io.RawIOBase):
             self._window_start = self._copy.seek(block * BLOCK_BYTES)
             self._window = memoryview(self._copy.read(BLOCK_BYTES))
             return
-        # A last line ends soon after its piece, and a last row group may go on: requests grow with the distance.
-        distance = abs(self._blocks.stop - block) if block >= self._blocks.start else 1
-        blocks = max(1, min(distance // (1 + (block > self._blocks.stop)), self._request_bytes // BLOCK_BYTES))
-        blocks = next((count for count in range(1, blocks) if block + count in self._copied), blocks)
-        start, stop = block * BLOCK_BYTES, min((block + blocks) * BLOCK_BYTES, self._file.size)
+        blocks = range(block, block + self._blocks_to_request(block))
+        self._window_start = block * BLOCK_BYTES
+        self._window = memoryview(self._download(self._window_start, min(blocks.stop * BLOCK_BYTES, self._file.size)))
+        if self._copy:
+            files.attempt("write", tempfile.gettempdir(), self._keep_window)
+            self._copied.update(blocks)
+            # Requests start small, since a sample may need little, and double while they are used in full.
+            if len(blocks) * BLOCK_BYTES == self._request_bytes:
+                self._request_bytes = min(2 * self._request_bytes, _KEPT_REQUEST_BYTES)
+        for index in self._undigested.intersection(blocks):
+            data = self._window[(index - block) * BLOCK_BYTES :][:BLOCK_BYTES]
+            self._digest += xxhash.xxh3_128_intdigest(data, seed=index)
+            self._undigested.remove(index)
+
+    def _blocks_to_request(self, first: int) -> int:
+        """How many blocks to ask for at once, from this one on."""
+        if first < self._blocks.start:
+            wanted = 1
+        elif first < self._blocks.stop:
+            wanted = self._blocks.stop - first
+        else:
+            # A last line ends soon after its piece, but a last row group may go on. So requests grow with the distance.
+            wanted = (first - self._blocks.stop) // 2
+        count = max(1, min(wanted, self._request_bytes // BLOCK_BYTES))
+        return next((offset for offset in range(1, count) if first + offset in self._copied), count)
+
+    def _download(self, start: int, stop: int) -> bytes:
         try:
-            self._window, self._window_start = memoryview(files.read(self._file.url, start, stop)), start
+            data = files.read(self._file.url, start, stop)
         except MissingFileError:
             raise changed(self._file) from None
         except StorageError:  # Buckets refuse a range that starts past the end of a file that has shrunk.
             self.check_unchanged()
             raise
-        if len(self._window) != stop - start:
+        if len(data) != stop - start:
             raise changed(self._file)
-        if copy := self._copy:
-            files.attempt("write", tempfile.gettempdir(), lambda: (copy.seek(start), copy.write(self._window)))
-            self._copied.update(range(block, block + blocks))
-            if blocks * BLOCK_BYTES == self._request_bytes:  # They start small, since a sample may need little.
-                self._request_bytes = min(2 * self._request_bytes, _KEPT_REQUEST_BYTES)
-        for index in self._undigested.intersection(range(block, block + blocks)):
-            data = self._window[(index - block) * BLOCK_BYTES :][:BLOCK_BYTES]
-            self._digest += xxhash.xxh3_128_intdigest(data, seed=index)
-            self._undigested.remove(index)
+        return data
+
+    def _keep_window(self) -> None:
+        assert self._copy
+        self._copy.seek(self._window_start)
+        self._copy.write(self._window)
 
     def digest(self) -> str:
         """The piece's digest. Blocks that the parser had no use for are read now."""
@@ -127,7 +150,7 @@ class InputStream(io.RawIOBase):
 
     def check_unchanged(self) -> None:
         # A commit on the Hub never changes, and asking would count against the limit on requests.
-        if re.match(r"hf://[^@]+@[0-9a-f]{40}/", self._file.url):
+        if never_changes(self._file.url):
             return
         if not _is_as_listed(self._file, files.stat(self._file.url)):
             raise changed(self._file)

@@ -1,5 +1,6 @@
 """Files in buckets and on servers, through fsspec. `disk.py` has the same operations for local files."""
 
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,30 +9,50 @@ from datetime import datetime
 from typing import Any
 
 from tokenmill.schemas.errors import StorageError, UsageError
+from tokenmill.storage.replies import status_of
 from tokenmill.storage.urls import Entry, Test, is_glob, join, parent
 
 _CONTENT_STAMPS = ("crc32c", "md5Hash", "ETag", "etag", "blob_id")
 _TIME_STAMPS = ("mtime", "ctime", "updated", "LastModified", "last_modified", "Last-Modified", "created")
+_HUB_COMMIT = re.compile(r"hf://[^@]+@[0-9a-f]{40}(/|$)")
+_PRECONDITION_FAILED = 412
+_KEYS_IN_ONE_DELETE = 1000
+
+
+def never_changes(url: str) -> bool:
+    """Whether a URL lies in a commit on the Hugging Face Hub."""
+    return bool(_HUB_COMMIT.match(url))
 
 
 def locate(url: str, *, as_stored: bool = False) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path in it. `as_stored`, it does not undo a Content-Encoding."""
+    """The fsspec file system of a URL, and the path in it. With `as_stored`, it does not undo a Content-Encoding.
+
+    The file system remembers no listing. A stale one would hide new files, and makes gcsfs cut reads short.
+    """
     import fsspec
 
     protocol = url.partition("://")[0]
-    # A stale listing makes gcsfs cut reads short without an error.
-    options: dict[str, Any] = {"use_listings_cache": False} if protocol in ("gs", "s3") else {}
+    options: dict[str, Any] = {}
     if protocol == "gs":
         options["consistency"] = "md5"
     if protocol == "gs" and as_stored:
         given = fsspec.config.conf.get("gs", {}).get("session_kwargs", {})
         options["session_kwargs"] = given | {"auto_decompress": False}
     try:
+        # All clients of buckets are asynchronous and take this option. Some others, such as SFTP's, fail on it.
+        if fsspec.get_filesystem_class(protocol).async_impl:
+            options["use_listings_cache"] = False
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
-        cure = " Install tokenmill with its extra `s3`." if protocol == "s3" else ""
+        cure = " Install tokenmill with its extra `s3`." if _is_on_s3(url) else ""
         raise UsageError(f"cannot use {url}: {str(error).rstrip('.')}.{cure}") from None
+    if not never_changes(url):
+        filesystem.dircache.clear()
     return filesystem, path
+
+
+def _is_on_s3(url: str) -> bool:
+    return url.startswith(("s3://", "s3a://"))
 
 
 class Remote:
@@ -60,7 +81,8 @@ class Remote:
 
     def read_into(self, url: str, ranges: Sequence[tuple[int, memoryview]]) -> bool:
         fs, path = locate(url)
-        starts, stops = [start for start, _ in ranges], [start + len(buffer) for start, buffer in ranges]
+        starts = [start for start, _ in ranges]
+        stops = [start + len(buffer) for start, buffer in ranges]
         for (_, buffer), data in zip(ranges, fs.cat_ranges([path] * len(ranges), starts, stops), strict=True):
             if isinstance(data, Exception):
                 raise data
@@ -75,11 +97,13 @@ class Remote:
 
     def stat(self, url: str) -> Entry | None:
         fs, path = locate(url)
-        return None if (info := fs.info(path))["type"] == "directory" else _entry(url, info)
+        info = fs.info(path)
+        return None if info["type"] == "directory" else _entry(url, info)
 
     def times(self, url: str) -> tuple[float, float]:
         fs, path = locate(url)
-        return (time := fs.modified(path).timestamp()), time
+        modified = fs.modified(path).timestamp()
+        return modified, modified
 
     def walk(self, folder: str, depth: int | None, skip: Test, enters: Test, follow_links: bool) -> Iterable[Entry]:
         fs, path = locate(folder)
@@ -105,21 +129,25 @@ class Remote:
         entries, folders = [], [folder]
         with ThreadPoolExecutor(self.request_threads) as threads:
             for _ in range(depth):
-                found = [each for own in (threads.map if len(folders) > 1 else map)(children, folders) for each in own]
+                listings = threads.map(children, folders) if len(folders) > 1 else map(children, folders)
+                found = [each for listing in listings for each in listing]
                 entries += [_entry(url, info) for url, info in found if info["type"] != "directory"]
                 folders = [url for url, info in found if info["type"] == "directory" and enters(url)]
         return entries
 
     def remove(self, urls: Sequence[str]) -> None:
+        import fsspec
+
         fs, _ = locate(urls[0])
-        paths = list(map(fs._strip_protocol, urls))
+        paths = [fsspec.core.strip_protocol(url) for url in urls]
+        if len(paths) > 1 and _is_on_s3(urls[0]):
+            _delete_on_s3(fs, paths)
+            return
         # fsspec's rm takes its paths for globs, and would delete a1 for a[1].
-        if len(urls) > 1 and not any(map(is_glob, urls)):
+        if len(paths) > 1 and not any(map(is_glob, urls)):
             with suppress(FileNotFoundError):
                 fs.rm(paths)
-                # S3 answers a bulk delete with success even if it refused some keys. Deleted singly, those raise.
-                folders = set(map(parent, paths)) if urls[0].startswith("s3") else ()
-                paths = sorted({name for folder in folders for name in fs.find(folder, maxdepth=1)} & set(paths))
+                return
         for path in paths:
             with suppress(FileNotFoundError):
                 fs.rm_file(path)
@@ -138,7 +166,7 @@ class Remote:
         fs.cp_file(path, locate(url)[1])
 
     def has_same_file(self, first: str, second: str) -> None:
-        """A copy does not tell what it was made of."""
+        """Always None: a bucket does not record which object a copy was made from."""
 
     def bucket_fault(self, probe: str) -> str | None:
         """Why nothing should be published in this file's bucket, if there is a reason."""
@@ -167,16 +195,36 @@ class Remote:
 
     def publish(self, draft: str, url: str, *, create_only: bool) -> None:
         fs, path = locate(url)
-        if not url.startswith(("gs://", "s3://")):
+        if not (url.startswith("gs://") or _is_on_s3(url)):
             fs.makedirs(parent(path), exist_ok=True)
-        fs.put_file(draft, path, **({"mode": "create"} if create_only else {}))
+        if not create_only:
+            fs.put_file(draft, path)
+            return
+        try:
+            fs.put_file(draft, path, mode="create")
+        except OSError as error:
+            # s3fs raises FileExistsError only if the reply names the condition that failed, and MinIO's does not.
+            if status_of(error) == _PRECONDITION_FAILED:
+                raise FileExistsError(url) from None
+            raise
 
     def sync_tree(self, root: str, paths: Iterable[str]) -> None:
         """What a server has accepted is durable."""
 
 
+def _delete_on_s3(fs: Any, paths: Sequence[str]) -> None:
+    """Delete keys of one bucket. S3 lists the keys that it refuses in a reply of success, which s3fs's rm ignores."""
+    bucket = fs.split_path(paths[0])[0]
+    for start in range(0, len(paths), _KEYS_IN_ONE_DELETE):
+        objects = [{"Key": fs.split_path(path)[1]} for path in paths[start : start + _KEYS_IN_ONE_DELETE]]
+        reply = fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
+        # Deleted by itself, a refused key raises the usual error, or goes if the failure was a passing one.
+        for refused in reply.get("Errors", ()):
+            fs.rm_file(f"{bucket}/{refused['Key']}")
+
+
 def _read_from_hub(fs: Any, path: str, start: int, stop: int | None) -> bytes:
-    """One request. The client's own files would list their folder first, and wait out a rate limit without a word."""
+    """Read in one request. The client's file objects list their folder first, and wait out a rate limit silently."""
     from huggingface_hub import constants, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -194,10 +242,19 @@ def _read_from_hub(fs: Any, path: str, start: int, stop: int | None) -> bytes:
 
 
 def _entry(url: str, info: dict[str, Any]) -> Entry:
-    stamp = next((info[key] for key in (*_CONTENT_STAMPS, *_TIME_STAMPS) if info.get(key)), "")
-    # Some file systems give a time as a number in a listing, and as a datetime for one file.
-    stamp = stamp.timestamp() if isinstance(stamp, datetime) else stamp
     if info["size"] is None:
         raise StorageError(f"cannot read {url}: its server does not tell its size. Download it first.")
     encoding = info.get("contentEncoding") or None
-    return Entry(url, info["size"], str(stamp).strip('"'), None if encoding == "identity" else encoding)
+    return Entry(url, info["size"], _stamp(info), None if encoding == "identity" else encoding)
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    """A value that changes with the file, and is the same in a listing and in the answer about that one file."""
+    # Cloud Storage's listings leave out the checksums of an object that has a key of the customer's.
+    if "kmsKeyName" in info or "customerEncryption" in info:
+        return str(info["generation"])
+    stamp = next((info[key] for key in (*_CONTENT_STAMPS, *_TIME_STAMPS) if info.get(key)), "")
+    # Some file systems give a time as a number in a listing, and as a datetime for one file.
+    if isinstance(stamp, datetime):
+        stamp = stamp.timestamp()
+    return str(stamp).strip('"')

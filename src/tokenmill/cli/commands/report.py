@@ -14,11 +14,14 @@ def register(commands: flags.Commands) -> None:
 
 
 def command(arguments: argparse.Namespace) -> None:
-    from tokenmill.cli.report.page import MARK, page
+    from tokenmill.cli.report.page import page
     from tokenmill.reader import Dataset
+    from tokenmill.storage.outputs import REPORT_HEAD_BYTES, is_report
 
-    dataset, out = Dataset.open(arguments.root, arguments.version), urls.absolute(arguments.out)
-    if (found := files.stat(out)) and found.size and MARK.encode() not in files.read(out, 0, min(found.size, 500)):
+    dataset = Dataset.open(arguments.root, arguments.version)
+    out = urls.absolute(arguments.out)
+    found = files.stat(out)
+    if found and found.size and not is_report(files.read(out, 0, min(found.size, REPORT_HEAD_BYTES))):
         raise UsageError(f"{out} exists, and is not a tokenmill report. Choose another --out.")
     files.write(out, page(dataset).encode())
     text.say(f"wrote the report of version {dataset.manifest.version} to {out}")

@@ -33,8 +33,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
 
 def histogram(title: str, counts: Array, edges: Array, ticks: dict[int, str]) -> Markup:
     """`ticks` labels some of the edges, by their index."""
-    left, top, width, height = 52, 10, 410, 130
-    step, highest = width / len(counts), max(int(counts.max()), 1)
+    left, top = 52, 10
+    width, height = 410, 130
+    step = width / len(counts)
+    highest = max(int(counts.max()), 1)
     parts = []
     for count in sorted({0, highest // 2, highest}):
         y = round(top + height * (1 - count / highest), 1)

@@ -11,14 +11,15 @@ from tokenmill.cli.report.markup import Markup, histogram, table, tag
 from tokenmill.cli.report.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, pair_examples, samples, survey
 from tokenmill.reader import Dataset, SplitReader
 from tokenmill.schemas.errors import counted, printable
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Totals
 from tokenmill.stages.registry import REASONS
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest, versions
+from tokenmill.storage.outputs import REPORT_MARK
 
-MARK = '<meta name="generator" content="tokenmill report">'
 _HEAD = (
-    f'<meta charset="utf-8">{MARK}<meta name="viewport" content="width=device-width, initial-scale=1">'
+    f'<meta charset="utf-8">{REPORT_MARK}<meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 _VERSIONS = 50
@@ -87,29 +88,44 @@ def _plots(dataset: Dataset, split: SplitReader) -> Markup:
     found = survey(dataset, split)
     if not found.shards:
         return tag("p", f"{split.name} is empty.")
-    share = f" ({found.shards} of {split.entry.shard_count:,} shards)" * (found.shards < split.entry.shard_count)
-    last = max(int(np.flatnonzero(found.lengths)[-1]) + 1, 12)
-    powers = {at: int(edge) for at, edge in enumerate(LENGTH_EDGES[: last + 1]) if np.log2(edge) % 2 == 0}
-    shown = list(powers.items())[:: 1 + len(powers) // 10]
-    ticks = {at: _short(edge) for at, edge in shown}
-    lengths = histogram(f"{split.name}: tokens per document{share}", found.lengths[:last], LENGTH_EDGES, ticks)
-    last = max(int(np.flatnonzero(found.ratios)[-1]) + 1, 24)
-    ticks = {
-        at: f"{RATIO_EDGES[at]:g}" + "+" * (at == len(found.ratios)) for at in range(0, last + 1, 4 << (last > 48))
-    }
-    ratios = histogram(f"{split.name}: bytes per token{share}", found.ratios[:last], RATIO_EDGES, ticks)
+    surveyed = ""
+    if found.shards < split.entry.shard_count:
+        surveyed = f" ({found.shards} of {split.entry.shard_count:,} shards)"
+    lengths = _length_plot(f"{split.name}: tokens per document{surveyed}", found.lengths)
+    ratios = _ratio_plot(f"{split.name}: bytes per token{surveyed}", found.ratios)
     return tag("div", lengths, ratios, class_="plots")
+
+
+def _length_plot(title: str, counts: Array) -> Markup:
+    """The ticks are at powers of four, of which at most ten are shown."""
+    bins = max(int(np.flatnonzero(counts)[-1]) + 1, 12)
+    powers = [(at, int(edge)) for at, edge in enumerate(LENGTH_EDGES[: bins + 1]) if np.log2(edge) % 2 == 0]
+    ticks = {at: _short(edge) for at, edge in powers[:: 1 + len(powers) // 10]}
+    return histogram(title, counts[:bins], LENGTH_EDGES, ticks)
+
+
+def _ratio_plot(title: str, counts: Array) -> Markup:
+    bins = max(int(np.flatnonzero(counts)[-1]) + 1, 24)
+    ticks = {at: f"{RATIO_EDGES[at]:g}" for at in range(0, bins + 1, 8 if bins > 48 else 4)}
+    # The last bin also counts all higher ratios.
+    if len(counts) in ticks:
+        ticks[len(counts)] += "+"
+    return histogram(title, counts[:bins], RATIO_EDGES, ticks)
 
 
 def _short(power: int) -> str:
     """A power of two, as context lengths are written."""
-    return f"{power >> 20}M" if power >> 20 else f"{power >> 10}K" if power >> 10 else str(power)
+    if power >= 1 << 20:
+        return f"{power >> 20}M"
+    if power >= 1 << 10:
+        return f"{power >> 10}K"
+    return str(power)
 
 
 def _drops(manifest: Manifest) -> Markup:
     counts = manifest.counts
-    carried = f", and {counts.carried:,} held-out documents outlived their source" * bool(counts.carried)
-    stripped = f" NUL was removed from {counts.nul_stripped:,}." * bool(counts.nul_stripped)
+    carried = f", and {counts.carried:,} held-out documents outlived their source" if counts.carried else ""
+    stripped = f" NUL was removed from {counts.nul_stripped:,}." if counts.nul_stripped else ""
     summary = tag("p", f"{counts.read:,} rows were read{carried}. {counts.kept:,} documents were kept.{stripped}")
     rows = [
         (tag("span", tag("b", reason), f" {_MEANINGS.get(reason, '')}"), count, f"{count / max(counts.read, 1):.2%}")
@@ -161,17 +177,16 @@ def _history(dataset: Dataset) -> Iterator[Markup]:
 
 
 def _excerpt(split: str, excerpt: Excerpt, marked: int | None = None) -> Markup:
-    spans = [
-        tag(
-            "span",
-            piece.text,
-            class_=" ".join(["unscored"] * (not piece.scored) + ["marked"] * (at == marked)),
-            title=f"id {piece.id}, {piece.bytes} bytes",
-        )
-        for at, piece in enumerate(excerpt.pieces, excerpt.first_shown)
-    ]
-    before = excerpt.first_shown > excerpt.start
-    after = excerpt.first_shown + len(spans) < excerpt.start + excerpt.tokens
+    spans = []
+    for position, piece in enumerate(excerpt.pieces, excerpt.first_shown):
+        classes = []
+        if not piece.scored:
+            classes.append("unscored")
+        if position == marked:
+            classes.append("marked")
+        spans.append(tag("span", piece.text, class_=" ".join(classes), title=f"id {piece.id}, {piece.bytes} bytes"))
+    before = "… " if excerpt.first_shown > excerpt.start else ""
+    after = " …" if excerpt.first_shown + len(spans) < excerpt.start + excerpt.tokens else ""
     size = f"{counted(excerpt.tokens, 'token')}, {counted(excerpt.text_bytes, 'byte')}"
     caption = tag("figcaption", tag("b", f"{split} document {excerpt.document:,}"), f" · {size} · {excerpt.origin}")
-    return tag("figure", caption, tag("p", "… " * before, *spans, " …" * after, class_="tokens"))
+    return tag("figure", caption, tag("p", before, *spans, after, class_="tokens"))

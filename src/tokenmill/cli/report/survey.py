@@ -18,8 +18,15 @@ SURVEYED_SHARDS = 64
 # Three bins for each doubling of a length, with whole numbers as edges.
 LENGTH_EDGES = np.unique(np.ceil(2 ** (np.arange(3 * 32 + 1) / 3)))
 RATIO_EDGES = np.arange(81) / 4
-_SAMPLES, _SAMPLE_TOKENS, _LOSSY_EXAMPLES, _SEARCHED_TOKENS = 3, 120, 3, 100_000
-_PAIRS, _SHARED_TOKENS = 3, 24
+# How many examples of each kind the report shows for a split.
+_SAMPLES = 3
+_LOSSY_EXAMPLES = 3
+_PAIRS = 3
+# The length of an excerpt, and how far into a document its place is looked for.
+_SAMPLE_TOKENS = 120
+_SEARCHED_TOKENS = 100_000
+# Two documents start to agree where they have this many tokens in a row in common.
+_SHARED_TOKENS = 24
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Survey:
 
 
 def _spread(total: int, most: int) -> list[int]:
+    """At most `most` indices below `total`, evenly spaced."""
     return sorted({index * total // most for index in range(most)}) if total else []
 
 
@@ -74,8 +82,10 @@ def pair_examples(dataset: Dataset, name: str, pairs: list[Pair]) -> Iterator[tu
 def _documents_at(dataset: Dataset, name: str, places: list[Place]) -> dict[str, int]:
     """For the hash of each of these texts, its document's index in a split."""
     found: dict[str, int] = {}
+    if name not in dataset.splits:
+        return found
     wanted = np.array(sorted(bytes.fromhex(place.hash) for place in places), "S16")
-    for number in _spread(dataset[name].entry.shard_count, SURVEYED_SHARDS) if name in dataset.splits else ():
+    for number in _spread(dataset[name].entry.shard_count, SURVEYED_SHARDS):
         table = by_identity(read_documents_table(dataset.root, dataset[name].shard(number).entry))
         for row in np.flatnonzero(among(column(table, "hash"), wanted)).tolist():
             found.setdefault(table["hash"][row].as_py().hex(), dataset[name].before(number, "documents") + row)
@@ -100,7 +110,9 @@ def _runs(tokens: Array) -> Array:
 def lossy_examples(dataset: Dataset, split: SplitReader) -> list[tuple[Excerpt, int | None]]:
     """The first lossy documents, each around the position of the first token that shows a loss, if one does."""
     found: list[tuple[Excerpt, int | None]] = []
-    for number, entry in enumerate(split.entries() if split.entry.lossy else ()):
+    if not split.entry.lossy:
+        return found
+    for number, entry in enumerate(split.entries()):
         if not entry.lossy:
             continue
         for row in np.flatnonzero(~column(split.shard(number).documents, "exact")).tolist():
