@@ -10,6 +10,8 @@ from tokenmill.schemas.errors import DatasetError, InputError
 FIELDS = "fields"
 # An object whose keys are data, such as counts of words, would make a column for each key that any row has.
 MAX_KEYS = 1000
+# Arrow stores no type that is nested more than 64 deep, and the tables that hold the fields take some of those levels.
+MAX_DEPTH = 60
 
 
 def encode_type(kind: pa.DataType) -> bytes:
@@ -39,19 +41,36 @@ def check_keys(count: int, name: str) -> None:
         )
 
 
+def check_depth(depth: int, name: str) -> None:
+    """Raise InputError if a field has lists or objects inside each other to more levels than can be stored."""
+    if depth > MAX_DEPTH:
+        raise InputError(
+            f'the kept field "{name}" is nested more deeply than the limit of {MAX_DEPTH} levels. '
+            f"Keep a part of it by name, as in {name}.KEY, or leave it out."
+        )
+
+
+def depth_of(kind: pa.DataType) -> int:
+    """To how many levels a type has lists and structs inside each other."""
+    depth = 0
+    level = [kind]
+    while level := [each.field(index).type for each in level for index in range(each.num_fields)]:
+        depth += 1
+    return depth
+
+
 def common_type(kinds: Iterable[pa.DataType], name: str = "") -> pa.DataType:
     """The type that holds the values of all these, whatever their order. Raises InputError if there is none."""
     return reduce(lambda left, right: _common(left, right, name), kinds, pa.null())
 
 
 def _common(left: pa.DataType, right: pa.DataType, name: str) -> pa.DataType:
-    if left == right or pa.null() in (left, right):
-        return right if left == pa.null() else left
+    if left == pa.null():
+        return right
+    if right in (pa.null(), left):
+        return left
     if pa.types.is_struct(left) and pa.types.is_struct(right):
-        ours, theirs = ({field.name: field.type for field in kind} for kind in (left, right))
-        check_keys(len(keys := sorted(ours | theirs)), name)
-        pairs = ((key, ours.get(key, pa.null()), theirs.get(key, pa.null())) for key in keys)
-        return pa.struct([(key, _common(one, other, f"{name}.{key}".lstrip("."))) for key, one, other in pairs])
+        return _common_struct(left, right, name)
     if pa.types.is_list(left) and pa.types.is_list(right):
         return pa.list_(_common(left.value_type, right.value_type, name))
     if pa.types.is_integer(left) and pa.types.is_integer(right):
@@ -68,6 +87,19 @@ def _common(left: pa.DataType, right: pa.DataType, name: str) -> pa.DataType:
             f'the kept field "{name}" is {one} in some rows and {other} in others, and a column has one type. '
             "Make them agree, or leave the field out."
         ) from None
+
+
+def _common_struct(left: pa.DataType, right: pa.DataType, name: str) -> pa.DataType:
+    """A struct with the keys of both, sorted."""
+    in_left = {field.name: field.type for field in left}
+    in_right = {field.name: field.type for field in right}
+    keys = sorted(in_left | in_right)
+    check_keys(len(keys), name)
+    fields = []
+    for key in keys:
+        inner_name = f"{name}.{key}" if name else key
+        fields.append((key, _common(in_left.get(key, pa.null()), in_right.get(key, pa.null()), inner_name)))
+    return pa.struct(fields)
 
 
 def with_fields(table: pa.Table, kind: pa.DataType | None) -> pa.Table:

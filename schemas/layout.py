@@ -22,3 +22,5 @@ class Layout(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The name and value of each field that all rows share, as the folder `lang=en/` gives one."""
     columns: tuple[TableColumn, ...] = ()
     """The columns that the file's Delta table has now. Empty for any other file."""
+    maps_columns: bool = False
+    """Whether that table can rename and drop columns without writing its files again."""

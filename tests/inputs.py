@@ -123,3 +123,55 @@ def staged(path, data=None, **source):
 def kept(path, data=None, **source):
     """The texts that those stages leave."""
     return [text for batch in staged(path, data, **source) for text in batch.texts if text]
+
+
+def fill(folder, contents):
+    """Write files below a folder. A string is a link to that path."""
+    for name, content in contents.items():
+        if isinstance(content, str):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(content)
+        else:
+            write(folder / name, content)
+    return folder
+
+
+def delta_commit(number, *actions):
+    """A file of a Delta table's log, for what the library cannot write or would name at random."""
+    return {f"_delta_log/{number:020}.json": jsonl(actions)}
+
+
+def delta_start(columns=None, mode="none", **protocol):
+    """The actions that create a table. `columns` maps each name to the one in the files, or to a field id."""
+    fields = []
+    for number, (name, stored) in enumerate((columns or {"text": "text"}).items(), 1):
+        mapping = (
+            {"physicalName": stored, "id": number} if mode == "name" else {"physicalName": "x" + name, "id": stored}
+        )
+        metadata = {f"delta.columnMapping.{key}": value for key, value in mapping.items() if mode != "none"}
+        fields.append({"name": name, "type": "string", "nullable": True, "metadata": metadata})
+    table = {
+        "id": "1",
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": json.dumps({"type": "struct", "fields": fields}),
+        "partitionColumns": [],
+        "configuration": {"delta.columnMapping.mode": mode},
+    }
+    return {"protocol": {"minReaderVersion": 2, "minWriterVersion": 5} | protocol}, {"metaData": table}
+
+
+def delta_add(path, **more):
+    return {"add": {"path": path, "size": 1, "partitionValues": {}, "modificationTime": 1, "dataChange": True} | more}
+
+
+def delta_remove(path):
+    return {"remove": {"path": path, "dataChange": True}}
+
+
+DELTA = {
+    "day=1 2/old.parquet": parquet(records_of(["stays", "deleted"])),
+    "day=1 2/new.parquet": parquet(records_of(["stays"])),
+    "day=1 2/never-committed.parquet": parquet(records_of(["orphan"])),
+    **delta_commit(0, *delta_start(), delta_add("day=1%202/old.parquet")),
+    **delta_commit(1, delta_add("day=1%202/new.parquet"), delta_remove("day=1%202/old.parquet")),
+}

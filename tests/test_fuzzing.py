@@ -1,16 +1,32 @@
 """Whatever a parser is given, it answers or raises an error of tokenmill's. Some seeds must end each way."""
 
+import datetime
 import io
 import itertools
 import json
 import random
+from contextlib import suppress
 from types import SimpleNamespace
 
+import duckdb
 import polars
 import pytest
 from chat_support import chat, chat_tokenizer
 from fuzzing import SEEDS, damaged_bytes, damaged_value
-from inputs import WRITERS, arrow, kept, parquet, read, records_of
+from inputs import (
+    WRITERS,
+    arrow,
+    delta_add,
+    delta_commit,
+    delta_remove,
+    delta_start,
+    fill,
+    kept,
+    parquet,
+    read,
+    records_of,
+    table_of,
+)
 from tokenization_support import codec_of, counted
 from tokenizer_folders import END, NEXT, folder_of, like_gpt2, pair, token
 
@@ -31,8 +47,7 @@ PAGE = b"WARC/1.0\r\nWARC-Type: conversion\r\nWARC-Target-URI: a\r\nContent-Leng
 FILES = {name: writer(RECORDS) for name, writer in WRITERS.items()} | {
     "a.wet": PAGE * 3,
     "wrapped.json": json.dumps({"version": 1, "result": {"tags": ["a"], "hits": RECORDS}, "next": None}).encode(),
-    # pyarrow aborts on some damage to the level histograms that it writes, so these files are from Polars.
-    "a.parquet": by_polars(RECORDS * 3, compression="uncompressed"),
+    "polars.parquet": by_polars(RECORDS * 3, compression="uncompressed"),
     "zstd.parquet": by_polars(RECORDS, compression="zstd"),
     "zstd.arrow": arrow(RECORDS, compression="zstd"),
 }
@@ -83,34 +98,54 @@ def test_a_cut_off_object_of_records_does_not_pass_for_one_bad_row(tmp_path):
 
 @SEEDS
 def test_a_delta_log(tmp_path, seeds):
-    for name in "abc":
-        write(tmp_path / f"{name}.parquet", parquet([{"text": name}]))
-    checkpoint = parquet([{"add": {"path": f"{name}.parquet", "size": 1}} for name in "ab"])
-    actions = [{"metaData": {"id": "t"}}, {"remove": {"path": "a.parquet"}}, {"add": {"path": "c.parquet", "size": 1}}]
+    """A commit that is read at all has removed and added the files that it names."""
+    fill(tmp_path, {f"{name}.parquet": parquet([{"text": name}]) for name in "abc"})
+    fill(tmp_path, delta_commit(0, *delta_start(), delta_add("a.parquet"), delta_add("b.parquet")))
+    actions = [{"commitInfo": {"operation": "MERGE"}}, delta_remove("a.parquet"), delta_add("c.parquet")]
 
     def attempt(rng):
-        first, later = (damaged_bytes(checkpoint, rng), actions) if rng.random() < 0.5 else (checkpoint, None)
-        write(tmp_path / f"_delta_log/{1:020}.checkpoint.parquet", first)
-        lines = "\n".join(map(json.dumps, later or damaged_value(actions, rng)))
-        write(tmp_path / f"_delta_log/{2:020}.json", lines.encode())
-        assert set(read(tmp_path)) <= set("abc")
+        damaged = damaged_value(actions, rng)
+        write(tmp_path / f"_delta_log/{1:020}.json", "\n".join(map(json.dumps, damaged)).encode())
+        texts = read(tmp_path)
+        added, removed = (named_files(damaged, kind) for kind in ("add", "remove"))
+        assert texts == [name for name in "abc" if f"{name}.parquet" in ({"a.parquet", "b.parquet"} - removed) | added]
 
     fuzz(seeds, attempt)
+
+
+def named_files(actions, kind):
+    bodies = [action.get(kind) for action in actions if isinstance(action, dict)]
+    return {str(body.get("path")) for body in bodies if isinstance(body, dict)}
 
 
 @SEEDS
 def test_where_expressions(tmp_path, seeds):
-    rows = [{"text": "a", "m": {"n": 3.5}, "tags": ["x"], "day": "2021-03-04"}, {"text": "b", "m": None, "tags": []}]
-    sound = "m . n >= 3 AND length ( text ) > 0 OR 'x' IN tags AND NOT tags [ 1 ] LIKE 'x%' OR year ( day ) = 2021"
+    """An expression that is accepted keeps the rows that DuckDB keeps from a table of the same rows."""
+    rows = [
+        {"text": "a", "m": {"n": 3.5}, "tags": ["x"], "day": datetime.date(2021, 3, 4)},
+        {"text": "b", "m": None, "tags": [], "day": None},
+        {"text": "c", "m": {"n": 1.0}, "tags": ["y"], "day": datetime.date(2020, 1, 1)},
+        {"text": "d", "m": {"n": 1.0}, "tags": ["xy"], "day": datetime.date(2020, 1, 1)},
+    ]
+    sound = "m . n >= 3 AND length ( text ) > 0 OR 'x' IN tags OR NOT tags [ 1 ] LIKE 'x%' OR year ( day ) = 2021"
     odd = "text tags m day * , ; :: -> || / % ~ - NULL 1e999 '[' '\\' \"\" $1 ? CASE lambda INT FROM COLUMNS -- é \0"
-    path, words = write(tmp_path / "a.jsonl", rows), sound.split()
+    path, words = write(tmp_path / "a.parquet", parquet(rows)), sound.split()
+    database = duckdb.connect()
+    database.register("records", table_of(rows))
+    compared = set()
 
     def attempt(rng):
         changed, at = list(words), rng.randrange(len(words))
         changed[at : at + rng.randint(0, 2)] = rng.choices([*words, *odd.split()], k=rng.randint(0, 2))
-        assert set(kept(path, where=" ".join(changed))) <= set("ab")
+        texts = kept(path, where=" ".join(changed))
+        # tokenmill also takes some expressions for which DuckDB wants a cast, such as year(NULL).
+        with suppress(duckdb.Error):
+            wanted = database.sql(f"SELECT text FROM records WHERE {' '.join(changed)}").fetchall()
+            assert texts == [text for (text,) in wanted]
+            compared.add(tuple(texts))
 
     fuzz(seeds, attempt)
+    assert len(compared) > 1
 
 
 @SEEDS

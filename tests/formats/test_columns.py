@@ -6,14 +6,15 @@ import math
 
 import msgspec
 import pytest
-from inputs import WRITERS, arrow, parquet
+from inputs import WRITERS, arrow, parquet, staged
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, UnitReader
 from tokenmill.formats.planning import plan_units
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.schemas import InputError
+from tokenmill.schemas.fields import MAX_DEPTH
 
-from support import jsonl, recipe_for, write
+from support import assert_sound, build_texts, jsonl, recipe_for, write
 
 TYPED = [name for name in WRITERS if not name.endswith("sv")]
 
@@ -83,3 +84,24 @@ def test_columns_count_towards_the_size_of_a_batch(tmp_path):
 def test_a_format_without_fields_refuses_columns(tmp_path, kind):
     with pytest.raises(InputError, match=f'is read as {kind}, which has no fields, .* needs the field "lang"'):
         batches(tmp_path / "a.txt", b"text\n", "lang", format=kind)
+
+
+def nested(depth, wrap):
+    value = 1
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+@pytest.mark.parametrize("wrap", [lambda value: {"a": value}, lambda value: [value]])
+def test_a_kept_field_that_is_nested_too_deeply_names_its_file(tmp_path, wrap):
+    rows = [{"text": "a", "deep": nested(MAX_DEPTH, wrap)}]
+    assert_sound(build_texts(tmp_path, rows, source={"keep_field": ("deep",)}).root)
+    for depth in (MAX_DEPTH + 1, 70, 400):
+        with pytest.raises(InputError, match=r'a.jsonl, row 1: the kept field "deep" is nested more deeply than'):
+            staged(
+                tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b", "deep": nested(depth, wrap)}], keep_field=("deep",)
+            )
+    with pytest.raises(InputError, match=r"a.parquet.*nested"):
+        data = parquet([{"text": "a", "deep": nested(70, wrap)}], store_schema=False)
+        staged(tmp_path / "a.parquet", data, keep_field=("deep",))

@@ -1,11 +1,12 @@
-"""Folders that hold more than a corpus: tables with a history, other splits, and links."""
+"""Folders that hold more than a corpus: other splits, links and reports."""
 
+import gzip
 import shutil
 
 import fsspec
 import pyarrow.parquet as pq
 import pytest
-from inputs import batches_of, parquet, read, records_of, rows_in
+from inputs import DELTA, batches_of, fill, read, rows_in
 
 from tokenmill.pipelines import build, refresh
 from tokenmill.pipelines.jobs.build import list_sources
@@ -13,76 +14,6 @@ from tokenmill.reader import Dataset
 from tokenmill.schemas import Export, InputError, Quota, Recipe, Source
 
 from support import ROOT, assert_sound, build_from, jsonl, recipe_for, texts_of, write
-
-
-def rows(*texts):
-    return parquet(records_of(texts))
-
-
-def fill(folder, contents):
-    """A string is a link to that path."""
-    for name, content in contents.items():
-        if isinstance(content, str):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(content)
-        else:
-            write(folder / name, content)
-    return folder
-
-
-def commit(number, *actions):
-    return {f"_delta_log/{number:020}.json": jsonl(actions)}
-
-
-DELTA = {
-    "day=1 2/old.parquet": rows("stays", "deleted"),
-    "day=1 2/new.parquet": rows("stays"),
-    "day=1 2/never-committed.parquet": rows("orphan"),
-    **commit(0, {"metaData": {}}, {"add": {"path": "day=1%202/old.parquet"}}),
-    **commit(1, {"add": {"path": "day=1%202/new.parquet"}}, {"remove": {"path": "day=1%202/old.parquet"}}),
-}
-
-
-@pytest.mark.parametrize("path", ["t", "", "t/day=1 2", "t/**/*.parquet", "*/*/*.parquet", "t/day=1 2/*.parquet"])
-def test_a_delta_table_gives_its_latest_version_however_it_is_named(tmp_path, path):
-    fill(tmp_path / "t", DELTA)
-    assert read(tmp_path / path) == ["stays"]
-    assert read(tmp_path / path, as_is=True) == ["orphan", "stays", "stays", "deleted"]
-    memory = fsspec.filesystem("memory")
-    memory.pipe({f"/lake/t/{name}": data for name, data in DELTA.items()})
-    try:
-        assert read(f"memory://lake/{path}") == ["stays"]
-    finally:
-        memory.rm("/lake", recursive=True)
-
-
-def test_a_delta_log_is_replayed_from_its_checkpoint(tmp_path):
-    actions = [{"add": {"path": f"{name}.parquet", "size": 1}, "remove": None} for name in "ab"]
-    checkpoint = parquet([*actions, {"add": None, "remove": {"path": "c.parquet"}}])
-    fill(tmp_path, {f"{name}.parquet": rows(name) for name in "abcd"})
-    fill(tmp_path, commit(11, {"remove": {"path": "a.parquet"}}, {"add": {"path": "d.parquet"}}))
-    with pytest.raises(InputError, match="a Delta table whose log is not whole"):
-        read(tmp_path)
-    write(tmp_path / f"_delta_log/{10:020}.checkpoint.parquet", checkpoint)
-    assert read(tmp_path) == ["b", "d"]
-
-
-@pytest.mark.parametrize(
-    ("marks", "kind"),
-    [
-        ({"metadata/v1.metadata.json": b"", "metadata/snap-1.avro": b""}, "an Iceberg table"),
-        ({".hoodie/hoodie.properties": b"", "data/.hoodie_partition_metadata": b""}, "a Hudi table"),
-        (commit(0, {"add": {"path": "data/a.parquet", "deletionVector": {"cardinality": 1}}}), "deletion vectors"),
-        (commit(0, {"add": {"path": "s3://bucket/a.parquet"}}), "in other places"),
-        (commit(0, {"add": 5}), "log is damaged"),
-    ],
-)
-def test_a_table_whose_current_rows_cannot_be_told_is_refused(tmp_path, marks, kind):
-    fill(tmp_path, {"data/a.parquet": rows("a"), **marks})
-    for path in ["", "**/*.parquet", *(["data", "data/*.parquet"] if kind.endswith("table") else [])]:
-        with pytest.raises(InputError, match=f"{kind}.*--as-is"):
-            read(tmp_path / path)
-        assert read(tmp_path / path, as_is=True) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -218,3 +149,26 @@ def test_a_dataset_from_before_the_checks_keeps_reading_without_them(tmp_path, r
     assert sorted(texts_of(Dataset.open(out))[-3:]) == ["p\n2\tq", "x", "y"]
     assert build(recipe).status == "unchanged"
     assert_sound(out, sources=True)
+
+
+@pytest.mark.parametrize("name", ["report.html", "overview.html", "saved.txt", "page.txt.gz"])
+def test_a_report_among_the_texts_is_not_trained_on(tmp_path, cli, name):
+    mention = b'<p>tokenmill writes <meta name="generator" content="tokenmill report">.'
+    corpus = fill(tmp_path / "in", {"a.txt": b"A text", "b.html": mention})
+    build_from(corpus, tmp_path / "out")
+    assert cli("report", tmp_path / "out", "--out", corpus / name)[0] == 0
+    if name.endswith(".gz"):
+        write(corpus / name, gzip.compress((corpus / name).read_bytes()))
+    refresh(tmp_path / "out")
+    assert texts_of(Dataset.open(tmp_path / "out")) == ["A text", mention.decode()]
+    for settings in ({}, {"format": "lines"}, {"separator": "\n"}, {"as_is": True}):
+        assert read(corpus / name, **settings) == []
+
+
+def test_a_report_beside_records_is_skipped_with_a_note(tmp_path, cli):
+    build_from(write(tmp_path / "in/a.jsonl", ["a"]).parent, tmp_path / "out")
+    cli("report", tmp_path / "out", "--out", tmp_path / "in/report.html")
+    outcome = refresh(tmp_path / "out")
+    assert outcome.status == "unchanged"
+    assert outcome.notes == [f"skipped folders and reports that tokenmill wrote: {tmp_path}/in/report.html."]
+    assert read(tmp_path / "in/*") == ["a"]

@@ -119,7 +119,7 @@ def test_other_datasets_and_exports_in_a_folder_are_skipped_with_a_note(tmp_path
     found = listing(tmp_path, ["in/begun/work/000001/started", "in/begun/a.txt"], "in/**/*.txt")
     assert names_in(found) == ["a.txt", "words/b.txt"]
     assert found.notes() == [
-        f"skipped folders that tokenmill wrote: {corpus}/begun, {corpus}/built, {corpus}/exported."
+        f"skipped folders and reports that tokenmill wrote: {corpus}/begun, {corpus}/built, {corpus}/exported."
     ]
     assert names_in(listing(tmp_path, [], "in/*/*.bin", source={"source_tokenizer": "bytes"})) == [
         "exported/data_train_000000.bin"

@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import re
+import subprocess
 
 import pytest
 from inputs import TEXTS, batches_of, parquet, read, records_of
@@ -12,7 +13,7 @@ from tokenmill.pipelines import refresh
 from tokenmill.pipelines.jobs.estimate import estimate
 from tokenmill.schemas import InputError
 
-from support import assert_sound, build_from, jsonl, recipe_for, write
+from support import TOKENMILL, assert_sound, build_from, jsonl, recipe_for, write
 
 FULL = [{"key": 1, "text": "a", "meta": {"site": "x"}}, {"key": 2, "text": "b"}, {"key": 3, "failure": "timeout"}]
 
@@ -186,3 +187,15 @@ def test_a_wet_file_that_is_cut_inside_a_record_is_an_error(tmp_path):
 def test_a_wet_file_that_would_give_wrong_texts_is_refused(tmp_path, data, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path / "a.wet", data, max_bad_rows=9)
+
+
+def test_a_footer_on_which_pyarrow_would_abort_is_an_error_that_names_the_file(tmp_path):
+    data = parquet([{"text": "a", "tags": [1]}, {"text": "b", "tags": [2]}])
+    # The histogram of the text's definition levels is a Thrift list of the two counts 0 and 2. This makes it one count.
+    histogram = b"\x19\x26\x00\x04"
+    assert data.count(histogram) == 1
+    path = write(tmp_path / "a.parquet", data.replace(histogram, b"\x19\x16\x80\x04"))
+    command = [TOKENMILL, "build", path, "--tokenizer", "bytes", "--out", tmp_path / "out", "--dry-run"]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 1
+    assert f"{path} is corrupt" in ran.stderr and "histogram size mismatch" in ran.stderr

@@ -89,7 +89,13 @@ def test_empty_spreadsheet_rows_are_empty_even_with_a_template(tmp_path):
     ("data", "message"),
     [
         (b"id;body\n1;a\n", "Try --delimiter ';'"),
-        (b"My export,\nid,text\n1,a\n", "first line must name the columns, with no title"),
+        (b"My export,\nid,body\n1,a\n", "not the header, delete the rows above the header"),
+        (b"Text,\nid,text\n1,a\n", 'lines 1 and 2 both name the column "text"'),
+        (b"Title\nkind,text\ntext,a\n", 'lines 2 and 3 both name the column "text"'),
+        (b"id,type,body\n1,image,a\n2,text,b\n3,video,c\n", r'no field "text" \(found: id, type, body'),
+        (b",type,body\n0,text,a\n1,video,b\n", r'no field "text" \(found: type, body'),
+        (b'id;body\n1;"a\ntext\nb"\n', 'no field "text"'),
+        (b"Title\n\nid,text\n1,a\n2\n", "line 5: it has 1 cells"),
         (b'id, text\n1, "a"\n', "a space after each delimiter"),
         (b"Text,TEXT\na,b\n", '2 columns named "text"'),
         (b"sep=,\n\nid,text\n1\n", "line 4: it has 1 cells"),
@@ -124,3 +130,25 @@ def test_other_delimiters_and_unquoted_tsv_are_read_with_their_flags(tmp_path):
     with pytest.raises(InputError, match="--quoting none"):
         read(tmp_path / "a.tsv", b'text\n"Hi" he said\n')
     assert read(tmp_path / "a.tsv", quoting="none") == ['"Hi" he said']
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Reviews of March|\r\n|\r\n",
+        "Reviews, of March\n",
+        "Exported:|2026-01-02\n",
+        "Author|Jane\n\n",
+        '"A note\ntext\nin three lines"|\n',
+        '# The 27" monitors|all\n' * 30,
+    ],
+)
+def test_a_title_and_notes_above_the_header_are_passed_over(tmp_path, above, delimiter):
+    data = f"{above}id|text\n1|Good\n2|text\n".replace("|", delimiter).encode()
+    assert read(tmp_path / "a.csv", data) == ["Good", "text"]
+
+
+def test_a_title_above_a_table_of_one_column_is_passed_over(tmp_path):
+    assert read(tmp_path / "a.csv", b"Reviews\n\ntext\nGood\nLate\n") == ["Good", "Late"]
+    assert read(tmp_path / "a.csv", b"text\nGood\ntext\nLate\n") == ["Good", "text", "Late"]

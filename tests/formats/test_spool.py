@@ -11,11 +11,9 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from inputs import parquet
+from inputs import batches_of, parquet
 
-from tokenmill.formats.listing import list_inputs
 from tokenmill.pipelines import Runner, build, load_recipe, refresh, verify
-from tokenmill.pipelines.reading import read_texts
 from tokenmill.pipelines.spooling import spooled_for_now
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe, Source
@@ -35,8 +33,7 @@ def recipe_of(data, out="out", source=None, **settings):
 def read(data, **source):
     """Each row's text, or None if it is missing or "bad", and its id."""
     with spooled_for_now(recipe_of(data, source=source, max_bad_rows=9)) as recipe:
-        files = list_inputs(recipe).files
-        batches = list(read_texts(recipe, list(enumerate(files)), [], files))
+        batches = batches_of(recipe)
     texts = ["bad" if row in batch.bad else text for batch in batches for row, text in enumerate(batch.texts)]
     return texts, [each for batch in batches for each in batch.ids]
 

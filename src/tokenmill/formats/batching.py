@@ -1,7 +1,7 @@
 """Reading a unit into batches of rows."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
@@ -13,8 +13,10 @@ from tokenmill.formats.peers import lacks_only_nulls
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Block, Row, Rows
 from tokenmill.formats.signatures import LFS_POINTER, NotText
-from tokenmill.schemas.batch import BadRow, RawBatch
+from tokenmill.schemas.batch import WHOLE_RECORD, BadRow, RawBatch
 from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.fields import MAX_DEPTH, depth_of
+from tokenmill.schemas.layout import PartitionValue
 from tokenmill.schemas.plan import InputFile, Origin, Piece, PieceTally, Unit
 from tokenmill.schemas.source import Source
 from tokenmill.storage import files
@@ -26,7 +28,8 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 BATCH_CHARACTERS = 20_000_000
 BATCH_ROWS = 200_000
 # Files of at most this size are read whole, this many at a time.
-_SMALL_BYTES, _SMALL_FILES = 1 << 17, 128
+_SMALL_BYTES = 1 << 17
+_SMALL_FILES = 128
 
 
 def bad_row_error(place: str, cause: str, allowed: int) -> InputError:
@@ -48,9 +51,11 @@ def place_of(batch: RawBatch, index: int, source: Source) -> str:
     """The file and row, from 0, of a batch's row. It reads the file up to the row's piece, so it is for errors."""
     if not batch.pieces:
         return f"the text that starts {batch.texts[index][:60]!r}"
-    piece, row = [batch.pieces[at] for first, at, _ in batch.files if first <= index][-1], batch.rows[index]
+    pieces_so_far = [at for first, at, _ in batch.files if first <= index]
+    piece = batch.pieces[pieces_so_far[-1]]
+    row = batch.rows[index]
     if piece.start:
-        before = Reading(Piece(piece.number, piece.file, 0, piece.start), source, 1 << 40, None)
+        before = Reading(Piece(piece.number, piece.file, 0, piece.start), source, limit=1 << 40, tokenizer=None)
         row += sum(len(found) if isinstance(found, list) else 1 for found in _rows(before))
     return f"{piece.file.url}, row {row}"
 
@@ -89,26 +94,15 @@ class UnitReader:
         Raises:
             InputError: A file is damaged, has changed, lacks a wanted field, or has too many bad rows.
         """
-        columns = tuple(dict.fromkeys((*self.columns, *self.optional)))
-        optional = tuple(name for name in self.optional if name not in self.columns)
-        batcher = _Batcher(unit, self.source.limit_docs, self.max_bad_rows, columns)
-
-        def opened(piece: Piece) -> Reading:
-            limit, marks = self.max_document_bytes, self.end_marks
-            return Reading(piece, self.source, limit, self.tokenizer, marks, columns, optional, self.peers)
-
-        is_all_wanted = not (columns or self.source.limit_docs) and unit.only_rows is None
-        whole_texts = _whole_texts(unit.pieces, opened(unit.pieces[0])) if is_all_wanted else repeat(None)
+        batcher = _Batcher(unit, self.source.limit_docs, self.max_bad_rows, self._all_columns)
+        wants_only_texts = not (self._all_columns or self.source.limit_docs) and unit.only_rows is None
+        whole_texts = _whole_texts(unit.pieces, self.opened(unit.pieces[0])) if wants_only_texts else repeat(None)
         for index, piece in enumerate(unit.pieces):
-            if self.columns and not FORMATS[piece.file.format].has_fields:
-                raise InputError(
-                    f"{piece.file.url} is read as {piece.file.format}, which has no fields, and a filter or "
-                    f'the group field needs the field "{columns[0]}". Leave out that setting, or give --format.'
-                )
             if whole := next(whole_texts):
                 yield from batcher.add_whole(piece, index, *whole)
                 continue
-            reading = opened(piece)
+            reading = self.opened(piece)
+            self._check_has_columns(reading)
             try:
                 yield from batcher.read(reading, index)
             except InputError:
@@ -121,6 +115,48 @@ class UnitReader:
                 break
         yield batcher.finished(unit.size, last=True)
 
+    @property
+    def _all_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.columns, *self.optional)))
+
+    def opened(self, piece: Piece) -> Reading:
+        """A piece, ready for its format's reader."""
+        return Reading(
+            piece,
+            self.source,
+            self.max_document_bytes,
+            self.tokenizer,
+            end_marks=self.end_marks,
+            columns=self._all_columns,
+            optional=tuple(name for name in self.optional if name not in self.columns),
+            peers=self.peers,
+            shared=_shared_fields(piece.file),
+        )
+
+    def _check_has_columns(self, reading: Reading) -> None:
+        """A file in a format without fields has only those of its folders."""
+        file = reading.piece.file
+        lacking = [name for name in self.columns if name not in reading.shared]
+        if lacking and not FORMATS[file.format].has_fields:
+            raise InputError(
+                f"{file.url} is read as {file.format}, which has no fields, and a filter or "
+                f'the group field needs the field "{lacking[0]}". Leave out that setting, or give --format.'
+            )
+
+
+def _shared_fields(file: InputFile) -> dict[str, PartitionValue]:
+    """The fields of a file's partition. In a format whose values are all strings, these are strings too."""
+    fields = dict(file.layout.partition) if file.layout else {}
+    if FORMATS[file.format].has_types:
+        return fields
+    return {name: _spelling(value) for name, value in fields.items()}
+
+
+def _spelling(value: PartitionValue) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return msgspec.json.encode(value).decode()
+
 
 def _whole_texts(pieces: list[Piece], reading: Reading) -> Iterator[tuple[str, str] | None]:
     """For each piece, its one text and its digest, or None if it needs its format's reader.
@@ -131,26 +167,40 @@ def _whole_texts(pieces: list[Piece], reading: Reading) -> Iterator[tuple[str, s
 
     def read(piece: Piece) -> tuple[str, str] | None:
         file = piece.file
-        if not (whole_text := short_cuts[file.format]) or file.compression or not 0 < file.size <= _SMALL_BYTES:
+        whole_text = short_cuts[file.format]
+        if not whole_text or file.compression or not 0 < file.size <= _SMALL_BYTES:
             return None
         data, digest = read_small(file)
-        return (text, digest) if (text := whole_text(data, reading)) else None
+        text = whole_text(data, reading)
+        return (text, digest) if text else None
 
+    if not any(short_cuts.values()):
+        yield from repeat(None, len(pieces))
+        return
     for start in range(0, len(pieces), _SMALL_FILES):
         some = pieces[start : start + _SMALL_FILES]
-        yield from files.map_requests(some[0].file.url, read, some) if any(short_cuts.values()) else map(read, some)
+        yield from files.map_requests(some[0].file.url, read, some)
 
 
 class _Batcher:
     """Fills batches with the rows of one unit."""
 
     def __init__(self, unit: Unit, limit_docs: int | None, max_bad_rows: int, columns: tuple[str, ...]) -> None:
-        self.rows_left = (None if unit.pieces[0].file.split else limit_docs) or sys.maxsize
-        self._unit, self._max_bad_rows, self._columns = unit, max_bad_rows, columns
+        self._unit = unit
+        self._max_bad_rows = max_bad_rows
+        self._columns = columns
         self._wanted = None if unit.only_rows is None else set(unit.only_rows)
+        is_held_out = bool(unit.pieces[0].file.split)
+        self.rows_left = limit_docs if limit_docs and not is_held_out else sys.maxsize
         self._tallies: list[PieceTally] = []
         self._batch = self._empty(0)
-        self._size = self._bad_rows = self._bytes_done = self._bytes_reported = 0
+        self._size = 0
+        """The characters in the batch so far."""
+        self._bad_rows = 0
+        self._bytes_done = 0
+        """The size of the pieces that have been read to their ends."""
+        self._bytes_reported = 0
+        """How many of the unit's bytes the finished batches stand for."""
 
     def _empty(self, sequence: int) -> RawBatch:
         unit, file = self._unit, self._unit.pieces[0].file
@@ -160,30 +210,42 @@ class _Batcher:
         )
         return RawBatch(origin=origin, columns={name: [] for name in self._columns})
 
+    def _is_full(self) -> bool:
+        return self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS
+
+    def _begin_piece(self, index: int) -> None:
+        """Note that the batch's next row is of the unit's piece with this index."""
+        self._batch.files.append((len(self._batch.texts), index, self._unit.pieces[index].file.name))
+
     def finished(self, position: int, *, last: bool = False) -> RawBatch:
         """Hand over the batch and start the next. `position` is how many of the unit's bytes have been read."""
-        batch, position = self._batch, max(position, self._bytes_reported)
+        batch = self._batch
+        position = max(position, self._bytes_reported)
         batch.pieces = {index: self._unit.pieces[index] for _, index, _ in batch.files}
         batch.origin = msgspec.structs.replace(
             batch.origin, input_bytes=position - self._bytes_reported, tallies=self._tallies if last else None
         )
-        self._batch, self._size, self._bytes_reported = self._empty(batch.origin.sequence + 1), 0, position
+        self._batch = self._empty(batch.origin.sequence + 1)
+        self._size = 0
+        self._bytes_reported = position
         return batch
 
     def read(self, reading: Reading, index: int) -> Iterator[RawBatch]:
         """Add a piece's rows, and give the batches that they fill."""
-        piece, rows, bad_before = reading.piece, 0, self._bad_rows
-        self._batch.files.append((len(self._batch.texts), index, piece.file.name))
+        piece = reading.piece
+        bad_before = self._bad_rows
+        rows = 0
+        self._begin_piece(index)
         for found in _rows(reading):
-            if isinstance(found, list) and self._add_all(found, rows):
+            if isinstance(found, list) and self._add_all(found, rows, reading):
                 rows += len(found)
                 continue
             for row in _one_by_one(found):
                 if self._wanted is None or rows in self._wanted:
-                    if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
+                    if self._is_full():
                         self._note_types(reading, index)
                         yield self.finished(self._bytes_done + min(reading.position(), piece.stop) - piece.start)
-                        self._batch.files.append((0, index, piece.file.name))
+                        self._begin_piece(index)
                     self._add(row, rows, reading)
                 rows += 1
                 if not self.rows_left:
@@ -193,51 +255,83 @@ class _Batcher:
         self._note_types(reading, index)
         self._bytes_done += piece.stop - piece.start
         if self._wanted is None:
-            digest = reading.raw.digest() if self.rows_left else None
-            lacking = reading.selector.lacking() if FORMATS[piece.file.format].has_fields else {}
-            parsed = rows > self._bad_rows - bad_before
-            absent = reading.selector.lacking(optional=True)
-            only_nulls = bool(parsed and lacking) and lacks_only_nulls(reading, lacking)
-            self._tallies.append(
-                PieceTally(piece.number, reading.url, rows, reading.lines, digest, parsed, lacking, absent, only_nulls)
-            )
-            check_fields(self._tallies[-1:] if piece.is_whole else [])
+            self._tally(reading, rows, parsed=rows > self._bad_rows - bad_before)
+
+    def _tally(self, reading: Reading, rows: int, *, parsed: bool) -> None:
+        """Record what a piece had. Raises InputError if it is a whole file that lacks a wanted field."""
+        piece = reading.piece
+        lacking = reading.selector.lacking() if FORMATS[piece.file.format].has_fields else {}
+        tally = PieceTally(
+            number=piece.number,
+            url=reading.url,
+            rows=rows,
+            lines=reading.lines,
+            digest=reading.raw.digest() if self.rows_left else None,
+            parsed=parsed,
+            lacking=lacking,
+            absent=reading.selector.lacking(optional=True),
+            only_nulls=bool(parsed and lacking) and lacks_only_nulls(reading, lacking),
+        )
+        self._tallies.append(tally)
+        if piece.is_whole:
+            check_fields([tally])
 
     def add_whole(self, piece: Piece, index: int, text: str, digest: str) -> list[RawBatch]:
-        """As `read`, for a file that is this one text."""
-        self._batch.files.append((len(self._batch.texts), index, piece.file.name))
+        """Add a file that is this one text. Gives the batch before it, if that was full."""
+        self._begin_piece(index)
         self._bytes_done += piece.stop
         full = []
-        if self._size >= BATCH_CHARACTERS or len(self._batch.texts) >= BATCH_ROWS:
+        if self._is_full():
             full.append(self.finished(self._bytes_done))
-            self._batch.files.append((0, index, piece.file.name))
+            self._begin_piece(index)
         self._batch.texts.append(text)
         self._batch.ids.append(None)
         self._batch.rows.append(0)
         self._size += len(text)
-        self._tallies.append(PieceTally(piece.number, piece.file.url, 1, 0, digest, True, {}))
+        self._tallies.append(
+            PieceTally(piece.number, piece.file.url, rows=1, lines=0, digest=digest, parsed=True, lacking={})
+        )
         return full
 
     def _note_types(self, reading: Reading, index: int) -> None:
-        if types := {name: kind for name, kind in reading.selector.types.items() if name in self._columns}:
+        types = {name: kind for name, kind in reading.selector.types.items() if name in self._columns}
+        for name, kind in types.items():
+            if depth_of(kind) > MAX_DEPTH:
+                raise InputError(
+                    f'{reading.url}: the field "{name}" is nested more deeply than the limit of {MAX_DEPTH} levels. '
+                    f"Name a part of it, as in {name}.KEY."
+                )
+        if types:
             self._batch.schemas[index] = pa.schema(types).serialize().to_pybytes()
 
-    def _add_all(self, texts: list[str | None], first_row: int) -> bool:
+    def _columns_without_record(self, reading: Reading) -> list[object]:
+        """The columns' values for a row that is no record. A text file has only the fields of its folders."""
+        if FORMATS[reading.piece.file.format].has_fields or not reading.shared:
+            return [None] * len(self._columns)
+        return [dict(reading.shared) if name == WHOLE_RECORD else reading.shared.get(name) for name in self._columns]
+
+    def _add_all(self, texts: list[str | None], first_row: int, reading: Reading) -> bool:
         """Add the texts in one go and return True, unless a limit is reached among them or only some are wanted."""
-        batch, count, size = self._batch, len(texts), self._size + sum(map(len, filter(None, texts)))
+        batch = self._batch
+        count = len(texts)
+        size = self._size + sum(map(len, filter(None, texts)))
         if isinstance(texts, Block):
             size += len(texts.columns) + sum(map(len, filter(None, texts.ids)))
         room = min(self.rows_left - 1, BATCH_ROWS - len(batch.texts))
         if self._wanted is not None or count > room or size >= BATCH_CHARACTERS:
             return False
         batch.texts += texts
-        batch.ids += texts.ids if isinstance(texts, Block) else repeat(None, count)
-        # A format without fields has none of the optional ones.
-        more = msgspec.msgpack.decode(texts.columns) if isinstance(texts, Block) else repeat([None] * count)
-        for column, values in zip(batch.columns.values(), more, strict=False):
+        if isinstance(texts, Block):
+            batch.ids += texts.ids
+            columns = msgspec.msgpack.decode(texts.columns)
+        else:
+            batch.ids += repeat(None, count)
+            columns = [[value] * count for value in self._columns_without_record(reading)]
+        for column, values in zip(batch.columns.values(), columns, strict=True):
             column += values
         batch.rows += range(first_row, first_row + count)
-        self._size, self.rows_left = size, self.rows_left - count
+        self._size = size
+        self.rows_left -= count
         return True
 
     def _add(self, row: Row, index: int, reading: Reading) -> None:
@@ -247,24 +341,37 @@ class _Batcher:
             if self._bad_rows > self._max_bad_rows:
                 raise bad_row_error(reading.place(text.line, index), text.cause, self._max_bad_rows)
             self._size += len(text.cause) + len(text.excerpt)
-            batch.bad[len(batch.texts)], text = text, None
+            batch.bad[len(batch.texts)] = text
+            text = None
         elif text:
             self._size += len(text)
-            if 4 * len(text) > reading.limit and (len(text) if text.isascii() else len(text.encode())) > reading.limit:
-                raise reading.too_large(reading.lines if FORMATS[reading.piece.file.format].has_lines else None, index)
+            if _is_larger(text, reading.limit):
+                line = reading.lines if FORMATS[reading.piece.file.format].has_lines else None
+                raise reading.too_large(line, index)
         self._size += len(row.id or "") + len(row.columns)
         batch.texts.append(text)
         batch.ids.append(row.id)
         batch.rows.append(index)
         if self._columns:
-            values = msgspec.msgpack.decode(row.columns) if row.columns else repeat(None)
-            for column, value in zip(batch.columns.values(), values, strict=False):
+            values = msgspec.msgpack.decode(row.columns) if row.columns else self._columns_without_record(reading)
+            for column, value in zip(batch.columns.values(), values, strict=True):
                 column.append(value)
         self.rows_left -= 1
 
 
-def _one_by_one(found: Row | list[str | None]) -> Iterator[Row]:
-    return found.rows() if isinstance(found, Block) else map(Row, found) if isinstance(found, list) else iter((found,))
+def _is_larger(text: str, limit: int) -> bool:
+    """Whether a text takes more than `limit` bytes in UTF-8. It is encoded only if its length leaves that open."""
+    if 4 * len(text) <= limit:
+        return False
+    return (len(text) if text.isascii() else len(text.encode())) > limit
+
+
+def _one_by_one(found: Row | list[str | None]) -> Iterable[Row]:
+    if isinstance(found, Block):
+        return found.rows()
+    if isinstance(found, list):
+        return map(Row, found)
+    return (found,)
 
 
 def _check_not_pointer(file: InputFile) -> None:

@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 
 from tokenmill.formats import folder_contents, split_files
 from tokenmill.formats.globs import Glob
-from tokenmill.formats.input_format import FORMATS, check_settings, extension_and_compression, format_and_compression
-from tokenmill.formats.lake_tables import dead_files
+from tokenmill.formats.input_format import format_and_compression
 from tokenmill.formats.links import Links
-from tokenmill.formats.source_files import CODE
-from tokenmill.formats.split_names import held_out_names
-from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.formats.misreads.names import check_splits
+from tokenmill.formats.tables.current import find_tables
+from tokenmill.schemas.errors import InputError, UsageError
+from tokenmill.schemas.layout import Layout
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.source import Format, Source
 from tokenmill.storage import files, urls
-from tokenmill.storage.outputs import output_folders
+from tokenmill.storage.outputs import output_folders, reports_among
 from tokenmill.storage.urls import Entry, Test
 
 # What Spark, Hadoop, Delta, Office and the desktops leave beside data.
@@ -28,7 +28,9 @@ _HIDDEN = re.compile(
     r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
 
-Reason = Literal["hidden", "unknown_extension", "description", "tokenmill_output", "link", "not_in_table"]
+Reason = Literal[
+    "hidden", "unknown_extension", "description", "tokenmill_output", "link", "not_in_table", "uncommitted"
+]
 
 
 class Skipped(NamedTuple):
@@ -53,14 +55,17 @@ class Finder:
     """
 
     def __init__(self, source: Source, root: str, recipe: Recipe, links: Links, revision: str | None) -> None:
-        self._source, self._links = source, links
+        self._source = source
+        self._links = links
         self._outputs = tuple(f"{url}/" for url in (recipe.out, *(export.out for export in recipe.exports)))
         self._literal_paths = recipe.literal_paths
         self._folders: list[tuple[str, list[Entry]]] = []
         """Each folder or glob that was listed, with its files."""
         self._hidden: set[str] = set()
-        self._suited: set[str] = set()
-        """The formats that the source's settings have been found to suit."""
+        self._layouts: dict[str, Layout] = {}
+        """The layout of each file that lies in a Delta table."""
+        self.has_folder = False
+        """Whether any of the source's paths is a folder, whose files `extensions` chooses among."""
         is_sampled = source.token_budget is not None or source.limit_docs
         self.way_of_reading = source.name if is_sampled else source.reading_only(name="-")
         """Equal for two sources that would make the same documents of a file."""
@@ -97,45 +102,51 @@ class Finder:
 
     def check_splits(self, train: list[InputFile]) -> None:
         """Refuse a folder or glob that would put a corpus's test or validation split into train."""
-        if self._source.as_is or not any("train" in file.url.lower() for file in train):
-            return
-        is_document = {file.url: FORMATS[file.format].is_free_text and not self._source.separator for file in train}
-        for folder, entries in self._folders:
-            names = {e.url.removeprefix(f"{folder}/"): is_document[e.url] for e in entries if e.url in is_document}
-            held = held_out_names(names)
-            # A test.py beside a train.py is no split.
-            if held := [name for name in held if extension_and_compression(name)[0] not in CODE]:
-                raise InputError(
-                    f"{folder} holds a train split and also {listed(held, 3)}, which would be trained on. Name the "
-                    "train files alone with a glob, hold the others out with --validation-files, or give --as-is to "
-                    "train on all."
-                )
+        check_splits(self._source, self._folders, train)
 
     def entries(self, paths: Sequence[str]) -> list[Entry]:
-        """The files at these paths, folders and globs, sorted, without those that a Delta table has removed."""
+        """The files at these paths, folders and globs, sorted, without those that their table does not count."""
         found: dict[str, Entry] = {}
         unsearched: set[str] = set()
         for path in paths:
-            if entry := files.stat(path):
-                entries = [entry]
-            elif entries := self._folder(path):
-                self._folders.append((path, entries))
-            else:
-                entries = self._glob(glob := Glob(path))
-                self._folders.append((glob.folder, entries))
-                if not self._source.format:
-                    folder_contents.check_glob(path, entries)
-            self.unmatched += [] if entries else [path]
+            entries, searched_folder = self._at(path)
+            if not entries:
+                self.unmatched.append(path)
             found |= {entry.url: entry for entry in entries}
-            # A search to any depth has seen all that lies below its folder.
-            is_deep = not entry and ("**" in path or self._folders[-1][0] == path)
-            unsearched |= {self._folders[-1][0]} if is_deep else {urls.parent(each.url) for each in entries}
-        parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
-        for url in () if self._source.as_is else set(dead_files(parquet, self._hidden, unsearched)):
-            self.skip(found.pop(url).url, "not_in_table")
+            if searched_folder is None:
+                unsearched.update(urls.parent(entry.url) for entry in entries)
+            else:
+                # The search has seen every hidden file below this folder, and none above it.
+                unsearched.add(searched_folder)
         if not self._source.as_is:
+            self._keep_current_rows(found, unsearched)
             self._links.survey(found)
         return sorted(found.values())
+
+    def _at(self, path: str) -> tuple[list[Entry], str | None]:
+        """The files at one path, and the folder that was searched to any depth for them, if one was."""
+        if entry := files.stat(path):
+            return [entry], None
+        if entries := self._folder(path):
+            self._folders.append((path, entries))
+            self.has_folder = True
+            return entries, path
+        glob = Glob(path)
+        entries = self._glob(glob)
+        self._folders.append((glob.folder, entries))
+        if not self._source.format:
+            folder_contents.check_glob(path, entries)
+        return entries, glob.folder if glob.depth is None else None
+
+    def _keep_current_rows(self, found: dict[str, Entry], unsearched: set[str]) -> None:
+        """Remove the files that a table has replaced, or that a job did not commit."""
+        parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
+        tables = find_tables(found, parquet, self._hidden, unsearched)
+        self._layouts |= tables.layouts
+        for url in tables.not_in_table:
+            self.skip(found.pop(url).url, "not_in_table")
+        for url in tables.uncommitted:
+            self.skip(found.pop(url).url, "uncommitted")
 
     def _walk(self, folder: str, depth: int | None = None, wanted: Test = bool, enters: Test = bool) -> list[Entry]:
         """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""
@@ -151,10 +162,10 @@ class Finder:
             parent, _, name = url.removeprefix(folder).rpartition("/")
             if not (is_hidden(parent) or _HIDDEN.fullmatch(name)):
                 return False
+            # A bucket lists each file of a hidden folder, and a disk only the folder. Both record only the folder.
             names = url.removeprefix(folder).split("/")
-            # A bucket lists each file of a hidden folder, and a disk only the folder.
-            plain = list(takewhile(lambda name: not _HIDDEN.fullmatch(name), names))
-            hidden.add(folder + "/".join(names[: len(plain) + 1]))
+            visible = list(takewhile(lambda name: not _HIDDEN.fullmatch(name), names))
+            hidden.add(folder + "/".join(names[: len(visible) + 1]))
             return True
 
         entries = files.walk(folder, depth=depth, skip=skip, enters=enters)
@@ -165,12 +176,20 @@ class Finder:
         inside = tuple(f"{url}/" for url in own)
         self._hidden |= hidden
         for url in filter(wanted, hidden):
-            if not (url.startswith(inside) or any(output.startswith(f"{url}/") for output in self._outputs)):
+            holds_output = any(output.startswith(f"{url}/") for output in self._outputs)
+            if not (url.startswith(inside) or holds_output):
                 self.skip(url, "hidden")
         return [entry for entry in entries if not entry.url.startswith(inside)]
 
+    def _without_reports(self, entries: list[Entry]) -> list[Entry]:
+        """A report of tokenmill's quotes held-out texts, so it is never corpus."""
+        reports = set(reports_among(entries))
+        for url in reports:
+            self.skip(url, "tokenmill_output")
+        return [entry for entry in entries if entry.url not in reports]
+
     def _folder(self, folder: str) -> list[Entry]:
-        entries = self._walk(folder)
+        entries = self._without_reports(self._walk(folder))
         skipped = folder_contents.passed_over(folder, entries, self._source)
         for url, reason in skipped.items():
             self.skip(url, reason)
@@ -182,10 +201,10 @@ class Finder:
         matches = glob.matcher()
         # Under `**`, any hidden folder may hold files that match.
         entries = self._walk(glob.folder, glob.depth, matches if glob.depth else bool, glob.leads_on)
-        return [entry for entry in entries if matches(entry.url)]
+        return self._without_reports([entry for entry in entries if matches(entry.url)])
 
     def describe(self, entry: Entry, split: str | None, dataset_format: Format | None = None) -> InputFile:
-        """Give a file its name and format. Raises InputError if it has no format, or the settings do not suit it."""
+        """Give a file its name and format. Raises InputError if it has no format, or cannot be read."""
         source = self._source
         kind, compression = format_and_compression(entry.url)
         if not (kind := source.format or dataset_format or kind):
@@ -197,9 +216,6 @@ class Finder:
                     "only of a file that has no other compression. Upload it again without that header."
                 )
             compression = "gzip"
-        if kind not in self._suited:
-            check_settings(kind, entry.url, source)
-            self._suited.add(kind)
         if not entry.url.isascii() and re.search("[\ud800-\udfff]", entry.url):
             raise InputError(f"the name of {entry.url} is not valid UTF-8. Rename the file.")
         return InputFile(
@@ -211,6 +227,7 @@ class Finder:
             format=kind,
             compression=compression,
             split=split,
+            layout=self._layouts.get(entry.url),
         )
 
     def _name(self, url: str) -> str:

@@ -8,10 +8,8 @@ from typing import Literal
 from tokenmill.formats.compression import SUFFIXES
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Rows
-from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.registry import INPUT_FORMATS, Registry
-from tokenmill.schemas.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +28,10 @@ class InputFormat:
     """Whether each line is a row, and `read` takes them from `line_groups`. A large file is then cut at any line."""
     is_free_text: bool = False
     """Whether a whole file is one document, unless --separator cuts it."""
+    is_delimited: bool = False
+    """Whether --delimiter and --quoting apply to it."""
+    encodes: Literal["all", "binary columns", "nothing"] = "all"
+    """What in a file --encoding applies to."""
     omits_nulls: bool = False
     """Whether writers leave out a field that is null, so that one part of a corpus may lack it altogether."""
     token_ids: Literal["never", "optional", "always"] = "never"
@@ -70,26 +72,10 @@ def _parse_endings(endings: str) -> tuple[str, str | None]:
     stem, dot, suffix = endings.lower().rpartition(".")
     if compression := SUFFIXES.get(dot + suffix):
         stem, dot, suffix = stem.rpartition(".")
-    return dot and dot + suffix, compression
+    return (dot + suffix if dot else ""), compression
 
 
 def format_and_compression(url: str) -> tuple[str | None, str | None]:
     """What a file's extensions tell, such as ("jsonl", "gzip"). Each is None where they do not."""
     extension, compression = extension_and_compression(url)
     return formats_by_extension().get(extension), compression
-
-
-def check_settings(name: str, url: str, source: Source) -> None:
-    """Raise InputError if the source's settings do not suit the file at `url`, read in the format `name`."""
-    declared = FORMATS[name]
-    names_fields = source.template or source.conversation_fields or source.id_field or source.text_field != "text"
-    if names_fields and not declared.has_fields and declared.token_ids == "never":
-        raise InputError(f"{url} is plain text, which has no fields. Leave those out, or give --format.")
-    if declared.token_ids == "never" and source.source_tokenizer:
-        raise InputError(f"{url} is read as {name}, which holds no token ids. Leave out --source-tokenizer.")
-    if declared.token_ids == "always" and not source.source_tokenizer:
-        raise InputError(f"{url} is read as {name} token ids. Name their tokenizer with --source-tokenizer.")
-    if source.records_field and name != "json":
-        raise InputError(f"{url} is read as {name}, and --records-field applies to --format json only.")
-    if source.separator and not declared.is_free_text:
-        raise InputError(f"{url} is read as {name}, and --separator applies to --format text only.")

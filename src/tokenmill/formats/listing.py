@@ -5,22 +5,27 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import msgspec
+
 from tokenmill.formats.finder import Finder, Reason, Skipped
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.links import Links
+from tokenmill.formats.settings_check import check_settings
+from tokenmill.formats.tables import hive
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.schemas.plan import InputFile
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import Split
-from tokenmill.storage import files
+from tokenmill.storage import files, urls
 
 _NOTES: dict[Reason, str] = {
     "unknown_extension": "skipped files whose extension is unknown or not wanted",
     "description": "skipped files that describe the data",
-    "tokenmill_output": "skipped folders that tokenmill wrote",
+    "tokenmill_output": "skipped folders and reports that tokenmill wrote",
     "link": "skipped links to files that are read under another name",
     "not_in_table": "skipped files that are not in their Delta table's latest version",
+    "uncommitted": "skipped files that their Spark job did not commit, or that a later one replaced",
 }
 
 
@@ -47,11 +52,12 @@ class Listing:
             for source, names in self.unread_splits.items()
             if names
         ]
-        found = {
-            **{note: sorted({s.url for s in self.skipped if s.reason == reason}) for reason, note in _NOTES.items()},
-            "these input files are empty": [file.url for file in self.files if not file.size],
-            "more than one source reads": [url for url, n in Counter(f.url for f in self.files).items() if n > 1],
-        }
+        found = {}
+        for reason, note in _NOTES.items():
+            found[note] = sorted({each.url for each in self.skipped if each.reason == reason})
+        found["these input files are empty"] = [file.url for file in self.files if not file.size]
+        readings = Counter(file.url for file in self.files)
+        found["more than one source reads"] = [url for url, count in readings.items() if count > 1]
         return notes + [f"{what}: {listed(names, 3)}." for what, names in found.items() if names]
 
 
@@ -70,43 +76,84 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
         UsageError: A glob is not valid, or a split is named of a source that has none.
     """
     listing, links = Listing(), Links()
-    finders = {s.name: Finder(s, root_of(s), recipe, links, (revisions or {}).get(s.name)) for s in recipe.sources}
+    finders = {
+        source.name: Finder(source, root_of(source), recipe, links, (revisions or {}).get(source.name))
+        for source in recipe.sources
+    }
     train = {source.name: finders[source.name].split(source.split, None) for source in recipe.sources}
-    held: dict[str, dict[str, list[InputFile]]] = {name: {} for name in finders}
-    taken: dict[str, dict[str, str]] = {}
+    held = _HeldOut(finders)
     for split in recipe.held_out():
         found = list(_held_out_files(split, recipe.sources_of(split), finders, train, listing))
         for file in _once(found, finders, links):
-            if file.source not in (takers := taken.setdefault(finders[file.source].target(file.url), {})):
-                held[file.source].setdefault(split.name, []).append(file)
-                takers[file.source] = file.url
-                taken.setdefault(file.url, takers)
-    kept: dict[str, list[InputFile]] = {name: [] for name in finders}
+            held.add(file, split.name)
+    remaining = {name: held.remove_from(own) for name, own in train.items()}
+    unique = set(map(id, _once([file for own in remaining.values() for file in own], finders, links)))
+
     for name, finder in finders.items():
-        for file in train[name]:
-            if not (taken and (takers := taken.get(finder.target(file.url)) or taken.get(file.url, {}))):
-                kept[name].append(file)
-            elif file.url not in takers.values():
-                finder.skip(file.url, "link")
-    unique = set(map(id, _once([file for own in kept.values() for file in own], finders, links)))
-    for name, finder in finders.items():
-        own = [file for file in kept[name] if id(file) in unique]
-        if kept[name] and not (own or held[name]):
+        own = [file for file in remaining[name] if id(file) in unique]
+        if remaining[name] and not (own or held.files[name]):
             raise InputError(
                 f'through links, source "{name}" has only files that another source reads, such as '
-                f"{kept[name][0].url}. Leave it out, or give --as-is to read them twice."
+                f"{remaining[name][0].url}. Leave it out, or give --as-is to read them twice."
             )
         finder.check_splits(own)
-        for found in (own, *held[name].values()):
-            formats = {file.format for file in found}
-            for link_files in filter(None, {FORMATS[each].link_files for each in formats}):
-                found = link_files(found)
-            listing.files += found
+        splits = [own, *held.files[name].values()]
+        listing.files += _with_partitions([file for found in splits for file in _linked(found)])
         listing.skipped |= finder.skipped
         listing.unmatched += finder.unmatched
         listing.unread_splits[name] = finder.unread_splits
     listing.revisions = {name: finder.revision for name, finder in finders.items() if finder.revision}
+    check_settings(recipe, listing.files, {name for name, finder in finders.items() if finder.has_folder})
     return listing
+
+
+class _HeldOut:
+    """The files that splits have named. Such a file leaves train under all its names, and in every source."""
+
+    def __init__(self, finders: dict[str, Finder]) -> None:
+        self._finders = finders
+        self.files: dict[str, dict[str, list[InputFile]]] = {name: {} for name in finders}
+        """The files of each source, by split."""
+        self._holders: dict[str, dict[str, str]] = {}
+        """For a file's URL and for its link's target: the sources that hold it out, each with its URL for the file."""
+
+    def add(self, file: InputFile, split: str) -> None:
+        """Hold a file out, unless an earlier split has taken it from the same source."""
+        holders = self._holders.setdefault(self._finders[file.source].target(file.url), {})
+        if file.source not in holders:
+            self.files[file.source].setdefault(split, []).append(file)
+            holders[file.source] = file.url
+            self._holders.setdefault(file.url, holders)
+
+    def remove_from(self, train: list[InputFile]) -> list[InputFile]:
+        """The train files that are not held out."""
+        if not self._holders:
+            return train
+        remaining = []
+        for file in train:
+            finder = self._finders[file.source]
+            holders = self._holders.get(finder.target(file.url)) or self._holders.get(file.url)
+            if not holders:
+                remaining.append(file)
+            elif file.url not in holders.values():
+                finder.skip(file.url, "link")
+        return remaining
+
+
+def _linked(found: list[InputFile]) -> list[InputFile]:
+    """A split's files, in which each knows those that its last document may run on into."""
+    for name in {file.format for file in found}:
+        if link_files := FORMATS[name].link_files:
+            found = link_files(found)
+    return found
+
+
+def _with_partitions(found: list[InputFile]) -> list[InputFile]:
+    """A source's files, with the fields that the names of their folders give. A Delta table has given its own."""
+    layouts = hive.layouts({urls.parent(file.url) for file in found if "=" in file.url and not file.layout})
+    if not layouts:
+        return found
+    return [msgspec.structs.replace(file, layout=file.layout or layouts.get(urls.parent(file.url))) for file in found]
 
 
 def _once(found: list[InputFile], finders: dict[str, Finder], links: Links) -> list[InputFile]:
@@ -115,13 +162,17 @@ def _once(found: list[InputFile], finders: dict[str, Finder], links: Links) -> l
         return found
     paths: dict[tuple[object, str], list[InputFile]] = {}
     for file in found:
-        paths.setdefault((finders[file.source].way_of_reading, finders[file.source].target(file.url)), []).append(file)
+        finder = finders[file.source]
+        paths.setdefault((finder.way_of_reading, finder.target(file.url)), []).append(file)
     repeats = set()
-    for same in (same for same in paths.values() if len(same) > 1):
+    for same in paths.values():
+        if len(same) == 1:
+            continue
         best = min(same, key=lambda file: links.count(file.url))
-        for file in (file for file in same if file.url != best.url):
-            finders[file.source].skip(file.url, "link")
-            repeats.add(file)
+        for file in same:
+            if file.url != best.url:
+                finders[file.source].skip(file.url, "link")
+                repeats.add(file)
     return [file for file in found if file not in repeats]
 
 
@@ -136,15 +187,22 @@ def _held_out_files(
 
     A named file belongs to the source that lists it, since its texts and ids must match that source's.
     """
-    for source in sources if split.split else ():
-        yield from finders[source.name].split(split.split or "", split.name)
+    if split.split:
+        for source in sources:
+            yield from finders[source.name].split(split.split, split.name)
     if not (split.files and sources):
         return
-    owners = {finders[s.name].target(file.url): s.name for s in reversed(sources) for file in train[s.name]}
-    alike = len({source.reading_only(name="-", as_is=False) for source in sources}) == 1 and not sources[0].id_field
-    for entry in finders[sources[0].name].entries(split.files):
-        owner = owners.get(entry.url) or owners.get(finders[sources[0].name].target(entry.url))
-        if not owner and len(sources) > 1 and not alike:
+    owners: dict[str, str] = {}
+    for source in sources:
+        for file in train[source.name]:
+            owners.setdefault(finders[source.name].target(file.url), source.name)
+    # If all sources read a file in the same way and have no ids, then any of them can own it.
+    ways = {source.reading_only(name="-", as_is=False) for source in sources}
+    owner_matters = len(sources) > 1 and (len(ways) > 1 or bool(sources[0].id_field))
+    first = finders[sources[0].name]
+    for entry in first.entries(split.files):
+        owner = owners.get(entry.url) or owners.get(first.target(entry.url))
+        if not owner and owner_matters:
             listing.ownerless.append(entry.url)
         yield finders[owner or sources[0].name].describe(entry, split.name)
 

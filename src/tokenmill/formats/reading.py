@@ -2,22 +2,25 @@
 
 import codecs
 import io
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenmill.formats.compression import Decompressed
+from tokenmill.formats.misreads.texts import check_not_utf16
 from tokenmill.formats.records import DECODING_ERRORS, Selector, invalid_text
-from tokenmill.formats.signatures import check_not_utf16, mark_size
+from tokenmill.formats.signatures import mark_size
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.layout import PartitionValue
 from tokenmill.schemas.plan import BLOCK_BYTES, InputFile, Piece
 from tokenmill.schemas.source import Source
 from tokenmill.storage.input_stream import InputStream
+from tokenmill.storage.outputs import is_report
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.codec import Codec
@@ -45,15 +48,16 @@ class Reading:
     """Those of them that the file need not have."""
     peers: tuple[InputFile, ...] = ()
     """Some of the source's files, which tell what its records are like."""
+    shared: Mapping[str, PartitionValue] = field(default_factory=dict)
+    """The fields that all rows have from the file's partition, as from a folder `lang=en/`."""
     unwraps: bool = True
     """Whether to look for the records inside a JSON file that is one object."""
 
     def __post_init__(self) -> None:
         self.url = self.piece.file.url
         self.raw = InputStream(self.piece)
-        self.selector = Selector(
-            self.source, self.columns, self._decode_list if self.tokenizer else None, self.optional
-        )
+        decode_ids = self._decode_list if self.tokenizer else None
+        self.selector = Selector(self.source, self.columns, decode_ids, self.optional, self.shared)
         self.lines = 0
         """How many lines of the piece the reader has passed."""
         self.position: Callable[[], int] = self.raw.tell
@@ -68,10 +72,16 @@ class Reading:
     def unmarked(self) -> io.BufferedReader:
         """The bytes of a text file, after any byte-order mark that its decoder would keep."""
         stream = self.binary()
-        stream.read(mark_size(head := stream.peek(), self._encoding))
-        if self.source.is_utf8 and not self.source.as_is:
-            check_not_utf16(head[:1024])
+        head = stream.peek()
+        stream.read(mark_size(head, self._encoding))
+        check_not_utf16(head[:1024], self.source)
         return stream
+
+    def is_report(self) -> bool:
+        """Whether the file is a page of `tokenmill report`, which quotes held-out texts. Call this before reading."""
+        head = b"" if self.piece.start else self.binary().peek()
+        self.raw.seek(0)
+        return is_report(head)
 
     def text(self, watch: Callable[[bytes], None] | None = None) -> io.TextIOWrapper:
         """The file's text, with line ends as they are. `watch` sees the bytes first, and may stop the reading."""
@@ -92,11 +102,18 @@ class Reading:
             within = f" of the row groups from byte {self.piece.start:,}" if self.piece.start else ""
             return self.url if row is None else f"{self.url}, row {row}{within}"
         if self.piece.start:
-            before, left = InputStream(self.piece), self.piece.start - 1
-            while left and (data := before.read(min(left, BLOCK_BYTES))):
-                line, left = line + data.count(b"\n"), left - len(data)
-            line += 1
+            line += self._lines_before()
         return f"{self.url}, line {line}"
+
+    def _lines_before(self) -> int:
+        """How many lines begin before a piece that is not its file's first."""
+        stream = InputStream(self.piece)
+        count = 1
+        left = self.piece.start - 1
+        while left and (data := stream.read(min(left, BLOCK_BYTES))):
+            count += data.count(b"\n")
+            left -= len(data)
+        return count
 
     def too_large(self, line: int | None, row: int | None = None) -> InputError:
         """The error for a record over the size limit."""
@@ -109,9 +126,10 @@ class Reading:
         """The text of a document that the source holds as token ids. `bare` ones have no BOS or EOS to remove."""
         assert self.tokenizer
         entry, codec = self.tokenizer.entry, self._codec
-        if not bare:
-            ids = ids[1:] if len(ids) and ids[0] == entry.bos_id else ids
-            ids = ids[:-1] if len(ids) and ids[-1] == entry.eos_id else ids
+        if not bare and len(ids) and ids[0] == entry.bos_id:
+            ids = ids[1:]
+        if not bare and len(ids) and ids[-1] == entry.eos_id:
+            ids = ids[:-1]
         if len(ids) and not 0 <= ids.min() <= ids.max() < len(codec.vocabulary.pieces):
             return BadRow(None, f"its ids run from {ids.min()} to {ids.max()}, outside the source tokenizer's")
         if codec.vocabulary.context_free:

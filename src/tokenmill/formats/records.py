@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any, cast
 
 import msgspec
 
-from tokenmill.formats.conversations import SYSTEM, TOOLS, NotAConversation, conversation_text
+from tokenmill.formats.conversations import NotAConversation, conversation_text, fields_beside
 from tokenmill.schemas.batch import WHOLE_RECORD, BadRow
 from tokenmill.schemas.errors import listed, suggestion
 from tokenmill.schemas.ids import id_text
@@ -40,7 +41,7 @@ class Block(list[str | None]):
 
 
 Rows = Iterator[Row | list[str | None]]
-"""What a reader yields. A list is many texts at once, valid and within the size limit. Only a Block has more."""
+"""What a reader yields. A list is many valid texts within the size limit, and a Block adds ids and columns."""
 
 TEXT_NAMES = "text|content|body|document|code"
 """How the names of fields that hold a document's text usually end."""
@@ -63,7 +64,9 @@ codecs.register_error(DECODING_ERRORS, lambda error: ("\udcff", cast(UnicodeDeco
 def excerpt(text: str | bytes) -> str:
     """The start of a bad row, as valid text for the rejects file."""
     head = text[:1000]
-    return (head if isinstance(head, bytes) else head.encode(errors="backslashreplace")).decode(errors="replace")
+    if isinstance(head, str):
+        head = head.encode(errors="backslashreplace")
+    return head.decode(errors="replace")
 
 
 def invalid_text(text: str, source: Source, line: int | None) -> BadRow | None:
@@ -82,6 +85,7 @@ class Selector:
         columns: The further fields to pick.
         decode_ids: Turns token ids into text, for a source that holds ids.
         optional: Those of the columns that a file need not have.
+        shared: The fields that every record has, unless it has its own of the same name.
     """
 
     def __init__(
@@ -90,29 +94,43 @@ class Selector:
         columns: tuple[str, ...],
         decode_ids: Callable[[list[int]], str | BadRow] | None,
         optional: tuple[str, ...] = (),
+        shared: Mapping[str, object] | None = None,
     ) -> None:
-        self._source, self._columns, self._decode_ids = source, columns, decode_ids
+        self._source = source
+        self._columns = columns
+        self._decode_ids = decode_ids
+        self._shared = dict(shared or {})
         self._template = parse_template(source.template) if source.template else None
         self._is_chat = bool(source.conversation_fields)
-        self.fields = [name for _, name in self._template or () if name] or source.conversation_fields
-        self.fields = self.fields or [source.text_field]
+        self._beside = fields_beside(source)
+        """The fields that belong to a conversation if its record has them."""
+        self._is_made = bool(self._template or decode_ids or self._is_chat)
+        """Whether the text is made from the fields, and not just taken from one."""
+
+        template_fields = [name for _, name in self._template or () if name]
+        self.fields = template_fields or source.conversation_fields or [source.text_field]
         """The fields that make up the text."""
-        self._unseen = dict.fromkeys(filter(None, [*self.fields, source.id_field, *columns]))
-        self._unseen.pop(WHOLE_RECORD, None)
-        self._optional = set(optional) - {*self.fields, source.id_field}
-        self.wanted = list(dict.fromkeys([*self._unseen, *[TOOLS, SYSTEM] * self._is_chat]))
+        named = [name for name in (*self.fields, source.id_field, *columns) if name and name != WHOLE_RECORD]
+        self.wanted = list(dict.fromkeys([*named, *self._beside]))
         """All the fields to read. A name with a dot is a top-level field of that name, or else a nested one."""
         self.wants_all = WHOLE_RECORD in columns
         """Whether to read every other field too."""
-        if self.wants_all and source.text_field == "text" and not self._template:
+        self._optional = set(optional) - {*self.fields, source.id_field}
+        self._unseen = dict.fromkeys(name for name in named if name not in self._shared)
+        """The wanted fields that no record has had so far, in order."""
+        if self.wants_all and (self._is_chat or (source.text_field == "text" and not self._template)):
             self.saw(self.fields)  # The stage that takes whole records may make the text itself.
+        self._found: list[str] | None = None
+        """The fields that the file has, for the message about one that it lacks."""
+
         self.types: dict[str, Any] = {}
         """The Arrow type of each wanted field, from a reader whose file declares them."""
         self.flattened: set[str] = set()
         """The nested fields that the reader adds to the top level of each record."""
-        self._found: list[str] | None = None
-        self._is_made = bool(self._template or decode_ids or self._is_chat)
-        has_more = self._is_made or source.id_field or columns
+        self.holds_json = False
+        """Whether a wanted field has Arrow's JSON type. The reader then gives the values as JSON Lines would."""
+
+        has_more = self._is_made or source.id_field or columns or source.text_field in self._shared
         self.is_plain = source.text_field.isidentifier() and not has_more
         """Whether a row is no more than the value of one top-level field."""
         self.takes_blocks = not (self.is_plain or self._is_made or self.wants_all)
@@ -135,7 +153,7 @@ class Selector:
     def lacking(self, *, optional: bool = False) -> dict[str, str]:
         """For each required field, or each optional one, that no record had: what to say after the file's name."""
         names = [name for name in self._unseen if (name in self._optional) == optional]
-        found = self._found or []
+        found = list(dict.fromkeys([*(self._found or ()), *self._shared]))
         shown = listed(found) or "none"
         return {name: f'has no field "{name}" (found: {shown}).{self._cure(name, found)}' for name in names}
 
@@ -186,7 +204,8 @@ class Selector:
         return {name: self._values(records, name) for name in self.wanted}
 
     def _values(self, records: list[dict[str, Any]], name: str) -> list[Any]:
-        if name in self._unseen or ("." in name and any(name in record for record in records)):
+        is_top_level_with_dot = "." in name and any(name in record for record in records)
+        if name in self._unseen or name in self._shared or is_top_level_with_dot:
             return [self._value(record, name) for record in records]
         values: list[Any] = records
         for key in name.split("."):
@@ -204,48 +223,57 @@ class Selector:
 
     def _value(self, record: Mapping[str, object], name: str) -> Any:
         if name == WHOLE_RECORD:
-            return {key: value for key, value in record.items() if key not in self.flattened}
+            return self._shared | {key: value for key, value in record.items() if key not in self.flattened}
         value = record.get(name, _ABSENT)
         if value is _ABSENT:
             value = record
             for key in name.split("."):
                 value = value.get(key, _ABSENT) if isinstance(value, Mapping) else _ABSENT
         if value is _ABSENT:
-            return None
+            return self._shared.get(name)
         self._unseen.pop(name, None)
         return value
 
     def _text(self, record: Mapping[str, object], line: int | None) -> str | BadRow | None:
         values = {name: self._value(record, name) for name in self.fields}
-        if None in values.values():
-            return None
         if self._is_chat:
+            beside = {name: record.get(name) for name in self._beside}
+            is_columnar = bool(self.types) and not self.holds_json
             try:
-                optional = {name: record.get(name) for name in (TOOLS, SYSTEM)}
-                return conversation_text(optional | values, self._source, is_columnar=bool(self.types))
+                return conversation_text(beside | values, self._source, is_columnar=is_columnar)
             except NotAConversation as error:
                 return BadRow(line, str(error), excerpt(str(values)))
+        if None in values.values():
+            return None
+        texts = {}
         for name, value in values.items():
-            if self._decode_ids and not self._template and not isinstance(value, list):
-                cause = f'"{name}" is not a list of token ids. Check --text-field, or leave out --source-tokenizer'
-                return BadRow(line, cause, excerpt(str(value)))
-            if isinstance(value, bytes):
-                values[name] = value.decode(self._source.encoding, DECODING_ERRORS)
-                if bad := invalid_text(values[name], self._source, line):
-                    return bad
-            elif self._decode_ids and isinstance(value, list):
-                values[name] = self._decode_ids(value)
-                if isinstance(values[name], BadRow):
-                    return BadRow(line, values[name].cause, excerpt(str(value[:200])))
-            elif self._template and type(value) in (int, float) and value == value:
-                values[name] = str(value)
-            elif not isinstance(value, str):
-                cure = _list_cure(value) if isinstance(value, list) else ""
-                kind = "NaN" if value != value else _KINDS.get(type(value), f"a {type(value).__name__}")
-                return BadRow(line, f'"{name}" is {kind}, not text{cure}', excerpt(str(value)))
+            text = self._as_text(name, value, line)
+            if isinstance(text, BadRow):
+                return text
+            texts[name] = text
         if self._template:
-            return "".join(literal + (values[name] if name else "") for literal, name in self._template)
-        return str(values[self._source.text_field])
+            return "".join(literal + (texts[name] if name else "") for literal, name in self._template)
+        return texts[self._source.text_field]
+
+    def _as_text(self, name: str, value: Any, line: int | None) -> str | BadRow:
+        """The text that a field's value stands for."""
+        if self._decode_ids and isinstance(value, list):
+            text = self._decode_ids(value)
+            return BadRow(line, text.cause, excerpt(str(value[:200]))) if isinstance(text, BadRow) else text
+        if self._decode_ids and not self._template:
+            cause = f'"{name}" is not a list of token ids. Check --text-field, or leave out --source-tokenizer'
+            return BadRow(line, cause, excerpt(str(value)))
+        if isinstance(value, str):
+            return value
+        if isinstance(value, bytes):
+            text = value.decode(self._source.encoding, DECODING_ERRORS)
+            return invalid_text(text, self._source, line) or text
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if self._template and type(value) in (int, float) and not is_nan:
+            return str(value)
+        kind = "NaN" if is_nan else _KINDS.get(type(value), f"a {type(value).__name__}")
+        cure = _list_cure(value) if isinstance(value, list) else ""
+        return BadRow(line, f'"{name}" is {kind}, not text{cure}', excerpt(str(value)))
 
 
 def _list_cure(items: list[object]) -> str:
@@ -258,5 +286,9 @@ def _list_cure(items: list[object]) -> str:
 
 
 def _paths(record: Mapping[str, object]) -> Iterable[str]:
+    """The fields to name in an error. An object is shown as its own fields."""
     for name, value in record.items():
-        yield from (f"{name}.{inner}" for inner in value) if isinstance(value, Mapping) and value else [name]
+        if isinstance(value, Mapping) and value:
+            yield from (f"{name}.{inner}" for inner in value)
+        else:
+            yield name

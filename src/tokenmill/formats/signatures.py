@@ -17,7 +17,8 @@ _BINARY = {
     LFS_POINTER.pattern: "a Git LFS pointer. Run `git lfs pull`",
 }
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _BINARY), re.DOTALL)
-# UTF-32's little-endian mark begins with UTF-16's.
+# Each mark has its family of encodings, and that with its byte order. UTF-32 comes first, since its little-endian
+# mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF8: ("utf-8", "utf-8"),
     codecs.BOM_UTF32_LE: ("utf-32", "utf-32-le"),
@@ -35,22 +36,12 @@ class NotText(Exception):
 def mark_size(head: bytes, encoding: str) -> int:
     """How many bytes to skip before decoding. `encoding` is a codec's own name."""
     if signature := _SIGNATURE.match(head):
-        raise NotText(f"it is not text but {list(_BINARY.values())[(signature.lastindex or 1) - 1]}")
+        assert signature.lastindex
+        kind = list(_BINARY.values())[signature.lastindex - 1]
+        raise NotText(f"it is not text but {kind}")
     if not (mark := _ANY_MARK.match(head)):
         return 0
     family, ordered = _MARKS[mark[0]]
     if encoding not in (family, ordered):
         raise NotText(f"it begins with the byte-order mark of {family}. Give --encoding {family}")
     return mark.end() if encoding == ordered else 0
-
-
-def check_not_utf16(head: bytes) -> None:
-    """Raise NotText for UTF-16 or UTF-32 without a byte-order mark, which is often valid UTF-8 too."""
-    if b"\0" not in head or 5 * head.count(0) > 4 * len(head):
-        return
-    for order, high in (("le", head[1::2]), ("be", head[::2])):
-        if high.count(0) >= max(4, len(high) // 20) and 5 * sum(byte <= 0x20 for byte in high) >= 4 * len(high):
-            width = 32 if 2 * head.count(0) > len(head) + len(head) // 8 else 16
-            # Every byte but one of a character in UTF-32 is small, so there the first byte tells the order.
-            encoding = f"utf-{width}-{order if width == 16 else 'le' if head[0] else 'be'}"
-            raise NotText(f"it looks like UTF-{width}. To read it, give --encoding {encoding}, or --as-is for UTF-8")

@@ -1,15 +1,16 @@
 """Sources that list their own files by split: Hub datasets, save_to_disk folders and tokenmill datasets."""
 
-import csv
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from tokenmill.formats.input_format import format_and_compression
+from tokenmill.formats.misreads.cards import check_card
 from tokenmill.schemas.errors import InputError, listed, suggestion
 from tokenmill.schemas.manifest import SplitEntry
 from tokenmill.schemas.source import Format, Source
@@ -22,15 +23,6 @@ T = TypeVar("T")
 
 _BUILDERS = ("parquet", "arrow", "json", "csv", "text")
 _TEXT_FORMATS: dict[str, Format] = {"line": "lines", "document": "text"}
-# The options of a dataset's card that change its texts without an error, and their usual values.
-_CARD_OPTIONS = {
-    **dict.fromkeys(("filters", "escapechar", "comment", "skiprows", "nrows", "lineterminator", "names"), None),
-    "column_names": None,
-    "skipfooter": 0,
-    "quotechar": '"',
-    "doublequote": True,
-    "skipinitialspace": False,
-}
 
 
 @dataclass
@@ -122,87 +114,93 @@ def _shards(root: str, split: SplitEntry) -> Callable[[], list[str]]:
 
 def _on_hub(source: Source, revision: str | None) -> SplitFiles:
     """`datasets` resolves the configuration and splits to files at one commit, and tokenmill reads those itself."""
-    import datasets
-    from huggingface_hub import HfApi
-
-    name = source.dataset or ""
-
-    def resolve() -> tuple[str | None, dict[str, None], Any]:
-        # Given a commit, `datasets` never falls back on a stale cache; given a URL, never on a local folder.
-        commit = HfApi().dataset_info(name, revision=revision).sha
-        matched = _chosen_files(source, f"hf://datasets/{name}@{commit}")
-        data_dir, data_files = (source.data_dir or "").rstrip("/") or None, list(source.data_files or ()) or None
-        url = f"hf://datasets/{name}"
-        return commit, matched, datasets.load_dataset_builder(url, source.config, data_dir, data_files, revision=commit)
-
-    def resolve_twice() -> tuple[str | None, dict[str, None], Any]:
-        # The client takes a file that it may not ask about for absent. The first request of another try shows a 429.
-        with suppress(FileNotFoundError, InputError):
-            return resolve()
-        return resolve()
-
+    name = source.dataset
     try:
-        with ExitStack() as stack:
-            if not datasets.are_progress_bars_disabled():
-                datasets.disable_progress_bars()
-                stack.callback(datasets.enable_progress_bars)
-            commit, matched, builder = patiently(resolve_twice)
+        with _without_progress_bars():
+            commit, matched, builder = patiently(lambda: _resolve_twice(source, revision))
     except InputError:
         raise
     except Exception as error:  # The client's errors have no common base.
-        cures = {
-            "RepositoryNotFoundError": "it does not exist or is private. Check the name, or run `hf auth login`",
-            "RevisionNotFoundError": f'it has no revision "{revision}"',
-        }
-        cause = cures.get(type(error).__name__) or urls.redacted(" ".join(str(error).split()))[:600].rstrip(".")
-        cause = re.sub(r" Example of usage.*", ". Give one with --config", cause)
+        cause = _cause_of(error, revision)
         raise InputError(f'the Hugging Face Hub did not give the dataset "{name}": {cause}.') from None
     if builder.name not in _BUILDERS:
         raise InputError(f'the dataset "{name}" is not made of Parquet, Arrow, JSON, CSV or text files.')
-    if not source.as_is:
-        _check_card(builder.config, source)
+    check_card(builder.config, source)
     kind = None
-    if builder.name == "text" and not (kind := source.format or _TEXT_FORMATS.get(builder.config.sample_by)):
-        raise InputError(f"the dataset \"{name}\" is read by paragraph. Give --format text --separator '\\n\\n'.")
-    splits = {str(split): list(found).copy for split, found in builder.config.data_files.items()}
-    splits = {"train": list(matched).copy} if matched else splits
-    return SplitFiles(f"hf://datasets/{name}@{commit}", kind, dict(splits), commit)
+    if builder.name == "text":
+        kind = source.format or _TEXT_FORMATS.get(builder.config.sample_by)
+        if not kind:
+            raise InputError(f"the dataset \"{name}\" is read by paragraph. Give --format text --separator '\\n\\n'.")
+    by_split = {"train": matched} if matched else builder.config.data_files
+    splits: dict[str, Callable[[], list[str]]] = {str(split): partial(list, found) for split, found in by_split.items()}
+    return SplitFiles(f"hf://datasets/{name}@{commit}", kind, splits, commit)
 
 
-def _chosen_files(source: Source, root: str) -> dict[str, None]:
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    import datasets
+
+    were_shown = not datasets.are_progress_bars_disabled()
+    if were_shown:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            datasets.enable_progress_bars()
+
+
+def _resolve_twice(source: Source, revision: str | None) -> tuple[str | None, list[str], Any]:
+    """The client reports a file as absent when a rate limit hides it. A second try then shows the limit itself."""
+    with suppress(FileNotFoundError, InputError):
+        return _resolve(source, revision)
+    return _resolve(source, revision)
+
+
+def _resolve(source: Source, revision: str | None) -> tuple[str | None, list[str], Any]:
+    """A Hub dataset's commit, the files that `data_files` matches, and the builder that `datasets` has for it."""
+    import datasets
+    from huggingface_hub import HfApi
+
+    # With a commit, `datasets` never falls back on a stale cache. With a URL, it never falls back on a local folder.
+    commit = HfApi().dataset_info(source.dataset or "", revision=revision).sha
+    url = f"hf://datasets/{source.dataset}"
+    matched = _chosen_files(source, f"{url}@{commit}")
+    data_dir = (source.data_dir or "").rstrip("/") or None
+    data_files = list(source.data_files) if source.data_files else None
+    return commit, matched, datasets.load_dataset_builder(url, source.config, data_dir, data_files, revision=commit)
+
+
+def _cause_of(error: Exception, revision: str | None) -> str:
+    """What an error of the Hub's client means to the user."""
+    if type(error).__name__ == "RepositoryNotFoundError":
+        return "it does not exist or is private. Check the name, or run `hf auth login`"
+    if type(error).__name__ == "RevisionNotFoundError":
+        return f'it has no revision "{revision}"'
+    cause = urls.redacted(" ".join(str(error).split()))[:600].rstrip(".")
+    return re.sub(r" Example of usage.*", ". Give one with --config", cause)
+
+
+def _chosen_files(source: Source, root: str) -> list[str]:
     """The files that `data_files` matches, each once. `datasets` itself passes over a glob that matches nothing."""
     from datasets.data_files import resolve_pattern
 
-    folder, matched = urls.join(root, source.data_dir or "").rstrip("/"), dict[str, None]()
+    folder = urls.join(root, source.data_dir or "").rstrip("/")
+    matched: list[str] = []
     if source.data_dir and not files.backend(folder).exists(folder):
         raise InputError(f'the dataset "{source.dataset}" has no data file in {source.data_dir}. Check --data-dir.')
     for pattern in source.data_files or ():
         try:
-            matched |= dict.fromkeys(resolve_pattern(pattern, folder))
+            matched += resolve_pattern(pattern, folder)
         except FileNotFoundError:
             raise InputError(
                 f'the dataset "{source.dataset}" has no data file at {pattern}. Check --data-files.'
             ) from None
-    is_text = {url: format_and_compression(url)[0] == "text" for url in matched}
-    if len(set(is_text.values())) > 1 and not source.format:
+    matched = list(dict.fromkeys(matched))
+    texts = [url for url in matched if format_and_compression(url)[0] == "text"]
+    if 0 < len(texts) < len(matched) and not source.format:
         raise InputError(
-            f"data_files matches plain text, such as {max(matched, key=is_text.__getitem__)}, and other files. End "
+            f"data_files matches plain text, such as {texts[0]}, and other files. End "
             "each glob in the extension that you mean."
         )
     return matched
-
-
-def _check_card(config: Any, source: Source) -> None:
-    """Refuse a dataset whose card reads it in a way that the source's settings do not."""
-    cures = {
-        name: "Export it with `datasets`, or give --as-is to read its files without that option"
-        for name, usual in _CARD_OPTIONS.items()
-        if getattr(config, name, usual) != usual
-    }
-    if getattr(config, "quoting", None) == csv.QUOTE_NONE and not source.quoting:
-        cures["quoting"] = "Give --quoting none"
-    encoding = getattr(config, "encoding", None) or "utf-8"
-    if source.is_utf8 and not re.fullmatch(r"utf[-_]?8([-_]sig)?|ascii", encoding, re.IGNORECASE):
-        cures["encoding"] = f"Give --encoding {encoding}"
-    for name, cure in cures.items():
-        raise InputError(f'the card of the dataset "{source.dataset}" sets the reading option {name}. {cure}.')

@@ -10,18 +10,21 @@ import pyarrow as pa
 from tokenmill.formats.batching import place_of
 from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.fields import check_keys, common_type, converted
+from tokenmill.schemas.fields import check_depth, check_keys, common_type, converted
 from tokenmill.schemas.source import Source
 from tokenmill.stages.records import by_typing, declared_types
 from tokenmill.stages.stage import Stage
 
 _SCALARS = {bool: pa.bool_(), float: pa.float64(), bytes: pa.binary()}
 # Types that differ only in their layout, or that Parquet would not give back as they are.
-_STORED_AS = (
-    dict.fromkeys((pa.large_string(), pa.string_view()), pa.string())
-    | dict.fromkeys((pa.large_binary(), pa.binary_view()), pa.binary())
-    | {pa.float16(): pa.float32(), pa.date64(): pa.date32()}
-)
+_STORED_AS = {
+    pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.large_binary(): pa.binary(),
+    pa.binary_view(): pa.binary(),
+    pa.float16(): pa.float32(),
+    pa.date64(): pa.date32(),
+}
 
 
 class KeepFields(Stage, frozen=True, kw_only=True):
@@ -43,7 +46,9 @@ class KeepFields(Stage, frozen=True, kw_only=True):
         if not groups:
             return batch
         arrays = [_struct(batch, source, rows, declared_types(typing)) for typing, rows in groups]
-        kind, order = common_type(array.type for array in arrays), np.full(len(batch.texts), -1)
+        kind = common_type(array.type for array in arrays)
+        # For each row of the batch, this is its place among the groups' rows, or -1 if it is dropped.
+        order = np.full(len(batch.texts), -1)
         rows = np.concatenate([rows for _, rows in groups])
         order[rows] = np.arange(len(rows))
         joined = pa.concat_arrays([converted(array, kind) for array in arrays])
@@ -60,11 +65,12 @@ def _column(batch: TextBatch, source: Source, rows: list[int], name: str, declar
     try:
         return _array(values, name, declared)
     except InputError as error:
-        # The shortest run of rows that fails ends with the one to name.
+        # Bisect for the shortest run of first rows that fails. Its last row is the one to name.
         low, high = 0, len(rows) - 1
         while low < high:
+            middle = (low + high) // 2
             try:
-                _array(values[: (middle := (low + high) // 2) + 1], name, declared)
+                _array(values[: middle + 1], name, declared)
                 low = middle + 1
             except InputError:
                 high = middle
@@ -73,12 +79,25 @@ def _column(batch: TextBatch, source: Source, rows: list[int], name: str, declar
 
 def _array(values: list[Any], name: str, declared: pa.DataType | None) -> pa.Array:
     try:
-        kind = _inferred(values, name) if declared is None else _stored(declared)
+        if declared is None:
+            check_depth(_depth(values), name)
+            kind = _inferred(values, name)
+        else:
+            kind = _stored(declared)
         if kind.num_fields or kind == pa.null():
             values = [_fitted(value, kind) for value in values]
         return pa.array(values, _as_read(kind)).cast(kind)
     except (pa.ArrowException, OverflowError, RecursionError) as error:
         raise InputError(f'a value of the kept field "{name}" does not fit its column: {error}.') from None
+
+
+def _depth(values: list[Any]) -> int:
+    """To how many levels any of the values has lists and objects inside each other."""
+    depth = 0
+    while nested := [value for value in values if type(value) in (list, dict)]:
+        depth += 1
+        values = [inner for value in nested for inner in (value.values() if type(value) is dict else value)]
+    return depth
 
 
 def _inferred(values: list[Any], name: str) -> pa.DataType:

@@ -1,28 +1,35 @@
 """Arrow's file and stream formats."""
 
 import io
+from typing import IO
 
 import pyarrow as pa
 
 from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.readers import columnar
+from tokenmill.formats.readers.arrow_fields import WantedFields
 from tokenmill.formats.readers.arrow_messages import batch_sizes
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import Row, Rows
 from tokenmill.schemas.errors import InputError
 
+_FILE_MAGIC = b"ARROW1"
+_MESSAGE_MAGIC = b"\xff" * 4
+_END_MARKER = _MESSAGE_MAGIC + bytes(4)
+
 
 def read_arrow(reading: Reading) -> Rows:
     """The rows of each record batch, of which only the wanted columns are unpacked."""
-    with columnar.opened(reading, "Arrow", b"ARROW1", b"\xff" * 4) as stream:
-        is_file = stream.read(6) == b"ARROW1"
+    with columnar.opened(reading, "Arrow", _FILE_MAGIC, _MESSAGE_MAGIC) as stream:
+        is_file = stream.read(len(_FILE_MAGIC)) == _FILE_MAGIC
         stream.seek(0)
         opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
         schema = opener(stream).schema
-        paths, start = columnar.find_fields(reading, schema), 0
-        columns = sorted({schema.get_field_index(path[0]) for path in paths.values()})
+        fields = WantedFields(reading, schema)
+        columns = sorted({schema.get_field_index(path[0]) for path in fields.stored_paths()})
         stream.seek(0)
         reader = opener(stream, options=pa.ipc.IpcReadOptions(included_fields=columns))
+        start = 0
         for index, size in enumerate(batch_sizes(stream, schema, columns, is_file)):
             if size.rows and not columns:
                 # pyarrow would read all columns. One row is enough to have the file refused for lack of the field.
@@ -33,22 +40,26 @@ def read_arrow(reading: Reading) -> Rows:
             )
             batch = reader.get_batch(index) if is_file else reader.read_next_batch()
             batch.validate()
-            wanted = columnar.picked(batch, paths)
+            wanted = fields.picked(batch)
             _check_offsets(wanted)
             columnar.check_repeats(reading, [wanted], size.rows * (size.unpacked + 1))
-            stretch = columnar.Stretch(start, start := reading.raw.tell(), batch.num_rows)
+            stretch = columnar.Stretch(start, reading.raw.tell(), batch.num_rows)
+            start = stretch.stop
             reading.position = stretch.position
-            yield from stretch.read(reading, wanted)
+            yield from stretch.read(reading, wanted, fields)
+            # The next batch must not be unpacked while this one is held.
             del batch, wanted
         if not is_file:
-            # A stream that is cut between two batches parses without an error, and so does the first of two.
-            if next(reader, None) is not None or stream.read(1):
-                raise InputError(
-                    f"{reading.url} goes on after its Arrow stream ends. Keep each stream in its own file."
-                )
-            stream.seek(-8, io.SEEK_END)
-            if stream.read() != b"\xff" * 4 + bytes(4):
-                raise InputError(f"{reading.url} is cut off: the Arrow stream has no end marker.")
+            _check_stream_end(reader, stream, reading.url)
+
+
+def _check_stream_end(reader: pa.RecordBatchReader, stream: IO[bytes], url: str) -> None:
+    """A stream that is cut between two batches parses without an error, and so does the first of two streams."""
+    if next(reader, None) is not None or stream.read(1):
+        raise InputError(f"{url} goes on after its Arrow stream ends. Keep each stream in its own file.")
+    stream.seek(-len(_END_MARKER), io.SEEK_END)
+    if stream.read() != _END_MARKER:
+        raise InputError(f"{url} is cut off: the Arrow stream has no end marker.")
 
 
 def _check_offsets(batch: pa.RecordBatch) -> None:
@@ -58,4 +69,9 @@ def _check_offsets(batch: pa.RecordBatch) -> None:
         as_bytes.validate(full=True)
 
 
-ARROW = InputFormat(read=read_arrow, extensions=(".arrow", ".arrows", ".feather", ".ipc"), token_ids="optional")
+ARROW = InputFormat(
+    read=read_arrow,
+    extensions=(".arrow", ".arrows", ".feather", ".ipc"),
+    token_ids="optional",
+    encodes="binary columns",
+)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, repeat
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.formats.readers.arrow_fields import LIST_TYPES, WantedFields, is_nested
 from tokenmill.formats.reading import RECORD_SLACK, Reading
-from tokenmill.formats.records import Row, Rows
+from tokenmill.formats.records import Row, Rows, excerpt
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.keys import Array
@@ -23,11 +24,12 @@ BATCH_BYTES = 1 << 20
 BATCH_ROWS = 4096
 # A page or a record batch is unpacked whole. It may always take this much, whatever the limit on one document.
 UNPACKED_BYTES = 256_000_000
-# Real text compresses by less than this ratio. A page that does may be this many times larger than the limit above.
-_USUAL_RATIO, _USUAL_ALLOWANCE = 16, 4
-# Only a few values that are repeated without end make texts this much larger than their file.
+# Real text compresses by less than this ratio.
+_USUAL_RATIO = 16
+# A page that compresses as real text does may be this many times larger than UNPACKED_BYTES.
+_USUAL_ALLOWANCE = 4
+# Texts are this many times larger than their file only if it repeats a few values very often.
 _BOMB_RATIO = 10_000
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 TEXT_TYPES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
@@ -39,7 +41,7 @@ def opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
             reading.raw.keep_downloads()
         is_bare = not reading.piece.file.compression or (reading.raw.read(6) or b"").startswith(magics)
         reading.raw.seek(0)
-        # pandas' manual names a file that is compressed inside "df.parquet.gzip".
+        # A name such as "df.parquet.gzip", from pandas' manual, means that the pages inside are compressed.
         if is_bare:
             yield reading.binary(decompress=False)
             return
@@ -57,63 +59,18 @@ def opened(reading: Reading, kind: str, *magics: bytes) -> Iterator[IO[bytes]]:
         raise InputError(f"{reading.url} is corrupt, or has a page or record batch too large for memory.") from None
 
 
-def find_fields(reading: Reading, schema: pa.Schema) -> dict[str, list[str]]:
-    """The path of each wanted field that the file has."""
-    selector, paths = reading.selector, {}
-    selector.note_fields(
-        inner.name for field in schema for inner in (field.flatten() if pa.types.is_struct(field.type) else [field])
-    )
-    for name in dict.fromkeys([*(schema.names if selector.wants_all else ()), *selector.wanted]):
-        path, kind = [name] if name in schema.names else name.split("."), pa.struct(schema)
-        for key in path:
-            indices = kind.get_all_field_indices(key) if pa.types.is_struct(kind) else []
-            if len(indices) > 1:
-                raise InputError(f'{reading.url} has {len(indices)} columns named "{key}". Rename all but one.')
-            if not indices:
-                break
-            kind = kind.field(indices[0]).type
-        else:
-            paths[name], selector.types[name] = path, kind
-            is_scalar = _is_written_by_arrow(kind) and not reading.source.template
-            takes_lists = reading.source.as_is or reading.source.conversation_fields
-            if name in selector.fields and (is_scalar or (_is_nested(kind) and not takes_lists)):
-                raise InputError(f'{reading.url}: "{name}" holds {kind}, not text. Check --text-field or --chat-field.')
-    # A field counts as present even if it is null in every row.
-    selector.saw(paths)
-    selector.flattened = {name for name, path in paths.items() if len(path) > 1}
-    return paths
-
-
-def _is_nested(kind: pa.DataType) -> bool:
-    """Whether values have parts, other than token ids. Unpacking those, only to refuse each row, has no bound."""
-    if isinstance(kind, _LIST_TYPES):
-        return not (pa.types.is_primitive(kind.value_type) or pa.types.is_null(kind.value_type))
-    return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
-
-
-def _is_written_by_arrow(kind: pa.DataType) -> bool:
-    """Whether Arrow turns such values into strings. Python's spelling would depend on whether pandas is installed."""
-    return bool(pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
-
-
-def picked(batch: pa.RecordBatch, paths: dict[str, list[str]]) -> pa.RecordBatch:
-    """A flat batch of the wanted fields alone, so that nothing else is ever turned into Python objects."""
-    flat = batch.select([])
-    for name, (top, *inner) in paths.items():
-        column = pc.struct_field(batch[top], inner) if inner else batch[top]
-        flat = flat.append_column(name, column.cast(pa.string()) if _is_written_by_arrow(column.type) else column)
-    return flat
-
-
-def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
-    is_text = reading.selector.is_plain and batch.num_columns and batch.column(0).type in TEXT_TYPES
+def _rows(reading: Reading, batch: pa.RecordBatch, fields: WantedFields) -> Rows:
+    """The rows of a batch of the wanted fields, many at once where none of them needs a closer look."""
+    selector = reading.selector
+    is_simple = batch.nbytes <= reading.limit and not fields.holds_json
     try:
-        if is_text and batch.nbytes <= reading.limit:
+        if is_simple and selector.is_plain and batch.num_columns and batch.column(0).type in TEXT_TYPES:
             yield batch.column(0).to_pylist()
             return
-        if reading.selector.takes_blocks and batch.nbytes <= reading.limit:
-            absent = dict.fromkeys(reading.selector.wanted, [None] * batch.num_rows)
-            if block := reading.selector.block(absent | batch.to_pydict()):
+        if is_simple and selector.takes_blocks:
+            absent = [name for name in selector.wanted if name not in batch.column_names]
+            values = batch.to_pydict() | {name: [reading.shared.get(name)] * batch.num_rows for name in absent}
+            if block := selector.block(values):
                 yield block
                 return
         records = batch.to_pylist() if batch.num_columns else repeat({}, batch.num_rows)
@@ -122,10 +79,19 @@ def _rows(reading: Reading, batch: pa.RecordBatch) -> Rows:
             yield Row(BadRow(None, "it is not valid UTF-8"))
         else:
             for half in (batch[: batch.num_rows // 2], batch[batch.num_rows // 2 :]):
-                yield from _rows(reading, half)
+                yield from _rows(reading, half, fields)
         return
+    schema = batch.schema
     for record in records:
-        yield reading.selector.row(record, None)
+        yield _row_with_json(reading, record, schema, fields) if fields.holds_json else selector.row(record, None)
+
+
+def _row_with_json(reading: Reading, record: dict[str, Any], schema: pa.Schema, fields: WantedFields) -> Row:
+    try:
+        values = fields.decoded(record, schema)
+    except (ValueError, RecursionError) as error:
+        return Row(BadRow(None, f"a value of Arrow's JSON type is not valid JSON ({error})", excerpt(str(record))))
+    return reading.selector.checked_row(values, None)
 
 
 def _row_sizes(column: pa.Array) -> Array:
@@ -143,7 +109,7 @@ def _row_sizes(column: pa.Array) -> Array:
         sizes = pc.if_else(column.is_valid(), views[::4], 0)
     elif kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         sizes = pc.binary_length(column)
-    elif isinstance(kind, _LIST_TYPES) and not _is_nested(kind):
+    elif isinstance(kind, LIST_TYPES) and not is_nested(kind):
         sizes = pc.list_value_length(column)
     else:
         return np.full(len(column), column.nbytes // max(len(column), 1))
@@ -162,7 +128,8 @@ def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]
     # UTF-32 in a binary column takes up to four bytes for one of text.
     largest = (reading.limit + RECORD_SLACK) * (1 if reading.source.is_utf8 else 4)
     for rows, sizes in _measured(batch):
-        start, ends = 0, sizes.cumsum()
+        ends = sizes.cumsum()
+        start = 0
         while start < rows.num_rows:
             if sizes[start] > largest:
                 raise reading.too_large(None)
@@ -207,8 +174,8 @@ class Stretch:
     def position(self) -> int:
         return self.start + (self.stop - self.start) * self.done // max(self.rows, 1)
 
-    def read(self, reading: Reading, batch: pa.RecordBatch) -> Rows:
+    def read(self, reading: Reading, batch: pa.RecordBatch, fields: WantedFields) -> Rows:
         """Give the rows of a batch that comes next in this stretch."""
         for rows in _slices(reading, batch):
             self.done += rows.num_rows
-            yield from _rows(reading, rows)
+            yield from _rows(reading, rows, fields)

@@ -1,86 +1,61 @@
 """CSV and TSV, with a header row. Every cell is text: "NA" and "007" stay as they are."""
 
-import csv
-import importlib.util
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 from tokenmill.formats.input_format import InputFormat
+from tokenmill.formats.misreads.quotes import QuoteCheck
+from tokenmill.formats.readers.csv_header import columns_named, find_start
+from tokenmill.formats.readers.csv_parser import PARSER, quoting_mode
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Row, Rows, excerpt, invalid_text
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
 
-_LONGEST_HEADER = 1 << 20
-_DELIMITERS = ",;\t|"
-_SPARK_NAME = re.compile(r"part-\d{5}-[^/]*[-.]c\d{3}\.[^/]*$")
-# Stands in for a CR that is text while the parser, which would end the row there, has it. No decoder gives this code.
+# The parser ends a row at any CR. So a CR that is text is replaced by this code, which no decoder gives, and put back.
 _HIDDEN_CR = "\udc0d"
-
-
-def _own_parser() -> Any:
-    """A second instance of the module behind `csv`. Its limit on a cell's size is its own, so the caller's stays."""
-    spec = importlib.util.find_spec(csv.reader.__module__)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(2**31 - 1)
-    return module
-
-
-_PARSER = _own_parser()
 
 
 def read_delimited(reading: Reading) -> Rows:
     """A row for each record after the header."""
-    source, selector, table = reading.source, reading.selector, _Table(reading)
-    records, delimiter = table.records(), table.delimiter
+    table = _Table(reading)
+    records = table.records()
     line, header = next(records, (0, []))
     if not header:
         return
-    if bad := invalid_text(delimiter.join(header), source, line):
+    if bad := invalid_text(table.delimiter.join(header), reading.source, line):
         raise InputError(f"{reading.place(line)}: {bad.cause}.")
     places = _places(header, reading)
-    quotes = _QuoteCheck(reading, len(header), list(places.values()))
-    checks_quotes = delimiter == "\t" and not (source.quoting or source.as_is)
-    checks_backslashes = _SPARK_NAME.search(reading.piece.file.name) and not (source.quoting or source.as_is)
+    quotes = QuoteCheck(reading, table.delimiter, len(header), list(places.values()))
     for line, cells in records:
-        if checks_backslashes and '"' in table.last_line and any("\\\\" in cell for cell in cells):
-            raise InputError(
-                f"{reading.place(line)}: a cell holds \\\\, and Spark, whose name the file has, writes one backslash "
-                "so. Give --quoting backslash; or, if the file was written with another escape, --quoting double."
-            )
-        if checks_quotes and '"' in table.last_line:
-            quotes.check(cells, line, table.last_line)
+        quotes.check(cells, line, table.last_line)
         if not any(cells):
             yield Row("")
         elif len(cells) > 1 and [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
-            yield Row(BadRow(line, "it repeats the header", excerpt(delimiter.join(cells))))
+            yield Row(BadRow(line, "it repeats the header", excerpt(table.delimiter.join(cells))))
         elif len(cells) == len(header):
-            yield selector.checked_row({name: cells[place] for name, place in places.items()}, line)
+            yield reading.selector.checked_row({name: cells[place] for name, place in places.items()}, line)
         elif len(cells) > 1 or cells[0].strip():
             cause = f"it has {len(cells)} cells and the header has {len(header)}. Check the quotes and --delimiter"
             cause += table.backslash_hint()
-            if not source.as_is and any("\r" in cell for cell in cells):
+            if not reading.source.as_is and any("\r" in cell for cell in cells):
                 cause += ". If a lone carriage return ends a row in this file, give --as-is"
-            yield Row(BadRow(line, cause, excerpt(delimiter.join(cells))))
-
-
-def _columns_named(name: str, header: list[str]) -> list[int]:
-    """The indices of the columns of this name. Case and trailing spaces are ignored unless one matches exactly."""
-    exact = [place for place, cell in enumerate(header) if cell == name]
-    return exact or [place for place, cell in enumerate(header) if cell.rstrip().casefold() == name.casefold()]
+            yield Row(BadRow(line, cause, excerpt(table.delimiter.join(cells))))
 
 
 def _places(header: list[str], reading: Reading) -> dict[str, int]:
-    selector, places = reading.selector, {}
-    for name in [*selector.wanted, *filter(None, header if selector.wants_all else ())]:
-        found = _columns_named(name, header)
+    """The index of each wanted column. Raises InputError if one is absent or is there twice."""
+    selector = reading.selector
+    names = list(selector.wanted)
+    if selector.wants_all:
+        names += filter(None, header)
+    places = {}
+    for name in names:
+        found = columns_named(name, header)
         if len(found) > 1:
             raise InputError(f'{reading.url} has {len(found)} columns named "{name}". Rename all but one.')
-        if not found and _columns_named(f" {name}", header):
+        if not found and columns_named(f" {name}", header):
             raise InputError(
                 f"{reading.url} has a space after each delimiter, which would become part of the texts and hide "
                 "their quotes. Save it without those spaces."
@@ -90,57 +65,9 @@ def _places(header: list[str], reading: Reading) -> dict[str, int]:
     selector.note_fields(filter(None, header))
     selector.saw(places)
     if lacking := selector.lacking():
-        hint = "" if places else " Its first line must name the columns, with no title above."
+        hint = "" if places else " If that row is not the header, delete the rows above the header, or add one."
         raise InputError(f"{reading.url} {next(iter(lacking.values()))}{hint}")
     return places
-
-
-class _QuoteCheck:
-    """Many TSV writers never quote. This refuses a file that shows signs of that, where quotes change its texts."""
-
-    def __init__(self, reading: Reading, columns: int, wanted: list[int]) -> None:
-        self._reading, self._columns, self._wanted = reading, columns, wanted
-        self._plain_line = self._enclosed_line = 0
-
-    def check(self, cells: list[str], line: int, last_line: str) -> None:
-        """Look at a record that begins on `line`. `last_line` is its last, as the file has it."""
-        if self._reading.lines > line:
-            if self._joins_rows(cells):
-                raise self._doubt(
-                    line, f"quotes join lines {line} to {self._reading.lines}, each of which is a whole row"
-                )
-            return
-        written = last_line.rstrip("\r\n").split("\t")
-        if not len(written) == len(cells) == self._columns:
-            return
-        if any('"' in cell and not cell.startswith('"') for cell in written):
-            self._plain_line = line
-        if any(cells[at] and written[at] == f'"{cells[at]}"' for at in self._wanted):
-            self._enclosed_line = line
-        if self._plain_line and self._enclosed_line:
-            raise self._doubt(
-                self._enclosed_line, f"quotes enclose a cell, but are plain text on line {self._plain_line}"
-            )
-
-    def _joins_rows(self, cells: list[str]) -> bool:
-        """Whether each line of a record that spans lines would be a whole row by itself.
-
-        That proves nothing if there is one column, if a doubled quote shows a writer that quotes, or if the lines are
-        code that is indented by tabs.
-        """
-        if self._columns == 1 or any("\n" in cell and '"' in cell for cell in cells):
-            return False
-        if not any("\t" in cell for cell in cells):
-            return False
-        lines = [line for line in re.split(r"[\r\n]+", "\t".join(cells)) if line]
-        fit = all(line.count("\t") == self._columns - 1 for line in lines)
-        return fit and not all(line.startswith("\t") for line in lines[1:])
-
-    def _doubt(self, line: int, cause: str) -> InputError:
-        return InputError(
-            f"{self._reading.place(line)}: {cause}. If quotes in this file are plain text, give --quoting none; "
-            "if they enclose cells, --quoting double."
-        )
 
 
 def _doubled_quotes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
@@ -158,30 +85,46 @@ def _doubled_quotes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
         return '"' + "\\".join(part.replace('\\"', '""') for part in cell[1].split("\\\\")) + cell[2]
 
     for line in lines:
-        yield quoted.sub(rewritten, f'"{line}')[1:] if is_inside else quoted.sub(rewritten, line)
+        if is_inside:
+            # The line goes on with a quoted cell, so it gets an opening quote while it is rewritten.
+            yield quoted.sub(rewritten, f'"{line}')[1:]
+        else:
+            yield quoted.sub(rewritten, line)
 
 
 class _Table:
-    """Finds a file's delimiter and parses its records, within the size limit."""
+    """Parses a file's records from its header on, within the size limit."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._size, self._first_line = reading, 0, 1
-        self._width = len("aa".encode(reading.source.encoding)) - len("a".encode(reading.source.encoding))
-        lines, declared, first = reading.text(self._measure), None, ""
-        for first in lines:
-            # Excel takes a first line such as "sep=;" for the delimiter, and writes an empty row as delimiters alone.
-            if hint := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', first):
-                declared = hint[1]
-            elif first.strip(f"{_DELIMITERS} \r\n"):
-                break
-            self._size, self._first_line, first = 0, self._first_line + 1, ""
-        self.delimiter = reading.source.delimiter or declared or self._delimiter_of(first)
-        self.last_line, self._hid_cr, self._has_backslash_quote = "", False, False
-        self._source: Iterator[str] = chain([first], lines)
+        self._reading = reading
+        encoding = reading.source.encoding
+        self._character_bytes = len("aa".encode(encoding)) - len("a".encode(encoding))
+        self._size = 0
+        """The least text that the record being parsed stands for."""
+        self._first_line = 1
+        """The line on which that record begins."""
+        self._hid_cr = False
+        self._has_backslash_quote = False
+        self.last_line = ""
+        """The line that the parser took last."""
+
+        rest = reading.text(self._measure)
+        start = find_start(reading, self._each_measured_alone(rest))
+        self.delimiter = start.delimiter
+        self._first_line = start.skipped_lines + 1
+        self._lines: Iterator[str] = chain(start.lines, rest)
         if reading.source.quoting == "backslash":
-            self._source = _doubled_quotes(self._source, self.delimiter)
-        if not reading.source.as_is:
-            self._source = self._watched(self._source, cr_is_text=first.endswith("\n"))
+            self._lines = _doubled_quotes(self._lines, self.delimiter)
+        if start.lines and not reading.source.as_is:
+            self._lines = self._watched(self._lines, cr_is_text=start.lines[0].endswith("\n"))
+
+    def _each_measured_alone(self, lines: Iterator[str]) -> Iterator[str]:
+        """The lines in which the header is looked for. Each counts against the size limit by itself."""
+        # `yield from` would close the file when this generator is dropped.
+        for line in lines:
+            self._size = 0
+            self._first_line += 1
+            yield line
 
     def _watched(self, lines: Iterator[str], cr_is_text: bool) -> Iterator[str]:
         """Note each line as the parser takes it. Where the header ends in LF or CRLF, a lone CR ends no line."""
@@ -190,47 +133,43 @@ class _Table:
                 pieces = [line]
                 while pieces[-1].endswith("\r"):
                     pieces.append(next(lines, ""))
-                text = (line := "".join(pieces)).rstrip("\r\n")
-                line, self._hid_cr = text.replace("\r", _HIDDEN_CR) + line[len(text) :], True
+                line = "".join(pieces)
+                text = line.rstrip("\r\n")
+                line = text.replace("\r", _HIDDEN_CR) + line[len(text) :]
+                self._hid_cr = True
             self.last_line = line
             self._has_backslash_quote |= '\\"' in line
             yield line
 
     def backslash_hint(self) -> str:
-        """For the message about a record that does not parse, if the file so far suggests the cause."""
-        is_likely = self._has_backslash_quote and self._reading.source.quoting != "backslash"
-        return '. If a quote inside a cell is written \\", as Spark does, give --quoting backslash' * is_likely
-
-    def _delimiter_of(self, header: str) -> str:
-        """The format's own, unless only another gives the header the wanted columns, as in much of Europe."""
-        usual = "\t" if self._reading.piece.file.format == "tsv" else ","
-        for delimiter in (usual, *_DELIMITERS):
-            names = next(_PARSER.reader([header[:_LONGEST_HEADER]], delimiter=delimiter))
-            if all(_columns_named(name, names) for name in self._reading.selector.fields):
-                return delimiter
-        return usual
+        """What to add to the message about a record that does not parse, if the file so far suggests the cause."""
+        if self._has_backslash_quote and self._reading.source.quoting != "backslash":
+            return '. If a quote inside a cell is written \\", as Spark does, give --quoting backslash'
+        return ""
 
     def _measure(self, data: bytes) -> None:
         """Count the least text that the record so far can stand for. A quote in a text is written twice."""
-        characters = len(data) // self._width
+        characters = len(data) // self._character_bytes
         self._size += characters - min(data.count(b'"'), characters) // 2
         if self._size > self._reading.limit + RECORD_SLACK:
             raise self._reading.too_large(self._first_line)
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not a blank line, with the line on which it begins."""
-        quoting = csv.QUOTE_NONE if self._reading.source.quoting == "none" else csv.QUOTE_MINIMAL
-        parser = _PARSER.reader(self._source, delimiter=self.delimiter, quoting=quoting, strict=True)
+        quoting = quoting_mode(self._reading.source.quoting)
+        parser = PARSER.reader(self._lines, delimiter=self.delimiter, quoting=quoting, strict=True)
         skipped = self._first_line - 1
         try:
             for cells in parser:
                 self._reading.lines = skipped + parser.line_num
                 if self._hid_cr:
-                    cells, self._hid_cr = [cell.replace(_HIDDEN_CR, "\r") for cell in cells], False
+                    cells = [cell.replace(_HIDDEN_CR, "\r") for cell in cells]
+                    self._hid_cr = False
                 if cells:
                     yield self._first_line, cells
-                self._size, self._first_line = 0, self._reading.lines + 1
-        except _PARSER.Error as error:
+                self._size = 0
+                self._first_line = self._reading.lines + 1
+        except PARSER.Error as error:
             # After a stray quote nobody can tell where the next row starts, so this is never just a bad row.
             raise InputError(
                 f"{self._reading.place(self._first_line)}: the quotes do not match ({error}). The file may be cut off, "
@@ -239,5 +178,5 @@ class _Table:
             ) from None
 
 
-CSV = InputFormat(read=read_delimited, extensions=(".csv",), has_types=False)
-TSV = InputFormat(read=read_delimited, extensions=(".tsv",), has_types=False)
+CSV = InputFormat(read=read_delimited, extensions=(".csv",), has_types=False, is_delimited=True)
+TSV = InputFormat(read=read_delimited, extensions=(".tsv",), has_types=False, is_delimited=True)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -18,6 +19,7 @@ from tokenmill.formats.records import DECODING_ERRORS, Block, Row, Rows, excerpt
 from tokenmill.schemas.batch import BadRow
 
 _whole_record = msgspec.json.Decoder(dict[str, Any]).decode
+_SIMPLE_NAME = re.compile(r"[\w .:/-]*", re.ASCII)
 _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -25,6 +27,9 @@ _REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 def _record_decoder(*names: str) -> Callable[[bytes], Any]:
     """A parser that skips every top-level field but those that are, or hold, one of these."""
     kept = [*names, *(name.partition(".")[0] for name in names)]
+    # msgspec silently skips a TypedDict's keys that are not ASCII, and refuses those that JSON has to escape.
+    if not all(map(_SIMPLE_NAME.fullmatch, kept)):
+        return _whole_record
     wanted = TypedDict("wanted", dict.fromkeys(kept, Any), total=False)  # type: ignore[misc]
     return msgspec.json.Decoder(wanted).decode
 
@@ -76,7 +81,7 @@ def _plain_texts(lines: list[bytes], reading: Reading) -> list[str | None] | Non
 
 
 def _block(lines: list[bytes], decode: Callable[[bytes], Any], reading: Reading) -> Block | None:
-    """The same, with ids or further columns."""
+    """The lines' texts with their ids and further columns, unless any of the lines needs a closer look."""
     if sum(map(len, lines)) > reading.limit:
         return None
     try:
@@ -110,12 +115,14 @@ def _checked_row(record: object, reading: Reading, line: int) -> Row:
 def read_json(reading: Reading) -> Rows:
     """Read what is named .json: an array of records, alone or in an object, indented records, or JSON Lines."""
     stream = JsonStream(reading)
-    opening, is_indented = stream.peek(), stream.is_indented()
+    opening = stream.peek()
+    is_indented = stream.is_indented()
+    field = reading.source.records_field
+    if not field and opening == "{" and reading.unwraps:
+        field = find_records_field(reading, stream)
     if opening == "[":
         values = stream.items()
-    elif (field := reading.source.records_field) or (
-        opening == "{" and reading.unwraps and (field := find_records_field(reading, stream))
-    ):
+    elif field:
         values = wrapped_records(reading, field)
     elif is_indented:
         values = _series(JsonStream(reading))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from itertools import accumulate, chain, pairwise
 from typing import IO
 
 import pyarrow as pa
@@ -10,6 +11,8 @@ import pyarrow.parquet as pq
 from tokenmill.formats.input_format import InputFormat
 from tokenmill.formats.planning import weight
 from tokenmill.formats.readers import columnar
+from tokenmill.formats.readers.arrow_fields import WantedFields
+from tokenmill.formats.readers.parquet_footer import Footer
 from tokenmill.formats.readers.parquet_pages import footprint
 from tokenmill.formats.reading import RECORD_SLACK, Reading
 from tokenmill.formats.records import Rows
@@ -20,70 +23,88 @@ from tokenmill.storage.input_stream import InputStream
 
 def read_parquet(reading: Reading) -> Rows:
     """The rows of the row groups that begin in the piece."""
-    piece = reading.piece
     with columnar.opened(reading, "Parquet", b"PAR1") as stream:
+        size = stream.seek(0, io.SEEK_END)
         file = pq.ParquetFile(
-            stream, buffer_size=columnar.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            stream,
+            buffer_size=columnar.BATCH_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
         )
-        paths = columnar.find_fields(reading, file.schema_arrow)
-        leaves = tuple(f"{name}." for name in paths)
-        start, groups = 0, list(map(file.metadata.row_group, range(file.num_row_groups)))
-        if not piece.start and sum(group.num_rows for group in groups) != file.metadata.num_rows:
-            raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")
-        for index, group in enumerate(groups):
-            if not group.num_rows:
-                continue
-            first = group.column(0)
-            # The running maximum keeps each group in exactly one piece, and in order, whatever a writer recorded.
-            start = min(max(start, first.dictionary_page_offset or first.data_page_offset), piece.file.size - 1)
-            if start >= piece.stop:
-                break
-            if start < piece.start:
-                continue
-            chunks = [group.column(number) for number in range(group.num_columns)]
-            wanted = [n for n, chunk in enumerate(chunks) if f"{chunk.path_in_schema}.".startswith(leaves)]
-            stretch = columnar.Stretch(
-                start, start + sum(chunk.total_compressed_size for chunk in chunks), group.num_rows
-            )
+        footer = Footer(file.metadata, size)
+        fields = WantedFields(reading, file.schema_arrow)
+        prefixes = tuple(f"{name}." for name in _column_names(fields))
+        columns = [index for index, path in enumerate(footer.paths) if f"{path}.".startswith(prefixes)]
+        for index, stretch in _row_groups(reading, footer):
             reading.position = stretch.position
-            rows, row_bytes = _rows_at_once(reading, stream, file.metadata, index, wanted)
-            columnar.check_repeats(reading, _batches(file, index, paths, rows), row_bytes * group.num_rows)
-            for batch in _batches(file, index, paths, rows):
-                yield from stretch.read(reading, batch)
-            if stretch.done != group.num_rows:
+            rows, row_bytes = _rows_at_once(reading, stream, footer, index, columns)
+            columnar.check_repeats(reading, _batches(file, index, fields, rows), row_bytes * stretch.rows)
+            for batch in _batches(file, index, fields, rows):
+                yield from stretch.read(reading, batch, fields)
+            if stretch.done != stretch.rows:
                 raise InputError(
-                    f"{reading.url} is corrupt: row group {index} has {stretch.done:,} of its {group.num_rows:,} rows."
+                    f"{reading.url} is corrupt: row group {index} has {stretch.done:,} of its {stretch.rows:,} rows."
                 )
 
 
-def _batches(file: pq.ParquetFile, group: int, paths: dict[str, list[str]], rows: int) -> Iterator[pa.RecordBatch]:
-    batches = file.iter_batches(rows, [group], list(paths), use_threads=False)
+def _column_names(fields: WantedFields) -> list[str]:
+    return list(dict.fromkeys(".".join(path) for path in fields.stored_paths()))
+
+
+def _row_groups(reading: Reading, footer: Footer) -> Iterator[tuple[int, columnar.Stretch]]:
+    """The index and the bytes of each row group that has rows and begins in the piece."""
+    piece, metadata = reading.piece, footer.metadata
+    counts = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+    if not piece.start and sum(counts) != metadata.num_rows:
+        raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")
+    groups = [index for index, count in enumerate(counts) if count]
+    # The running maximum keeps each group in exactly one piece, and in order, whatever a writer recorded.
+    starts = accumulate((min(max(footer.offset(index), 0), piece.file.size - 1) for index in groups), max)
+    for index, (start, stop) in zip(groups, pairwise(chain(starts, [piece.file.size])), strict=True):
+        if start >= piece.stop:
+            return
+        if start >= piece.start:
+            yield index, columnar.Stretch(start, stop, counts[index])
+
+
+def _batches(file: pq.ParquetFile, group: int, fields: WantedFields, rows: int) -> Iterator[pa.RecordBatch]:
+    """The wanted fields of a row group, of which `rows` rows are unpacked at a time."""
+    names = _column_names(fields)
+    batches = file.iter_batches(rows, [group], names, use_threads=False)
     for batch in batches:
-        # A large page allows only a few rows at once, and each column of each batch has a cost. Arrow cannot always
-        # join dictionaries.
-        held, size = [batch], batch.get_total_buffer_size()
-        is_joinable = len(paths) > 1 and "dictionary" not in str(batch.schema)
+        # A large page allows only a few rows at once. Each column of each batch has a cost, so small batches of
+        # several columns are joined. Arrow cannot always join dictionaries.
+        held = [batch]
+        size = batch.get_total_buffer_size()
+        is_joinable = len(names) > 1 and "dictionary" not in str(batch.schema)
         while is_joinable and size < columnar.BATCH_BYTES and (more := next(batches, None)) is not None:
             held.append(more)
             size += more.get_total_buffer_size()
-        yield columnar.picked(pa.concat_batches(held) if len(held) > 1 else batch, paths)
+        yield fields.picked(pa.concat_batches(held) if len(held) > 1 else batch)
 
 
 def _rows_at_once(
-    reading: Reading, stream: IO[bytes], metadata: pq.FileMetaData, index: int, columns: list[int]
+    reading: Reading, stream: IO[bytes], footer: Footer, group: int, columns: list[int]
 ) -> tuple[int, int]:
-    """How many rows of a row group's columns to unpack together, and the most that one takes. Refuses a huge page."""
-    group = metadata.row_group(index)
-    chunks = list(map(group.column, columns))
-    average = max(sum(chunk.total_uncompressed_size for chunk in chunks), 0) // abs(group.num_rows) + 1
+    """How many rows of a row group's columns to unpack together, and the most bytes that one row takes.
+
+    Raises:
+        InputError: A row or a page is too large.
+    """
+    chunks = footer.chunks(group, columns)
+    unpacked = max(sum(chunk.total_uncompressed_size for chunk in chunks), 0)
+    average = unpacked // footer.metadata.row_group(group).num_rows + 1
+    # A token id takes up to eight bytes, and may stand for one byte of text.
     if average > (reading.limit + RECORD_SLACK) * (8 if reading.tokenizer else 1):
         raise reading.too_large(None)
-    sizes = [footprint(stream, metadata, index, column, columnar.UNPACKED_BYTES // len(columns)) for column in columns]
+    harmless = columnar.UNPACKED_BYTES // max(len(columns), 1)
+    sizes = [footprint(stream, footer.metadata, group, column, harmless) for column in columns]
     stored = sum(chunk.total_compressed_size for chunk in chunks)
     columnar.check_unpacked(reading, sum(size.held for size in sizes), stored, "a page", "smaller row groups")
     largest = sum(size.row for size in sizes) + 1
     rows = min(columnar.BATCH_ROWS, columnar.BATCH_BYTES // average, columnar.UNPACKED_BYTES // 2 // largest)
-    return rows or 1, largest
+    return max(rows, 1), largest
 
 
 def _group_size(file: InputFile, dominant: bool) -> int:
@@ -100,5 +121,10 @@ def _group_size(file: InputFile, dominant: bool) -> int:
 
 
 PARQUET = InputFormat(
-    read=read_parquet, extensions=(".parquet", ".pq"), token_ids="optional", compression_ratio=2, block_size=_group_size
+    read=read_parquet,
+    extensions=(".parquet", ".pq"),
+    token_ids="optional",
+    encodes="binary columns",
+    compression_ratio=2,
+    block_size=_group_size,
 )

@@ -1,10 +1,10 @@
 """Plain text: a document for each file, for each line, or between separators."""
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from tokenmill.formats.input_format import InputFormat
+from tokenmill.formats.misreads.texts import check_one_document
 from tokenmill.formats.readers.lines import check_line_ends, line_groups
 from tokenmill.formats.reading import Reading
 from tokenmill.formats.records import DECODING_ERRORS, Row, Rows, invalid_text
@@ -12,14 +12,15 @@ from tokenmill.formats.signatures import NotText, mark_size
 from tokenmill.formats.source_files import CODE, MARKUP, SETTINGS
 from tokenmill.schemas.batch import BadRow
 from tokenmill.schemas.errors import InputError
+from tokenmill.storage.outputs import is_report
 
 _CHUNK = 1 << 16
-# A text about language models may show an end-of-text string on a line of its own, but not this often.
-_MANY_END_MARKS = 100
 
 
 def read_text_lines(reading: Reading) -> Rows:
     """A document for each line, without its line end."""
+    if reading.is_report():
+        return
     for lines in line_groups(reading):
         if sum(map(len, lines)) <= reading.limit and (texts := _valid_texts(lines)):
             reading.lines += len(lines)
@@ -40,6 +41,8 @@ def _valid_texts(lines: list[bytes]) -> list[str | None] | None:
 
 def read_text(reading: Reading) -> Rows:
     """The whole file as one document, or the documents between its separators."""
+    if reading.is_report():
+        return
     try:
         for text in _documents(reading):
             yield Row(invalid_text(text, reading.source, None) or text)
@@ -53,13 +56,16 @@ def read_text(reading: Reading) -> Rows:
 def _whole_text(data: bytes, reading: Reading) -> str | None:
     if reading.source.separator or not reading.is_utf8 or len(data) > reading.limit or 0 in data:
         return None
+    if is_report(data):
+        return None
     try:
         text = data[mark_size(data, "utf-8") :].decode()
     except (NotText, UnicodeDecodeError):
         return None
-    for mark in reading.end_marks:
-        if text.count(mark) >= _MANY_END_MARKS:
-            return None
+    try:
+        check_one_document(text, reading.url, reading.source, reading.end_marks)
+    except InputError:
+        return None  # The reader raises the error again, with the right file's name.
     return text
 
 
@@ -69,51 +75,46 @@ def _pattern(separator: str) -> re.Pattern[str]:
 
 
 def _documents(reading: Reading) -> Iterator[str]:
-    stream, separator = reading.text(), reading.source.separator
+    stream = reading.text()
+    separator = reading.source.separator or ""
     pattern = _pattern(separator) if separator else None
-    longest = 2 * len(separator or "") + 1
+    longest_match = 2 * len(separator) + 1
+    # The current document is the `parts` and then the `tail`, in which a separator may still begin.
     parts: list[str] = []
-    tail, size, count = "", 0, 0
+    tail = ""
+    size = 0
+    count = 0
     while True:
         chunk = stream.read(_CHUNK)
         tail += chunk
-        ended = len(chunk) < _CHUNK
+        has_ended = len(chunk) < _CHUNK
         # A separator that starts near the end of a chunk may go on in the next.
-        safe, start = len(tail) if ended else max(len(tail) - longest, 0), 0
-        for match in pattern.finditer(tail) if pattern else ():
+        safe = len(tail) if has_ended else max(len(tail) - longest_match, 0)
+        start = 0
+        matches = pattern.finditer(tail) if pattern else ()
+        for match in matches:
             if match.start() >= safe:
                 break
             yield "".join([*parts, tail[start : match.start()]])
-            parts, size, start, count = [], 0, match.end(), count + 1
+            parts.clear()
+            size = 0
+            start = match.end()
+            count += 1
         parts.append(tail[start:safe])
-        tail, size = tail[max(start, safe) :], size + len(parts[-1])
+        size += len(parts[-1])
+        tail = tail[max(start, safe) :]
         if size > reading.limit:
-            _check_one_document("".join(parts[:64]), reading)
+            # The file may be too large only because it holds many documents, which its start would show.
+            check_one_document("".join(parts[:64]), reading.url, reading.source, reading.end_marks)
             raise reading.too_large(None, count)
-        if ended:
+        if has_ended:
             break
     last = "".join(parts)
-    if not count and "\n" in (separator or "") and "\n" not in last:
+    if not count and "\n" in separator and "\n" not in last:
         check_line_ends(last.encode(errors="replace"), reading)
-    _check_one_document(last, reading)
+    check_one_document(last, reading.url, reading.source, reading.end_marks)
     if last or not pattern:
         yield last
-
-
-def _check_one_document(text: str, reading: Reading) -> None:
-    """Refuse a file that end-of-text strings divide into many documents, unless a setting says how to read it."""
-    source = reading.source
-    for mark in () if source.separator or source.format or source.as_is else reading.end_marks:
-        if text.count(mark) < _MANY_END_MARKS:
-            continue
-        lines = re.findall(rf"^[ \t]*{re.escape(mark)}[ \t\r]*$", text, re.MULTILINE)
-        if len(lines) >= _MANY_END_MARKS:
-            is_regular = len(_pattern(f"\n{mark}\n").findall(text)) == len(lines)
-            separator = shlex.quote(f"\\n{mark}\\n" if is_regular else mark)
-            raise InputError(
-                f"{reading.url} has many lines that hold just {mark}, so it seems to be many documents. "
-                f"Give --separator {separator} to cut it there, or --format text to read it as one."
-            )
 
 
 TEXT = InputFormat(

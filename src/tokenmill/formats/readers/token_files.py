@@ -133,6 +133,8 @@ def _chained(found: list[InputFile]) -> list[InputFile]:
     return chained
 
 
-LLMC = InputFormat(read=read_llmc, extensions=(".bin",), has_fields=False, token_ids="always", link_files=_chained)
+LLMC = InputFormat(
+    read=read_llmc, extensions=(".bin",), has_fields=False, token_ids="always", encodes="nothing", link_files=_chained
+)
 # A dataset brings its own tokenizer.
-TOKENMILL = InputFormat(read=read_tokenmill, has_fields=False, token_ids="optional")
+TOKENMILL = InputFormat(read=read_tokenmill, has_fields=False, token_ids="optional", encodes="nothing")
