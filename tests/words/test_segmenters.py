@@ -39,6 +39,9 @@ def test_scripts_without_spaces_go_to_their_segmenters(tmp_path):
         text, edges = dataset.spell(document), np.cumsum(document.word_lengths, dtype=int) - 1
         assert [text[start:stop].decode() for start, stop in pairwise(edges)] == words
 
+    # This process has no segmenters. It can add texts that need none.
     write(tmp_path / "in/b.jsonl", ["new"])
-    with pytest.raises(UsageError, match="needs its segmenters"):
+    assert refresh(dataset.root).status == "committed"
+    write(tmp_path / "in/c.jsonl", ["北京大学"])
+    with pytest.raises(UsageError, match="needs a segmenter for Chinese"):
         refresh(dataset.root)

@@ -104,11 +104,12 @@ def test_a_rule_of_ones_own(tmp_path, monkeypatch):
 
 def test_words_stay_with_their_documents_through_a_shuffle_and_a_refresh(tmp_path, cli):
     write(tmp_path / "in/b.jsonl", make_texts(20, 1))
-    flags = ("--tokenizer=bytes", "--words=5", "--shuffle-seed=1", "--shard-tokens=900", "--validation-docs=3")
-    status, printed, notes = cli(
+    flags = ("--tokenizer=bytes", "--words=5", "--word-rule=spaces", "--shuffle-seed=1", "--shard-tokens=900")
+    flags += ("--validation-docs=3",)
+    status, printed, _ = cli(
         "build", tmp_path / "in", write(tmp_path / "a.jsonl", make_texts(20)), *flags, "--out", tmp_path / "out"
     )
-    assert status == 0 and "words of at most 5 bytes, by the rule spaces" in printed and "not installed" in notes
+    assert status == 0 and "words of at most 5 bytes, by the rule spaces" in printed
     write(tmp_path / "in/b.jsonl", make_texts(25, 2))
     refresh(tmp_path / "out", max_removed=100)
     gc(tmp_path / "out", 1)
@@ -148,7 +149,7 @@ def test_a_batch_is_laid_out_as_welts(tmp_path):
 def blocks(tmp_path_factory):
     texts = [*random_texts(40, 0), "w " * 1500]
     settings = {"unscored_span": BLOCK, "nul": "keep", "shard_tokens": 4000}
-    words = build_texts(tmp_path_factory.mktemp("words"), texts, words=6, **settings)
+    words = build_texts(tmp_path_factory.mktemp("words"), texts, words=6, word_rule="spaces", **settings)
     return texts, words, build_texts(tmp_path_factory.mktemp("tokens"), texts, **settings)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -26,32 +26,47 @@ _SCRIPT_PROBES = ("我们在河边的磨坊里磨面粉。", "わたしは川の
 class WordSplitter:
     """Finds words of at most `most` bytes by the named rule."""
 
-    def __init__(self, rule: str, most: int) -> None:
-        self._rule, self._most = rule, most
-        self._mark: Callable[[str, Array], None] | None = None
-        if rule == WELT:
-            if not segmenters.are_installed():
-                raise UsageError("the word rule welt needs its segmenters. Install: pip install 'tokenmill[words]'")
-            self._mark = _mark_scripts
-        elif rule != SPACES:
-            self._own, self._mark = _load(rule), self._mark_own
+    def __init__(self, rule: str, most: int, find_segmenter: segmenters.FindSegmenter = segmenters.checked) -> None:
+        self._rule = rule
+        self._most = most
+        self._find_segmenter = find_segmenter
+        if rule not in (WELT, SPACES):
+            self._own = _load(rule)
 
     def lengths(self, texts: Sequence[str], utf8: Sequence[bytes]) -> tuple[Array, Array]:
         """Each word's length in bytes, with a 1 for the BOS before each text's, and the offsets of the texts' words."""
         offsets = ragged.offsets_of(list(map(len, utf8)))
-        # Pages that are never written take no memory.
-        lengths, word_offsets = np.empty(offsets[-1] + len(utf8) + 1, np.uint8), np.zeros(len(utf8) + 1, np.int64)
-        edges = [0, *(np.flatnonzero(np.diff(offsets[:-1] // _GROUP_BYTES)) + 1), len(utf8)]
-        for first, stop in pairwise(edges):
-            joined, own = b"".join(utf8[first:stop]), offsets[first : stop + 1] - offsets[first]
+        # There is room for a word in every byte. Pages that are never written take no memory.
+        lengths = np.empty(offsets[-1] + len(utf8) + 1, np.uint8)
+        word_offsets = np.zeros(len(utf8) + 1, np.int64)
+        group_edges = [0, *(np.flatnonzero(np.diff(offsets[:-1] // _GROUP_BYTES)) + 1), len(utf8)]
+        for first, stop in pairwise(group_edges):
+            joined = b"".join(utf8[first:stop])
+            text_offsets = offsets[first : stop + 1] - offsets[first]
             starts = np.empty(len(joined), bool)
-            mark_words(np.frombuffer(joined, np.uint8), own, starts)
-            for at, text in enumerate(texts[first:stop] if self._mark else ()):
-                if self._mark and text and not (self._rule == WELT and text.isascii()):
-                    self._mark(text, starts[own[at] : own[at + 1]])
+            mark_words(np.frombuffer(joined, np.uint8), text_offsets, starts)
+            if self._rule != SPACES:
+                self._apply_rule(texts[first:stop], text_offsets, starts)
             cut_long_words(joined, starts, self._most)
-            word_lengths(starts, own, lengths, word_offsets[first : stop + 1])
+            word_lengths(starts, text_offsets, lengths, word_offsets[first : stop + 1])
         return lengths[: word_offsets[-1]], word_offsets
+
+    def _apply_rule(self, texts: Sequence[str], offsets: Array, starts: Array) -> None:
+        """Correct the words' starts, which so far follow the rule `spaces`."""
+        for index, text in enumerate(texts):
+            if self._rule == WELT and not text.isascii():
+                self._mark_scripts(text, starts[offsets[index] : offsets[index + 1]])
+            elif self._rule != WELT and text:
+                self._mark_own(text, starts[offsets[index] : offsets[index + 1]])
+
+    def _mark_scripts(self, text: str, starts: Array) -> None:
+        stretches = list(segmenters.segmented(text, self._find_segmenter))
+        if len(stretches) == 1:
+            return
+        pieces = [piece.encode() for other, words in stretches for piece in (other, *words)]
+        offsets = ragged.offsets_of(list(map(len, pieces)))
+        # A segmenter's word holds no whitespace or control character, so as a piece by itself it stays one word.
+        mark_words(np.frombuffer(b"".join(pieces), np.uint8), offsets, starts)
 
     def _mark_own(self, text: str, starts: Array) -> None:
         try:
@@ -70,16 +85,6 @@ class WordSplitter:
         return hashlib.sha256(self.lengths(probes, [text.encode() for text in probes])[0].tobytes()).hexdigest()
 
 
-def _mark_scripts(text: str, starts: Array) -> None:
-    stretches = list(segmenters.segmented(text))
-    if len(stretches) == 1:
-        return
-    pieces = [piece.encode() for other, words in stretches for piece in (other, *words)]
-    offsets = ragged.offsets_of(list(map(len, pieces)))
-    # A segmenter's word holds no whitespace or control character, so as a piece by itself it stays one word.
-    mark_words(np.frombuffer(b"".join(pieces), np.uint8), offsets, starts)
-
-
 def _load(rule: str) -> WordRule:
     if not rule.startswith("python:"):
         raise UsageError(f'"{rule}" is not a word rule. Give {WELT}, {SPACES} or python:MODULE:CLASS.')
@@ -95,15 +100,19 @@ def _load(rule: str) -> WordRule:
 
 
 def pin_words(most: int, rule: str | None) -> WordsEntry:
-    """The manifest's entry. By default the rule is WeLT's, with its segmenters if they are installed."""
-    rule = rule or (WELT if segmenters.are_installed() else SPACES)
-    return WordsEntry(max_bytes=most, rule=rule, probe_digest=WordSplitter(rule, most).probe_digest)
+    """Return the manifest's entry. The default rule is WeLT's, and its entry needs no segmenter to be installed."""
+    rule = rule or WELT
+    digest = WordSplitter(rule, most, segmenters.recorded).probe_digest
+    return WordsEntry(max_bytes=most, rule=rule, probe_digest=digest)
 
 
 @cache
 def splitter_of(entry: WordsEntry) -> WordSplitter:
     """The process's one splitter for a dataset. Raises a JobError if it cuts differently from the dataset's."""
-    splitter = WordSplitter(entry.rule, entry.max_bytes)
+    if entry == pin_words(entry.max_bytes, entry.rule):
+        return WordSplitter(entry.rule, entry.max_bytes)
+    # Release 0.2 pinned whichever versions of the segmenters were installed, and its datasets keep to those.
+    splitter = WordSplitter(entry.rule, entry.max_bytes, segmenters.installed)
     if splitter.probe_digest != entry.probe_digest:
         raise JobError(
             f"the word rule {entry.rule} cuts the probe texts differently here than where this dataset was started, "
