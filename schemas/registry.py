@@ -67,5 +67,6 @@ EXPORT_FORMATS: Registry[Any] = Registry(
         "hf": "hugging_face:HuggingFace",
         "mds": "mds:Mds",
         "jsonl": "json_lines:JsonLines",
+        "parquet": "parquet_texts:ParquetTexts",
     },
 )

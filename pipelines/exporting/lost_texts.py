@@ -1,9 +1,9 @@
 """The texts of lossy documents, which their tokens do not spell, read again from the sources for an export."""
 
+import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -22,6 +22,7 @@ from tokenmill.storage.dataset.shard_reader import read_documents_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
+# A shard's lost texts are stored end to end in one file, each after its size in this many bytes.
 _SIZE_BYTES = 8
 
 
@@ -40,6 +41,7 @@ def store_lost_texts(
     Raises:
         InputError: The sources no longer have one, unless that is allowed.
     """
+    # By a text's hash: the indices of the shards that need it, and its source, file and row.
     wanted: dict[bytes, set[int]] = defaultdict(set)
     places: dict[bytes, tuple[str, str, int]] = {}
     for index, shard in enumerate(shards):
@@ -83,12 +85,15 @@ def _source_texts(recipe: Recipe, manifest: Manifest, names: set[tuple[str, str]
 
 
 def read_lost_texts(workspace: Workspace, shard: Shard) -> dict[bytes, bytes]:
-    """What `store_lost_texts` found for a shard, by hash."""
-    found, start = {}, 0
-    with suppress(MissingFileError):
-        data = files.read(_url(workspace, shard)) if shard.lossy else b""
-        while start < len(data):
-            stop = start + _SIZE_BYTES + int.from_bytes(data[start : start + _SIZE_BYTES], "little")
-            text, start = data[start + _SIZE_BYTES : stop], stop
-            found[xxhash.xxh3_128_digest(text)] = text
+    """Return the texts that `store_lost_texts` found for a shard, by their hashes."""
+    if not shard.lossy:
+        return {}
+    try:
+        stream = io.BytesIO(files.read(_url(workspace, shard)))
+    except MissingFileError:  # The sources have none of the shard's texts any more.
+        return {}
+    found = {}
+    while size := stream.read(_SIZE_BYTES):
+        text = stream.read(int.from_bytes(size, "little"))
+        found[xxhash.xxh3_128_digest(text)] = text
     return found

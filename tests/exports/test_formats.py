@@ -143,11 +143,16 @@ def test_olmos_table_holds_no_formula_and_keeps_ids_apart(tmp_path):
 
 def test_hf_has_a_row_for_each_document(gpt2, tmp_path):
     rows = [row for (path,) in written(gpt2, "hf", tmp_path) for row in pq.read_table(path).to_pylist()]
-    assert rows == [{name: np.asarray(getattr(d, name)).tolist() for name in rows[0]} for d in gpt2["train"]]
+    for row, document in zip(rows, gpt2["train"], strict=True):
+        ids = document.tokens.tolist()
+        assert (row.pop("input_ids"), row.pop("labels")) == (ids, [-100, *ids[1:]])
+        assert (row.pop("attention_mask"), row.pop("copies")) == ([1] * len(ids), None)
+        assert row == {name: np.asarray(getattr(document, name)).tolist() for name in row}
     layout = layout_of(gpt2, "hf", tmp_path)
-    card = layout.descriptions({"a-b": layout.file_sets("a-b", list(gpt2["train"].entries()))}, "")["README.md"]
+    sets = layout.file_sets("a-b", list(gpt2["train"].entries()))
+    card = layout.descriptions({"a-b": sets}, "")["README.md"]
     (listed,) = json.loads(card.splitlines()[1].removeprefix(b"configs: "))[0]["data_files"]
-    assert listed == {"split": "a_b", "path": [f"shards/a-b/{shard.stem}.parquet" for shard in gpt2["train"].entries()]}
+    assert listed == {"split": "a_b", "path": [f"shards/a-b/{files.stem}.parquet" for files in sets]}
 
 
 @given(sizes=st.lists(st.integers(1, 12), min_size=1, max_size=12), length=st.integers(2, 9))

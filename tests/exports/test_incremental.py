@@ -104,7 +104,9 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     assert_current(refresh(recipe.out), "unchanged")
 
 
-@pytest.mark.parametrize("kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo", "mds", "jsonl"])
+@pytest.mark.parametrize(
+    "kind", ["llmc", "parameter-golf", "datatrove", "hf", "megatron", "olmo", "mds", "jsonl", "parquet"]
+)
 def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path, kind):
     corpus, out = write(tmp_path / "in/a.jsonl", ["held", "one"]).parent, tmp_path / "export"
     write(corpus / "b.jsonl", ["two"])
@@ -119,7 +121,7 @@ def test_a_refresh_adds_a_folder_and_changes_no_file_that_a_trainer_has(tmp_path
     notes = " ".join(refresh(dataset.root, max_removed=100).notes)
     after = digests(out)
     assert {path for path in before if before[path] != after[path]} == {"latest.txt", "tokenmill-export.json"}
-    assert {path.split("/")[0] for path in after.keys() - before} == {"shards", "lists", "versions"}
+    assert {path.split("/")[0] for path in after.keys() - before} == {"shards", "versions"}
     assert digests(out / "versions/000001") == own and digests(out / "versions/000002").keys() == own.keys()
     assert latest(out) == f"{out}/versions/000002" and latest(out) in notes
     assert ("still show version 1" in notes) == (kind not in ("olmo", "megatron", "jsonl", "mds"))

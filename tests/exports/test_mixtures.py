@@ -100,11 +100,6 @@ def test_the_code_for_datasets_gives_the_weights_in_tokens(mixed, tmp_path):
     assert len(data["validation"]) == 6
 
 
-def test_a_format_that_cannot_mix_says_so(mixed, tmp_path):
-    layout = layout_of(mixed, "llmc", tmp_path)
-    assert "cannot follow the recipe's mixture" in " ".join(layout.warnings({"train": sets_of(layout, mixed)}))
-
-
 def test_no_two_sources_share_a_folder_and_none_leaves_its_splits():
     folders = [folder_of("train", name).lower() for name in ("web", "Web", "a/b", "a_b", "..", "é", "è")]
     assert len(set(folders)) == 7 and {str(Path(folder).parent) for folder in folders} == {"data/train"}
@@ -122,6 +117,6 @@ def test_the_code_for_datasets_and_for_texts_reads_a_bucket(gpt2, gcs):  # noqa:
 def test_the_printed_command_brings_a_buckets_export_to_where_megatrons_blend_says(gpt2, gcs, tmp_path, monkeypatch):  # noqa: F811
     usage = export(gpt2.root, Export(format="megatron", out=f"{gcs.url}/some/export")).usage
     monkeypatch.chdir(tmp_path)
-    subprocess.run(code_for("Megatron reads", usage).replace("python", sys.executable, 1), shell=True, check=True)
+    subprocess.run(code_for("Megatron needs", usage).replace("python", sys.executable, 1), shell=True, check=True)
     blend = blend_in(code_for("Megatron, with", usage).removeprefix("--per-split-data-args-path "))
     assert [token for prefix in blend["train"] for token in np.fromfile(f"{prefix}.bin", "<u2")] == framed(gpt2)

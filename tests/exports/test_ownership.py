@@ -32,10 +32,12 @@ def out(tmp_path):
 def as_released(out):
     """Give an export the files that the first release wrote: top-level names, lists, and no owner."""
     llmc(Dataset.open(out.parent / "data"), out)
+    (out / "lists/000001").mkdir(parents=True, exist_ok=True)
+    shutil.copy(f"{latest(out)}/train.txt", out / "lists/000001")
     shutil.rmtree(out / "versions")
     (out / "latest.txt").unlink()
     state = json.loads((out / "tokenmill-export.json").read_text())
-    del state["dataset"]
+    del state["dataset"], state["discarded"]
     (out / "tokenmill-export.json").write_text(json.dumps(state))
     time.sleep(0.02)  # File times advance in ticks.
 

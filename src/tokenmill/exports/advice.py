@@ -20,17 +20,26 @@ def download(layout: Layout, trainer: str, *shared: str) -> list[str]:
     """How to get this version's folder, and these `shared` ones, to where `local_folder` says."""
     if files.backend(layout.out).is_disk:
         return []
-    local = local_folder(layout)
-    copies = (
-        f"fs.get({f'{layout.out}/{each}/'!r}, {f'{local}/{each}/'!r}, True)"
-        for each in (layout.version_folder, *shared)
-    )
-    code = f"import fsspec; fs, _ = fsspec.url_to_fs({layout.out!r}); {'; '.join(copies)}"
-    quoted = f'"{code}"' if not set(code) & set('"$`\\!') else shlex.quote(code)
-    return [
-        f"{trainer} reads only disks. In its working directory, mount the export at {local}, or copy it there:",
-        f"  python -c {quoted}",
-    ]
+    mounting = f"In its working directory, mount the export at {local_folder(layout)}, or copy it there:"
+    return [f"{trainer} needs these files on a disk. {mounting}", _copying(layout, layout.version_folder, *shared)]
+
+
+def download_lists(layout: Layout, reason: str) -> list[str]:
+    """How to get only this version's folder, for a trainer that reads the shared files from their bucket."""
+    return [f"{reason} In its working directory, run:", _copying(layout, layout.version_folder)]
+
+
+def _copying(layout: Layout, *folders: str) -> str:
+    """Return a command that copies these folders of the export to where `local_folder` says."""
+    statements = ["import fsspec", f"fs, _ = fsspec.url_to_fs({layout.out!r})"]
+    for folder in folders:
+        source, target = f"{layout.out}/{folder}/", f"{local_folder(layout)}/{folder}/"
+        statements.append(f"fs.get({source!r}, {target!r}, True)")
+    code = "; ".join(statements)
+    # Double quotes are easier to read, but a shell acts on some characters inside them.
+    needs_escapes = any(character in code for character in '"$`\\!')
+    quoted = shlex.quote(code) if needs_escapes else f'"{code}"'
+    return f"  python -c {quoted}"
 
 
 def lines_of(url: str) -> str:

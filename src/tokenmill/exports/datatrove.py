@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tokenmill.exports import advice
+from tokenmill.exports.features import Feature
 from tokenmill.exports.file_sets import FileSet, Splits, by_folder, folder_of
 from tokenmill.exports.layout import Append, Layout
 from tokenmill.schemas.errors import printable
+from tokenmill.schemas.mixture import Share
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.storage.files import Draft
 from tokenmill.storage.work.segments import Documents
@@ -21,8 +22,7 @@ def _in_metadata(name: str) -> str:
 class Datatrove(Layout):
     options = ("eos_token", "tokenizer_name")
     reads_in_order = True
-    keeps_mask = True
-    mixes = True
+    holds = frozenset({Feature.CONVERSATIONS, Feature.MASK, Feature.WEIGHTS, Feature.PHASES})
 
     @property
     def tokenizer_name(self) -> str:
@@ -33,10 +33,14 @@ class Datatrove(Layout):
 
     @property
     def variant(self) -> str | None:
+        """Release 0.1 wrote the tokenizer's name as it was given, so files with any other name need another stem."""
         return None if self.tokenizer_name == _in_metadata(self.recipe.tokenizer) else self.tokenizer_name
 
     def _set(self, prefix: str) -> list[str]:
-        return [f"{prefix}.ds{suffix}" for suffix in ("", ".index", ".metadata", *[".loss"] * self.masked)]
+        paths = [f"{prefix}.ds", f"{prefix}.ds.index", f"{prefix}.ds.metadata"]
+        if self.masked:
+            paths.append(f"{prefix}.ds.loss")
+        return paths
 
     def paths(self, files: FileSet) -> list[str]:
         return self._set(f"shards/{files.split}/{files.stem}")
@@ -51,13 +55,13 @@ class Datatrove(Layout):
 
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
-        tokens, index, metadata, *losses = drafts
+        tokens, index, metadata = drafts[:3]
 
         def append(chunk: Documents) -> None:
             index.write((tokens.size // self.dtype.itemsize + self.offsets(chunk.table)[1:]).astype("<u8"))
             tokens.write(self.tokens_of(chunk))
-            for loss in losses:
-                loss.write(self.mask_of(chunk))
+            if self.masked:
+                drafts[3].write(self.mask_of(chunk))
 
         yield append
         count = self.exported_tokens(files)
@@ -75,23 +79,50 @@ class Datatrove(Layout):
 
     def usage(self, splits: Splits) -> list[str]:
         def loading(split: str) -> str:
-            return f"DatatroveFolderDataset({self.version_url(folder_of(split))!r}, seq_len, token_size={size})"
+            folder = self.version_url(folder_of(split))
+            return f"{split!r}: DatatroveFolderDataset({folder!r}, seq_len, token_size={self.dtype.itemsize})"
 
-        size, revision = self.dtype.itemsize, None if self.settings.tokenizer_name else self.tokenizer.revision
-        weights: dict[Any, float] = {name: share.weight for name, share in self.mixture.items()} or {None: 1.0}
-        folders = [advice.on_disk(self, folder_of(TRAIN, name)) for name in weights]
-        shares = ", ".join(f"{weight:.9f}" for weight in weights.values())  # YAML reads 1e-05 as a string.
-        tokenizer = {"tokenizer_name_or_path": self.tokenizer_name, "tokenizer_revision": revision}
-        nanotron = [
-            *advice.download(self, "nanotron"),
+        lines = [
+            "datatrove, with each source once:" if self.is_mixed else "datatrove:",
+            "  from datatrove.utils.dataset import DatatroveFolderDataset",
+            f"  data = {{{', '.join(map(loading, splits))}}}",
+        ]
+        if TRAIN in splits:
+            lines += advice.download(self, "nanotron")
+            lines += self._nanotron_stages() if self.phases else self._nanotron_settings()
+        return lines
+
+    def _nanotron_tokenizer(self) -> dict[str, str | None]:
+        revision = None if self.settings.tokenizer_name else self.tokenizer.revision
+        return {"tokenizer_name_or_path": self.tokenizer_name, "tokenizer_revision": revision}
+
+    def _weighted_folders(self, shares: dict[str, Share]) -> dict[str, float]:
+        if not shares:
+            return {advice.on_disk(self, folder_of(TRAIN)): 1.0}
+        return {advice.on_disk(self, folder_of(TRAIN, source)): share.weight for source, share in shares.items()}
+
+    def _nanotron_settings(self) -> list[str]:
+        folders = self._weighted_folders(self.mixture)
+        weights = ", ".join(f"{weight:.9f}" for weight in folders.values())  # YAML reads 1e-05 as a string.
+        return [
             "nanotron, in its configuration, with `dataset` in the `data` of a stage:",
             # JSON is YAML too.
-            f"  tokenizer: {json.dumps(tokenizer)}",
-            f'  dataset: {{"dataset_folder": {json.dumps(folders)}, "dataset_weights": [{shares}]}}',
+            f"  tokenizer: {json.dumps(self._nanotron_tokenizer())}",
+            f'  dataset: {{"dataset_folder": {json.dumps(list(folders))}, "dataset_weights": [{weights}]}}',
         ]
-        return [
-            "datatrove, with each source once:" if self.mixture else "datatrove:",
-            "  from datatrove.utils.dataset import DatatroveFolderDataset",
-            f"  data = {{{', '.join(f'{split!r}: {loading(split)}' for split in splits)}}}",
-            *nanotron * (TRAIN in splits),
+
+    def _nanotron_stages(self) -> list[str]:
+        """Return code that prints a stage for each phase. nanotron counts in steps, whose size only the user knows."""
+        lines = [
+            "nanotron, with a stage for each phase. Given your `tokens_per_step`, this prints its settings:",
+            "  import yaml",
+            "  stages = []",
         ]
+        for number, phase in enumerate(self.phases, 1):
+            folders = self._weighted_folders(phase.shares)
+            dataset = {"dataset_folder": list(folders), "dataset_weights": list(folders.values())}
+            data = {"dataset": dataset, "seed": number}
+            step = f"1 + {phase.start} // tokens_per_step"
+            lines.append(f"  stages.append(dict(name='phase {number}', start_training_step={step}, data={data!r}))")
+        lines.append(f"  print(yaml.safe_dump(dict(tokenizer={self._nanotron_tokenizer()!r}, data_stages=stages)))")
+        return lines

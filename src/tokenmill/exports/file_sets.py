@@ -1,7 +1,7 @@
 """Which documents go into which of an export's files. Most formats have a set of files for each shard."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 import xxhash
@@ -18,11 +18,12 @@ class FileSet(msgspec.Struct, frozen=True, kw_only=True):
     shards: tuple[int, ...]
     """The numbers of the shards that the documents come from."""
     source: str | None
+    """The source whose documents the set holds, or None for all sources."""
     first: int
-    """How many of those shards' documents, of that source, come before its own."""
+    """How many of the source's documents in those shards come before the set's first document."""
     documents: int
     tokens: int
-    """As the dataset stores them. 0 where only some of the documents are taken and nothing has counted them."""
+    """The number of tokens, as the dataset stores them. It is 0 for a part of a shard that nothing has counted."""
     task: int
     """Sets with the same number here are written together, in one pass over their shards."""
 
@@ -47,7 +48,7 @@ def totals_of(shard: Shard, source: str | None) -> Totals:
 
 
 def file_set(split: str, shards: Sequence[Shard], source: str | None = None, task: int | None = None) -> FileSet:
-    """The set with all that these shards have of a source, or with None of all sources."""
+    """Return the set that holds a source's documents in these shards. Without a source, it holds all documents."""
     documents = sum(totals_of(shard, source).documents for shard in shards)
     whole = FileSet(
         split=split,
@@ -64,31 +65,37 @@ def file_set(split: str, shards: Sequence[Shard], source: str | None = None, tas
 
 
 def part_of(whole: FileSet, first: int, stop: int, tokens: int = 0) -> FileSet:
-    """The set with these of another's documents."""
+    """Return the set that holds the documents from `first` up to `stop` of another set."""
     part = msgspec.structs.replace(whole, first=whole.first + first, documents=stop - first, tokens=tokens)
     return whole if part.documents == whole.documents else renamed(part, first, stop)
 
 
 def renamed(files: FileSet, *reasons: object) -> FileSet:
-    """The set under a stem that also depends on these values."""
+    """Return the same set under a stem that also depends on these values."""
     digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode((files.stem, reasons)))
     return msgspec.structs.replace(files, stem=f"{files.shards[0]:06d}-{digest}")
 
 
-def joined(groups: Iterable[list[Shard]], source: str | None, least: int) -> Iterator[list[Shard]]:
+def joined(groups: Iterable[list[Shard]], source: str | None, least: int) -> list[list[Shard]]:
     """Join consecutive groups of shards until each has `least` tokens of a source. What remains joins the last.
 
     A group that is large enough always ends a result, so a change to one shard leaves the others' files as they are.
     """
-    done: list[Shard] = []
+    results: list[list[Shard]] = []
     waiting: list[Shard] = []
     tokens = 0
     for group in groups:
         waiting += group
-        if (tokens := tokens + sum(totals_of(shard, source).tokens for shard in group)) >= least:
-            yield from filter(None, [done])
-            done, waiting, tokens = waiting, [], 0
-    yield from filter(None, [done + waiting])
+        tokens += sum(totals_of(shard, source).tokens for shard in group)
+        if tokens >= least:
+            results.append(waiting)
+            waiting = []
+            tokens = 0
+    if results:
+        results[-1] += waiting
+    elif waiting:
+        results.append(waiting)
+    return results
 
 
 def _label_of(source: str) -> str:

@@ -17,6 +17,10 @@ def fixed_rows(length: int, bos: int, write: Callable[[Array, Array], object]) -
     """
     rest: Array = np.empty(0, np.int32)
 
+    def without_bos(tokens: Array) -> Array:
+        """Remove a document's BOS from the start of a row, since `write_rows` puts one there."""
+        return tokens[1:] if tokens[0] == bos else tokens
+
     def write_rows(rows: list[Array]) -> None:
         tokens = np.full((len(rows), length), bos, np.int32)
         for target, row in zip(tokens, rows, strict=True):
@@ -25,14 +29,15 @@ def fixed_rows(length: int, bos: int, write: Callable[[Array, Array], object]) -
 
     def add(tokens: Array) -> None:
         nonlocal rest
-        rest, rows = np.concatenate([rest, tokens]), []
+        rest = np.concatenate([rest, tokens])
+        rows = []
         while len(rest) >= length:
-            start = int(rest[0] == bos)
-            rows.append(rest[start : start + length - 1])
-            rest = rest[start + length - 1 :]
+            rest = without_bos(rest)
+            rows.append(rest[: length - 1])
+            rest = rest[length - 1 :]
         if rows:
             write_rows(rows)
 
     yield add
     if len(rest):
-        write_rows([rest[int(rest[0] == bos) :]])
+        write_rows([without_bos(rest)])

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 from tokenmill.exports.file_sets import FileSet, Splits
 from tokenmill.exports.layout import Layout, as_json
 from tokenmill.exports.state import State, check_owner, place_of, read_state
 from tokenmill.exports.turn import Turn
-from tokenmill.schemas.errors import DatasetError, listed
+from tokenmill.schemas.errors import DatasetError, MissingFileError, listed
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.stored_recipe import differences
 from tokenmill.storage import files, urls
@@ -17,7 +18,8 @@ from tokenmill.storage.work.workspace import Workspace
 
 LATEST = "latest.txt"
 _SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}(?=[.-][^/]*$)")
-_VERSION_FILE = re.compile(r"(lists|versions)/(\d{6,})/.+")
+# Releases 0.1 and 0.2 also put each version's lists into lists/. A prune heeds those, and removes them in their turn.
+_VERSION_FILE = re.compile(r"(?:versions|lists)/(\d{6,})/.+")
 
 Contents = Mapping[str, bytes | str]
 """For each name its bytes, or the path of the file that it links to."""
@@ -26,9 +28,12 @@ Contents = Mapping[str, bytes | str]
 class Folder:
     """An export's folder, as one version of a dataset sees it. Only a run that has its `turn` can change it."""
 
-    def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, workspace: Workspace) -> None:
-        self._layout, self._splits, self._manifest, self._workspace = layout, splits, manifest, workspace
-        self.turn = Turn(workspace)
+    def __init__(self, layout: Layout, splits: Splits, manifest: Manifest, workspace: Workspace, turn: Turn) -> None:
+        self._layout = layout
+        self._splits = splits
+        self._manifest = manifest
+        self._workspace = workspace
+        self.turn = turn
         self._shard_files = {path for sets in splits.values() for each in sets for path in layout.paths(each)}
         self._links = {name: path for sets in splits.values() for name, path in layout.links(sets).items()}
         self.rewritten: set[str] = set()
@@ -68,10 +73,17 @@ class Folder:
         if state:
             check_owner(state, out, layout.root, manifest, take_over=take_over)
         self._state = state or State(settings)
+        self._state.discarded = layout.check_features(layout.settings, layout.features, state)
         self._state.dataset = place_of(layout.root)
         self._state.fingerprints |= {1: manifest.first_fingerprint, manifest.version: manifest.fingerprint}
-        pointer = re.fullmatch(rb"versions/(\d+)\n", files.read(self._url(LATEST))) if LATEST in self._sizes else None
-        self.latest = int(pointer[1]) if pointer else 0
+        self.latest = self._read_pointer()
+
+    def _read_pointer(self) -> int:
+        """Return the version that latest.txt names, or 0 if there is none."""
+        if LATEST not in self._sizes:
+            return 0
+        pointer = re.fullmatch(rb"versions/(\d+)\n", files.read(self._url(LATEST)))
+        return int(pointer[1]) if pointer else 0
 
     def _url(self, path: str) -> str:
         return urls.join(self._layout.out, path)
@@ -98,7 +110,29 @@ class Folder:
     def has_inexact_texts(self) -> bool:
         return self._state.inexact_texts
 
+    def has_version_in_other_files(self) -> bool:
+        """Whether this version's folder is whole already, in files that an earlier release laid out differently."""
+        lists = [self._own(f"{split}.txt") for split in self._splits]
+        if self.latest < self._layout.version or not all(path in self._sizes for path in lists):
+            return False
+        with suppress(MissingFileError):  # Another run is pruning the version.
+            return not self._listed_sets(lists) <= self._own_sets()
+        return False
+
+    def _own_sets(self) -> set[str]:
+        return _sets_of(self._shard_files)
+
+    def _listed_sets(self, lists: list[str]) -> set[str]:
+        """Return the sets of files that these lists name."""
+        paths = []
+        for path in lists:
+            for line in os.fsdecode(files.read(self._url(path))).splitlines():
+                # A line ends in shards/SPLIT/NAME, perhaps below the folder's former place. Megatron's has no suffix.
+                paths.append("/".join(line.split("/")[-3:]) + ".")
+        return _sets_of(paths)
+
     def holds(self, each: FileSet) -> bool:
+        """Whether the folder has all the files of a set."""
         paths = self._layout.paths(each)
         whole = self._layout.token_file_bytes(each) in (None, self._sizes.get(paths[0]))
         return whole and all(self._sizes.get(path) for path in paths)
@@ -127,24 +161,25 @@ class Folder:
             self.publish({LATEST: f"{layout.version_folder}\n".encode()})
 
     def _lists(self) -> dict[str, bytes]:
-        lists = self._layout.lists(self._splits)
-        copies = {f"lists/{self._layout.version:06d}/{split}.txt": lists[f"{split}.txt"] for split in self._splits}
-        return {self._own(name): content for name, content in lists.items()} | copies
+        return {self._own(name): content for name, content in self._layout.lists(self._splits).items()}
 
     def show_version(self, reports: dict[str, bytes]) -> None:
         """Make the top-level names show this version."""
         self.turn.check_not_being_deleted(self._links)
         known = self._state.links
         right = {name: path for name, path in self._links.items() if known.get(name) == path}
-        self._state.links, self._state.current = dict.fromkeys(known | self._links, "") | right, None
+        # Until the change is complete, the state says that the other links' content is uncertain.
+        self._state.links = dict.fromkeys(known | self._links, "") | right
+        self._state.current = None
         self._save()
-        # Emptied first, so that a loader fails on a change that was cut short, and does not read a mix of versions.
+        # Stale names are emptied first. After a crash, a loader then fails and does not read a mix of versions.
         stale = {name: b"" for name in self._links if name not in right}
         self.publish(stale, stale)
         self.turn.delete([name for name in known if name not in self._links and name in self._sizes])
         contents: Contents = {**self._links, **self._layout.descriptions(self._splits, ""), **reports}
         self.publish(contents, stale)
-        self._state.links, self._state.current = self._links, self._layout.version
+        self._state.links = self._links
+        self._state.current = self._layout.version
         self._save()
 
     def _save(self) -> None:
@@ -172,19 +207,19 @@ class Folder:
 
     def prune(self) -> int:
         """Remove the earlier versions, and then the shard files that no other one lists. Returns how many of those."""
-        matches = [match for match in map(_VERSION_FILE.fullmatch, self._sizes) if match]
-        earlier = [match[0] for match in matches if int(match[2]) < self._layout.version]
-        later = [match[0] for match in matches if int(match[2]) > self._layout.version and match[1] == "lists"]
-        # A list gives one file of each shard, or only the start of its name, and perhaps in the folder's former place.
-        lines = (line for path in later for line in os.fsdecode(files.read(self._url(path))).splitlines())
-        needed = {_shard_of("/".join(f"{line}.".split("/")[-3:])) for line in lines}
-        needed |= {None, *map(_shard_of, self._shard_files)}
-        unused = [path for path in self._sizes if _shard_of(path) not in needed]
+        earlier, kept_lists = [], []
+        for path in self._sizes:
+            match = _VERSION_FILE.fullmatch(path)
+            if match and int(match[1]) < self._layout.version:
+                earlier.append(path)
+            elif match and path.endswith(".txt"):
+                kept_lists.append(path)
+        needed = self._own_sets() | self._listed_sets(kept_lists)
+        unused = [path for path in self._sizes if _sets_of([path]) - needed]
         self.turn.delete(earlier, unused)
         return len(unused)
 
 
-def _shard_of(path: str) -> str | None:
-    """What the paths of one shard's files start with, or None for any other file."""
-    match = _SHARD_FILE.match(path)
-    return match[0] if match else None
+def _sets_of(paths: Iterable[str]) -> set[str]:
+    """Return the sets that these paths belong to, each as the start that its files share. Other paths are left out."""
+    return {match[0] for match in map(_SHARD_FILE.match, paths) if match}

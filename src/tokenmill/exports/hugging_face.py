@@ -1,28 +1,41 @@
-"""Parquet for `datasets.load_dataset`: a row for each document, or rows of one length that start with a BOS."""
+"""Parquet for `datasets.load_dataset`, with the columns that transformers' trainers read.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+A row is a document. With a sequence length, it is a row of that length or, in a dataset with conversations, a pack of
+whole conversations.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokenmill.exports import advice
+from tokenmill.exports.features import Feature, Features
 from tokenmill.exports.file_sets import FileSet, Splits
 from tokenmill.exports.fixed_rows import fixed_rows
 from tokenmill.exports.layout import Append, Layout
+from tokenmill.exports.packed_rows import Packer, lists_of, model_inputs
+from tokenmill.exports.parquet_files import parquet_file
 from tokenmill.schemas import ragged
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.errors import UsageError, counted
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Shard
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import WORD_COUNT, WORD_LENGTHS, column, conversation_rows
+from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES, read_documents_table
+from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.files import Draft, backend
 from tokenmill.storage.work.segments import Documents
 
-# The label that PyTorch's cross-entropy skips.
-_IGNORED = -100
+# This number is part of the files' names. Raise it with any change of the columns, so that no version mixes two kinds.
+_COLUMNS_REVISION = 2
+_PASSED_ON = ("text_bytes", "exact", "source", "file", "row", "id", FIELDS, WORD_LENGTHS.name)
+_COPIES = "copies"
 
 
 def _split_name(split: str) -> str:
@@ -36,33 +49,61 @@ def _card(data_files: object, text: str) -> bytes:
     return f"---\nconfigs: {configs}\n---\n\n{text}\n".encode()
 
 
-def _document_rows(chunk: Documents) -> pa.Table:
-    offsets = pa.array(ragged.offsets_of(column(chunk.table, "tokens")), pa.int32())
-    arrays = {
-        "tokens": chunk.tokens.astype(np.int32),
-        "byte_lengths": chunk.byte_lengths.astype(np.int32),
-        "text_mask": chunk.text_mask,
-    }
-    lists = {name: pa.ListArray.from_arrays(offsets, pa.array(values)) for name, values in arrays.items()}
-    names = ("text_bytes", "exact", "source", "file", "row", "id", FIELDS)
-    return pa.table(lists | {name: chunk.table[name] for name in names if name in chunk.table.column_names})
-
-
 def _fixed_table(tokens: Array, sizes: Array) -> pa.Table:
-    return pa.table({"tokens": pa.FixedSizeListArray.from_arrays(tokens.ravel(), tokens.shape[1]), "length": sizes})
+    """Return rows of one length. `sizes` has the number of each row's tokens before its padding."""
+    count, length = tokens.shape
+    positions = np.arange(length)
+    is_text = positions < sizes[:, None]
+    scored = is_text & (positions > 0)
+    inputs = model_inputs(tokens.ravel(), scored.ravel(), np.arange(count + 1) * length, is_text.ravel())
+    return pa.table({"tokens": pa.FixedSizeListArray.from_arrays(tokens.ravel(), length), "length": sizes} | inputs)
 
 
 class HuggingFace(Layout):
     options = ("sequence_length",)
+    holds = frozenset(Feature) - {Feature.PHASES}
     splits_at_boundary_id = False
-    keeps_mask = True
-    keeps_fields = True
-    mixes = True
 
-    def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
-        if any(other != split and _split_name(other) == _split_name(split) for other in self.split_names):
+    @classmethod
+    def held_features(cls, settings: Export, features: Features) -> Features:
+        held = super().held_features(settings, features)
+        if Feature.CONVERSATIONS in features:  # Packed rows have whole conversations, and the mask in their labels.
+            held |= {Feature.CONVERSATIONS, Feature.MASK}
+        return held
+
+    @property
+    def _is_packed(self) -> bool:
+        return bool(self.settings.sequence_length and self.tokenizer.chat)
+
+    @property
+    def variant(self) -> object:
+        return _COLUMNS_REVISION, self.fields_schema, bool(self.tokenizer.chat)
+
+    def check(self, shards: Mapping[str, list[Shard]]) -> None:
+        if len({_split_name(split) for split in shards}) < len(shards):
             raise UsageError('`datasets` reads "-" in a split\'s name as "_", which makes two names one. Rename one.')
-        return super().divide(split, shards)
+        if self._is_packed:
+            self._check_conversations_fit(shards)
+
+    def _check_conversations_fit(self, shards: Mapping[str, list[Shard]]) -> None:
+        length = self.settings.sequence_length
+        too_long: dict[str, list[int]] = {}
+        for split, own in shards.items():
+            for shard in own:
+                table = read_documents_table(self.root, shard, columns=("hash",))
+                _, sizes = self._input_spans(table)
+                if found := sizes[conversation_rows(table) & (sizes > length)].tolist():
+                    too_long.setdefault(split, []).extend(found)
+        if not too_long:
+            return
+        cure = f"Raise --sequence-length to {max(map(max, too_long.values()))}"
+        if too_long.keys() == {TRAIN}:
+            cure += f", or drop the long ones from the dataset with --max-tokens {length}"
+        count = sum(map(len, too_long.values()))
+        raise UsageError(
+            f"the dataset has {counted(count, 'conversation')} of more than {length:,} tokens, and packing cuts "
+            f"none. {cure}."
+        )
 
     def paths(self, files: FileSet) -> list[str]:
         return [f"shards/{files.split}/{files.stem}.parquet"]
@@ -70,39 +111,75 @@ class HuggingFace(Layout):
     def token_file_bytes(self, files: FileSet) -> None:
         return None
 
+    def read_table(self, shard: Shard) -> pa.Table:
+        table = super().read_table(shard)
+        if shard.files.word_lengths and Feature.WORDS in self.held:
+            data = read_listed(self.root, shard.files.word_lengths)
+            lengths = np.frombuffer(data, np.uint8, offset=NPY_HEADER_BYTES)
+            offsets = ragged.offsets_of(column(table, WORD_COUNT.name))
+            table = table.append_column(WORD_LENGTHS.name, lists_of(lengths, offsets))
+        return table
+
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
-        with ExitStack() as stack:
-            writers: list[pq.ParquetWriter] = []
-
-            def write(table: pa.Table) -> None:
-                if not writers:  # Only now is the schema known.
-                    writers.append(stack.enter_context(pq.ParquetWriter(drafts[0], table.schema, compression="zstd")))
-                writers[0].write_table(table)
-
-            if length := self.settings.sequence_length:
-                with fixed_rows(length, self.tokenizer.bos_id, lambda *rows: write(_fixed_table(*rows))) as add:
-                    yield lambda chunk: add(chunk.tokens)
+        length, bos = self.settings.sequence_length, self.tokenizer.bos_id
+        with parquet_file(drafts[0]) as write:
+            if not length:
+                yield lambda chunk: write(self._document_rows(chunk))
+            elif self._is_packed:
+                packer = Packer(length, bos, write)
+                yield lambda chunk: self._pack(chunk, packer)
+                packer.flush()
             else:
-                yield lambda chunk: write(self._training_rows(chunk) if self.tokenizer.chat else _document_rows(chunk))
+                with fixed_rows(length, bos, lambda tokens, sizes: write(_fixed_table(tokens, sizes))) as add:
+                    yield lambda chunk: add(chunk.tokens)
 
-    def _training_rows(self, chunk: Documents) -> pa.Table:
-        """Documents with the columns that transformers' Trainer and TRL take as well.
+    def _input_spans(self, table: pa.Table) -> tuple[Array, Array]:
+        """Return where each document's `input_ids` start among the table's tokens, and how many there are.
 
-        A conversation has the ids of `apply_chat_template`, and so no boundary that its template did not write.
+        A text has all its stored tokens. A conversation has the ids of `apply_chat_template`, and so lacks any stored
+        BOS or EOS that its template did not write.
         """
-        assert self.tokenizer.chat and chunk.text_mask is not None
-        sizes, is_chat = column(chunk.table, "tokens"), self.are_conversations(chunk)
-        offsets, mask = ragged.offsets_of(sizes), chunk.text_mask.copy()
-        mask[offsets[1:][~is_chat & self.stored_eos] - 1] = True
-        skipped = (is_chat & (not self.tokenizer.chat.writes_bos)).astype(np.int64)
-        starts, sizes = offsets[:-1] + skipped, sizes - skipped - (is_chat & self.stored_eos)
-        ids, mask = (ragged.take(values, starts, sizes) for values in (chunk.tokens.astype(np.int32), mask))
-        arrays = {"input_ids": ids, "labels": np.where(mask, ids, _IGNORED), "assistant_masks": mask.astype(np.int8)}
-        table, edges = _document_rows(chunk), pa.array(ragged.offsets_of(sizes), pa.int32())
-        for name, values in arrays.items():
-            table = table.append_column(name, pa.ListArray.from_arrays(edges, pa.array(values)))
-        return table
+        offsets = self.offsets(table)
+        starts, stops = offsets[:-1].copy(), offsets[1:].copy()
+        is_conversation = conversation_rows(table)
+        if self.tokenizer.chat and not self.tokenizer.chat.writes_bos:
+            starts[is_conversation] += 1
+        if self.stored_eos:
+            stops[is_conversation] -= 1
+        return starts, stops - starts
+
+    def _inputs(self, chunk: Documents) -> tuple[Array, Array, Array]:
+        """Return the documents' `input_ids` end to end, a flag for each id that is scored, and their offsets."""
+        assert chunk.text_mask is not None
+        scored = chunk.text_mask.copy()
+        if self.stored_eos:  # A model has to learn where a text ends.
+            scored[self.offsets(chunk.table)[1:] - 1] = True
+        starts, sizes = self._input_spans(chunk.table)
+        ids = ragged.take(chunk.tokens.astype(np.int32), starts, sizes)
+        return ids, ragged.take(scored, starts, sizes), ragged.offsets_of(sizes)
+
+    def _pack(self, chunk: Documents, packer: Packer) -> None:
+        ids, scored, offsets = self._inputs(chunk)
+        for start, stop in pairwise(offsets.tolist()):
+            packer.add(ids[start:stop], scored[start:stop])
+
+    def _document_rows(self, chunk: Documents) -> pa.Table:
+        assert chunk.text_mask is not None
+        table, offsets = chunk.table, self.offsets(chunk.table)
+        columns = {
+            "tokens": lists_of(chunk.tokens.astype(np.int32), offsets),
+            "byte_lengths": lists_of(chunk.byte_lengths.astype(np.int32), offsets),
+            "text_mask": lists_of(chunk.text_mask, offsets),
+        }
+        columns |= {name: table[name] for name in _PASSED_ON if name in table.column_names}
+        # Only some of a version's shards may have this column, and `datasets` needs the same ones in every file.
+        columns[_COPIES] = table[_COPIES] if _COPIES in table.column_names else pa.nulls(len(table), pa.int64())
+        ids, scored, input_offsets = self._inputs(chunk)
+        columns |= model_inputs(ids, scored, input_offsets)
+        if self.tokenizer.chat:
+            columns["assistant_masks"] = lists_of(scored.astype(np.int8), input_offsets)
+        return pa.table(columns)
 
     def constants(self) -> dict[str, bytes]:
         """A placeholder dataset card. Without a card, `datasets` would load all versions' files as one dataset."""
@@ -112,20 +189,37 @@ class HuggingFace(Layout):
     def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
         """The card names each file, since a glob would also find those of other versions."""
         data_files = [
-            {"split": _split_name(split), "path": [up + self.paths(each)[0] for each in sets]}
+            {"split": _split_name(split), "path": [up + self.paths(files)[0] for files in sets]}
             for split, sets in splits.items()
         ]
         about = f"Token ids below {self.tokenizer.vocab_size}, with BOS {self.tokenizer.bos_id}"
         return {"README.md": _card(data_files, f"{about}, from version {self.version} of a tokenmill dataset.")}
 
     def usage(self, splits: Splits) -> list[str]:
+        lines = self._loading(splits)
+        if TRAIN in splits:
+            lines += [
+                "TRL, with that data and your `model`, `tokenizer` and `options`. Any max_length would cut the rows:",
+                "  from trl import SFTConfig, SFTTrainer",
+                "  splits = dict(train_dataset=data['train'], eval_dataset=data.get('validation'))",
+                "  config = SFTConfig(max_length=None, **options)",
+                "  trainer = SFTTrainer(model, config, processing_class=tokenizer, **splits)",
+            ]
+        if self._is_packed:
+            lines.append(
+                "TRL keeps a row's conversations apart by seq_lengths. For a trainer that does not read that column, "
+                "such as Axolotl, export without --sequence-length and let the trainer pack."
+            )
+        return [*lines, *self._differences_from_loader()]
+
+    def _loading(self, splits: Splits) -> list[str]:
         lines = ["datasets:", "  import datasets, fsspec, json"]
         if backend(self.out).is_disk:
             lines.append(f"  data = datasets.load_dataset({self.version_url('').removesuffix('/')!r})")
         else:  # `datasets` takes a bucket's files by their names, and not its folder.
             lists = ", ".join(f"{_split_name(split)!r}: {advice.lines_of(self.list_path(split))}" for split in splits)
             lines.append(f"  data = datasets.load_dataset('parquet', data_files={{{lists}}})")
-        if self.follows_mixture:
+        if self.mixture:
             lines += [
                 f"  mixture = {advice.mixture(self)}",
                 "  parts = [datasets.load_dataset('parquet', data_files=s['paths'], split='train') for s in mixture]",
@@ -136,3 +230,18 @@ class HuggingFace(Layout):
                 "  data['train'] = datasets.concatenate_datasets(parts).shuffle(0)",
             ]
         return lines
+
+    def _differences_from_loader(self) -> Iterator[str]:
+        """Yield a sentence for each way in which `input_ids` differ from what tokenmill's loader gives a model."""
+        chat, bos = self.tokenizer.chat, self.tokenizer.bos_id
+        if chat and not chat.writes_bos:
+            yield (
+                f"a conversation's input_ids are those of its chat template. tokenmill's loader puts the BOS {bos} "
+                "before them, which the template does not write."
+            )
+        if chat and self.stored_eos:
+            yield f"tokenmill's loader also puts the EOS {self.tokenizer.eos_id} after a conversation, unscored."
+        has_fixed_rows = self.settings.sequence_length and not self._is_packed
+        if not has_fixed_rows:
+            cure = "" if self.stored_eos else " For a model to learn where a text ends, build with --eos."
+            yield f"after a plain text, tokenmill's loader also trains on the next BOS, which these labels lack.{cure}"

@@ -1,86 +1,58 @@
-"""What all export formats share: their settings, the pass over the shards, the place of the EOS, and the warnings."""
+"""The base class of export formats: their settings, the place of the EOS, the lists of files, and the warnings."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.exports.documents import documents_of
+from tokenmill.exports.features import (
+    DISCARD_SETTINGS,
+    Feature,
+    Features,
+    check_losses,
+    features_of_version,
+    loss_warnings,
+)
 from tokenmill.exports.file_sets import FileSet, Splits, Task, file_set, renamed
+from tokenmill.exports.state import State, accepted_losses
 from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError, UsageError, listed, suggestion
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
-from tokenmill.schemas.mixture import mixture_of
+from tokenmill.schemas.mixture import mixture_of, phases_of
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import VOCABULARY, column
+from tokenmill.schemas.tables import VOCABULARY, column, conversation_rows
 from tokenmill.schemas.verdict import Audit
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
-from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
+from tokenmill.storage.dataset.shard_reader import read_documents_table
 from tokenmill.storage.files import Draft
 from tokenmill.storage.work.segments import Documents
 
 Append = Callable[[Documents], object]
 """Writes the next documents of a set."""
-LOST_TEXT = "lost_text"
-"""For a format that `needs_texts`: the column with the text of each lossy document, where the sources have it."""
 
 
-class Review(NamedTuple):
+@dataclass(frozen=True)
+class Review:
     """A format's verdict on its audit: files to add to the export, warnings, and the error if it failed."""
 
-    reports: dict[str, bytes] = {}  # noqa: RUF012
+    reports: dict[str, bytes] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     error: DatasetError | None = None
 
 
-def check_options(settings: Export, accepted: tuple[str, ...]) -> None:
-    """Raise a UsageError for a setting that has a wrong value, or that is not among the format's `accepted` ones."""
-    for option, value in msgspec.structs.asdict(settings).items():
-        if value is not None and option not in ("format", "out", "discard_mask", *accepted):
-            raise UsageError(f"the {settings.format} format has no use for --{option.replace('_', '-')}. Leave it out.")
-    if settings.name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", settings.name):
-        raise UsageError(f'"{settings.name}" cannot be part of a file name. Use letters, digits, ".", "-" and "_".')
-    if settings.sequence_length == 1:
-        raise UsageError("--sequence-length must be at least 2: each row starts with a BOS.")
-
-
-def check_mask(settings: Export, layout: "type[Layout]", *, masked: bool, conversations: bool) -> None:
-    """Raise a UsageError if a new export would lose the mask without being asked to, or cut conversations."""
-    name = f"the {settings.format} format"
-    name += " with --sequence-length" * bool(settings.sequence_length)
-    if conversations and (settings.sequence_length or not layout.takes_conversations):
-        raise UsageError(f"{name} cannot keep conversations whole. Export to hf, with a row for each.")
-    if masked and not layout.holds_mask(settings) and not settings.discard_mask:
-        raise UsageError(
-            f"{name} cannot hold this dataset's mask, so a trainer would score the unscored text too. Export to hf, "
-            "mds, olmo or datatrove, or give --discard-mask (discard_mask = true in a recipe's export)."
-        )
-
-
 def as_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
-
-
-def _sources(shard: Shard, by_source: bool) -> list[str | None]:
-    return [*shard.sources] if by_source else [None]
-
-
-def _chosen(chunk: Documents, rows: Array) -> Documents:
-    if len(rows) == len(chunk.table):
-        return chunk
-    assert chunk.text_mask is not None
-    sizes = column(chunk.table, "tokens")
-    starts, arrays = ragged.offsets_of(sizes)[rows], (chunk.tokens, chunk.byte_lengths, chunk.text_mask)
-    tokens, lengths, mask = (ragged.take(values.view(f"u{values.itemsize}"), starts, sizes[rows]) for values in arrays)
-    return Documents(chunk.table.take(rows), tokens, lengths, mask.view(bool))
 
 
 def _no_texts(shard: Shard) -> dict[bytes, bytes]:
@@ -108,13 +80,8 @@ class Layout(ABC):
     """Whether its loaders do not shuffle."""
     splits_at_boundary_id: ClassVar[bool] = True
     """Whether its loaders find documents by searching the tokens for the BOS or EOS."""
-    keeps_mask: ClassVar[bool] = False
-    """Whether it stores which tokens are scored."""
-    takes_conversations: ClassVar[bool] = True
-    keeps_fields: ClassVar[bool] = False
-    """Whether it stores the documents' kept fields."""
-    mixes: ClassVar[bool] = False
-    """Whether its loaders can follow a recipe's mixture. Each source then gets files of its own."""
+    holds: ClassVar[Features] = frozenset({Feature.CONVERSATIONS})
+    """The features that it can hold. With weights or phases, each source's train documents get files of their own."""
     has_top_level: ClassVar[bool] = True
     """Whether `tokenmill export` also puts a version's names at the top of the export."""
     needs_texts: ClassVar[bool] = False
@@ -123,30 +90,73 @@ class Layout(ABC):
     """The split whose exported files are read back by `audit`."""
 
     def __init__(self, root: str, manifest: Manifest, settings: Export) -> None:
-        check_options(settings, self.options)
-        self.root, self.settings, self.out = root, settings, urls.absolute(settings.out)
-        self.version, self.recipe, self.tokenizer = manifest.version, manifest.settings, manifest.tokenizer
-        self.split_names, self.fingerprint = list(manifest.splits), manifest.fingerprint
-        self.stored_eos, self.masked = manifest.has_eos, manifest.has_mask
-        self.conversation_sources = manifest.conversation_sources
-        self.fields_schema = manifest.fields_schema if self.keeps_fields and not settings.sequence_length else None
-        self.mixture = mixture_of(manifest)
+        self.check_options(settings)
+        self.root = root
+        self.settings = settings
+        self.out = urls.absolute(settings.out)
+        self.version = manifest.version
+        self.version_folder = f"versions/{self.version:06d}"
+        self.fingerprint = manifest.fingerprint
+        self.recipe = manifest.settings
+        self.tokenizer = manifest.tokenizer
+        self.stored_eos = manifest.has_eos
+        self.masked = manifest.has_mask
+        self.features = features_of_version(manifest)
+        self.held = self.held_features(settings, self.features)
+        self.fields_schema = manifest.fields_schema if Feature.FIELDS in self.held else None
+        self.mixture = mixture_of(manifest) if Feature.WEIGHTS in self.held else {}
+        """Each source's share, if the recipe has weights or repeats and this export follows them."""
+        self.phases = phases_of(manifest) if Feature.PHASES in self.held else []
+        """The recipe's phases, if it has any and this export follows them."""
         self.lost_texts: Callable[[Shard], dict[bytes, bytes]] = _no_texts
         """For a shard, the texts of its lossy documents by their hashes."""
         self.eos_id = self._find_eos() if "eos_token" in self.options else None
         self.keeps_bos = self.eos_id != self.tokenizer.bos_id
         """False if the BOS and the EOS are one id, which would then stand twice between documents."""
-        self._growth = 0 if self.eos_id is None else self.keeps_bos - self.stored_eos
-        """How many more tokens a document has in the export than in the dataset."""
-        self.version_folder = f"versions/{self.version:06d}"
 
     @classmethod
-    def holds_mask(cls, settings: Export) -> bool:
-        return cls.keeps_mask and not settings.sequence_length
+    def check_options(cls, settings: Export) -> None:
+        """Raise a UsageError for a setting that has a wrong value, or that the format has no use for."""
+        for option, value in msgspec.structs.asdict(settings).items():
+            if value is not None and option not in ("format", "out", *DISCARD_SETTINGS, *cls.options):
+                flag = "--" + option.replace("_", "-")
+                raise UsageError(f"the {settings.format} format has no use for {flag}. Leave it out.")
+        if settings.name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", settings.name):
+            raise UsageError(f'"{settings.name}" cannot be part of a file name. Use letters, digits, ".", "-" and "_".')
+        if settings.sequence_length == 1:
+            raise UsageError("--sequence-length must be at least 2: each row starts with a BOS.")
+
+    @classmethod
+    def held_features(cls, settings: Export, features: Features) -> Features:
+        """Return what the format can hold with these settings, for a dataset that has these features."""
+        if settings.sequence_length:  # Such rows cut across documents, so they hold nothing but tokens.
+            return cls.holds & {Feature.WEIGHTS, Feature.PHASES}
+        return cls.holds
+
+    @classmethod
+    def lost_features(cls, settings: Export, features: Features) -> Features:
+        lost = features - cls.held_features(settings, features)
+        if Feature.FIELDS not in cls.holds:
+            # Kept fields do not change what is trained on, and nobody looks for them in a format of bare tokens.
+            lost -= {Feature.FIELDS}
+        return lost
+
+    @classmethod
+    def check_features(cls, settings: Export, features: Features, state: State | None) -> list[str]:
+        """Raise a UsageError if the export would lose a feature unasked. Returns the losses that are accepted.
+
+        `state` is that of the export's folder, or None if the export is new.
+        """
+        kept = features & cls.held_features(settings, features)
+        return check_losses(settings, kept, cls.lost_features(settings, features), accepted_losses(state))
+
+    def check(self, shards: Mapping[str, list[Shard]]) -> None:  # noqa: B027
+        """Raise a UsageError if the format cannot hold these splits. It is called once, before anything is written."""
 
     @property
-    def follows_mixture(self) -> bool:
-        return self.mixes and bool(self.mixture)
+    def is_mixed(self) -> bool:
+        """Whether the export follows weights, repeats or phases, and so keeps the sources apart."""
+        return bool(self.mixture or self.phases)
 
     @abstractmethod
     def paths(self, files: FileSet) -> list[str]:
@@ -162,12 +172,13 @@ class Layout(ABC):
 
     def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
         """Divide a split into sets of files, in order. Raises a UsageError if the format cannot hold it."""
-        by_source = self.follows_mixture and split == TRAIN
-        return [file_set(split, [shard], source) for shard in shards for source in _sources(shard, by_source)]
+        if self.is_mixed and split == TRAIN:
+            return [file_set(split, [shard], source) for shard in shards for source in shard.sources]
+        return [file_set(split, [shard]) for shard in shards]
 
     @property
     def variant(self) -> object:
-        """What else decides the files' content and may differ between versions. If there is any, it names them too."""
+        """Anything besides the shards that decides the files' content. Unless it is None, their names depend on it."""
         return self.fields_schema
 
     def file_sets(self, split: str, shards: list[Shard]) -> list[FileSet]:
@@ -187,11 +198,14 @@ class Layout(ABC):
 
     def lists(self, splits: Splits) -> dict[str, bytes]:
         """Files of the version's folder that say where the sets are. They change if the export moves."""
-        lists = {
-            f"{split}.txt": "".join(f"{self.listed_path(each)}\n" for each in sets) for split, sets in splits.items()
-        }
-        found = {name: text.encode() for name, text in lists.items()}
-        return found | ({"mixture.json": as_json(self._mixture(splits[TRAIN]))} if self.follows_mixture else {})
+        lists = {f"{split}.txt": self.list_of(sets) for split, sets in splits.items()}
+        if self.mixture:
+            lists["mixture.json"] = as_json(self._mixture(splits[TRAIN]))
+        return lists
+
+    def list_of(self, sets: list[FileSet]) -> bytes:
+        """Return the content of a .txt list. A prune keeps only the files that such a list names."""
+        return "".join(f"{self.listed_path(files)}\n" for files in sets).encode()
 
     def _mixture(self, sets: list[FileSet]) -> list[dict[str, Any]]:
         paths = {name: [self.listed_path(each) for each in sets if each.source == name] for name in self.mixture}
@@ -222,6 +236,15 @@ class Layout(ABC):
     def exported_tokens(self, files: FileSet) -> int:
         return files.tokens + self._growth * files.documents
 
+    @property
+    def _growth(self) -> int:
+        """How many more tokens a document has in the export than in the dataset."""
+        if self.eos_id is None:
+            return 0
+        exported_boundaries = 2 if self.keeps_bos else 1
+        stored_boundaries = 2 if self.stored_eos else 1
+        return exported_boundaries - stored_boundaries
+
     def token_file_bytes(self, files: FileSet) -> int | None:
         """The size of a set's first file, where that is known beforehand."""
         return self.exported_tokens(files) * self.dtype.itemsize
@@ -234,29 +257,15 @@ class Layout(ABC):
             }
             with ExitStack() as writers:
                 appends = {each: writers.enter_context(self.writer(each, drafts[each])) for each in task.write}
-                for each, documents in self._documents(task):
+                for each, documents in documents_of(self.root, task, self.read_table):
                     appends[each](documents)
             for each in task.write:
                 for draft, path in zip(drafts[each], self.paths(each), strict=True):
                     draft.publish(urls.join(self.out, path))
 
-    def _documents(self, task: Task) -> Iterator[tuple[FileSet, Documents]]:
-        """Read each shard once, in groups of whole documents, and give each set its own."""
-        passed = dict.fromkeys(task.write, 0)
-        for shard in task.shards:
-            sets = [each for each in task.write if shard.number in each.shards]
-            table = read_documents_table(self.root, shard, self.fields_schema)
-            if self.needs_texts:
-                texts = map(self.lost_texts(shard).get, table["hash"].to_pylist())
-                table = table.append_column(LOST_TEXT, pa.array(texts, pa.large_binary()))
-            for chunk in stream_shard(self.root, shard, table) if sets else ():
-                for each in sets:
-                    rows = np.arange(len(chunk.table))
-                    if each.source is not None:
-                        rows = rows[pc.equal(chunk.table["source"], each.source).to_numpy()]
-                    first, passed[each] = each.first - passed[each], passed[each] + len(rows)
-                    if len(rows := rows[max(first, 0) : max(first + each.documents, 0)]):
-                        yield each, _chosen(chunk, rows)
+    def read_table(self, shard: Shard) -> pa.Table:
+        """Return the shard's table of documents. A format may add columns that its writer needs."""
+        return read_documents_table(self.root, shard, self.fields_schema)
 
     def vocabulary(self) -> pa.Table:
         return read_listed_table(self.root, self.tokenizer.vocabulary, VOCABULARY)
@@ -289,20 +298,17 @@ class Layout(ABC):
     def mask_of(self, chunk: Documents) -> Array:
         """Return a flag for each of `tokens_of` the documents, for a format that ends each with an EOS.
 
-        It is false only in unscored spans. It is true for a BOS or EOS, since a model has to learn where documents end.
-        A conversation has its own token for that.
+        The flag is false in unscored spans. It is true for a text's BOS and EOS, since a model has to learn where texts
+        end. It is false for a conversation's, since the template has its own token for that.
         """
         assert chunk.text_mask is not None
-        flags, offsets = self._reframe(chunk, chunk.text_mask, 1, 1), self.offsets(chunk.table)
-        if (rows := np.flatnonzero(self.are_conversations(chunk))).size:
-            flags = flags.copy()
-            flags[offsets[rows + 1] - 1] = 0
-            flags[offsets[rows] if self.keeps_bos else []] = 0
+        flags = self._reframe(chunk, chunk.text_mask, 1, 1).copy()
+        offsets = self.offsets(chunk.table)
+        conversations = np.flatnonzero(conversation_rows(chunk.table))
+        flags[offsets[conversations + 1] - 1] = False
+        if self.keeps_bos:
+            flags[offsets[conversations]] = False
         return flags
-
-    def are_conversations(self, chunk: Documents) -> Array:
-        found: Array = pc.is_in(chunk.table["source"], pa.array(self.conversation_sources, pa.string())).to_numpy()
-        return found
 
     def tokens_of(self, chunk: Documents) -> Array:
         """Return the documents' tokens in the format's type, with an EOS after each if the format needs one."""
@@ -316,7 +322,7 @@ class Layout(ABC):
         sizes = column(chunk.table, "tokens")
         inner = sizes - 1 - self.stored_eos
         text = ragged.take(values, ragged.offsets_of(sizes)[:-1] + 1, inner)
-        return ragged.enclose(text, ragged.offsets_of(inner), [head] * self.keeps_bos, [tail])
+        return ragged.enclose(text, ragged.offsets_of(inner), [head] if self.keeps_bos else [], [tail])
 
     def loader_warnings(self, splits: Splits) -> Iterator[str]:
         """Yield the warnings that are particular to this format."""
@@ -325,21 +331,18 @@ class Layout(ABC):
     def warnings(self, splits: Splits) -> Iterator[str]:
         """Yield what the user should know before training on this export."""
         name = self.settings.format
-        if self.masked and not self.holds_mask(self.settings):
-            yield f"this {name} export discards the mask, so a trainer will score the unscored spans too."
+        yield from loss_warnings(self.settings, self.lost_features(self.settings, self.features))
         if TRAIN not in splits:
             yield "the dataset has no train split, so this export serves only to evaluate."
         if urls.is_glob(self.out):
             yield "its folder's name has a *, ? or [, which several trainers take for a glob. Rename it if one fails."
-        if self.mixture and not self.follows_mixture:
-            yield f"this {name} export cannot follow the recipe's mixture: it has each source once. Set token budgets."
         if self.reads_in_order and TRAIN in splits:
             if self.recipe.shuffle_seed is None:
                 yield f"train is not shuffled, and {name} loaders read in order. Build with --shuffle-seed."
             elif self.version > 1:
-                yield f"what a refresh adds comes last, and {name} loaders read in order. Only a new build mixes it in."
+                yield f"{name} loaders read in order, and what a refresh adds comes last until --shuffle-seed changes."
         yield from self.loader_warnings(splits)
-        if self.splits_at_boundary_id and self.conversation_sources:
+        if self.splits_at_boundary_id and self.tokenizer.chat:
             yield f"a chat template may write the BOS or EOS inside a document, where {name} loaders see a boundary."
         if self.splits_at_boundary_id and (allowed := self.recipe.allow_special):
             boundary = self.tokenizer.bos_id if self.eos_id is None else self.eos_id

@@ -1,8 +1,9 @@
 """llm.c's token files, which modded-nanogpt reads too: a header of 256 int32, then the tokens as stored."""
 
 import glob
+import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -22,9 +23,9 @@ from tokenmill.storage.files import Draft
 
 # llm.c aborts on a file that is shorter than one batch for all its processes, which is often half a million tokens.
 LEAST_TOKENS = 1 << 22
-# It seeks with a 32-bit offset.
+# llm.c seeks with a 32-bit offset.
 _MOST_TOKENS = (2**31 - LLMC_HEADER_BYTES) // 2
-# modded-nanogpt scores so many, and moves on to another file unless two more follow.
+# modded-nanogpt scores this many validation tokens. It moves on to another file unless two more tokens follow them.
 _VALIDATION_TOKENS = 10_485_760
 _MAGIC_AND_VERSION = {np.dtype(kind).itemsize: pair for pair, kind in LLMC_TYPES.items()}
 
@@ -58,15 +59,25 @@ class Llmc(Layout):
     def _cut(self, split: str, shards: list[Shard], halved: bool) -> list[FileSet]:
         """One set of these shards or, if that is too large or is to be `halved`, several of about one size."""
         whole = file_set(split, shards)
-        count = 1 + halved if whole.tokens <= _MOST_TOKENS else -(-2 * whole.tokens // _MOST_TOKENS)
-        if count == 1:
+        if whole.tokens > _MOST_TOKENS:
+            # Parts of half the limit leave room for cuts that fall between documents.
+            count = math.ceil(2 * whole.tokens / _MOST_TOKENS)
+        elif halved:
+            count = 2
+        else:
             return [whole]
         tables = (read_documents_table(self.root, shard, columns=("exact",)) for shard in shards)
         offsets = offsets_of(np.concatenate([column(table, "tokens") for table in tables]))
-        edges = sorted({int(np.abs(offsets - whole.tokens * nth // count).argmin()) for nth in range(count + 1)})
-        parts = [part_of(whole, *ends, int(offsets[ends[1]] - offsets[ends[0]])) for ends in pairwise(edges)]
+        even_cuts = [whole.tokens * index // count for index in range(count + 1)]
+        nearest_documents = sorted({int(np.abs(offsets - cut).argmin()) for cut in even_cuts})
+        parts = [
+            part_of(whole, first, stop, int(offsets[stop] - offsets[first]))
+            for first, stop in pairwise(nearest_documents)
+        ]
         # Beside one giant document, the other half would be too short for a batch.
-        return [whole] if count == 2 and min(part.tokens for part in parts) < whole.tokens // 8 else parts
+        if count == 2 and min(part.tokens for part in parts) < whole.tokens // 8:
+            return [whole]
+        return parts
 
     def checked(self, files: FileSet, most: int) -> FileSet:
         if files.tokens > most:
@@ -106,24 +117,31 @@ class Llmc(Layout):
             )
 
     def usage(self, splits: Splits) -> list[str]:
-        def given(form: str, quote: Callable[[str], str], *names: str) -> list[str]:
-            folder, pairs = glob.escape(advice.on_disk(self, "")), zip(names, (TRAIN, VALIDATION), strict=True)
-            return [form.format(n, quote(folder + file_name(self.name, s, "*"))) for n, s in pairs if s in splits]
-
-        most = min((each.tokens for split in (TRAIN, VALIDATION) for each in splits.get(split, ())), default=1) - 1
-        batches = f"with batches of at most {most:,} tokens over all processes:"
+        lines = advice.download(self, "llm.c")
+        shortest = min((files.tokens for split in (TRAIN, VALIDATION) for files in splits.get(split, ())), default=1)
+        batches = f"with batches of at most {shortest - 1:,} tokens over all processes:"
         if self.dtype.itemsize > 2:
             return [
-                *advice.download(self, "llm.c"),
+                *lines,
                 "these ids have 32 bits, which modded-nanogpt and llm.c's GPT-2 trainers cannot read",
                 f"llm.c's train_llama3.py, {batches}",
-                " " + "".join(given(" {} {}", shlex.quote, "--input_bin", "--input_val_bin")),
+                self._flags(splits, "--input_bin", "--input_val_bin"),
             ]
         return [
-            *advice.download(self, "llm.c"),
+            *lines,
             f"llm.c's train_gpt2cu, {batches}",
-            " " + "".join(given(" {} {}", shlex.quote, "-i", "-j")),
+            self._flags(splits, "-i", "-j"),
             "modded-nanogpt, in train_gpt.py:",
-            *given("  {}: str = {}", repr, "train_files", "val_files"),
+            *(f"  {name}: str = {each!r}" for name, each in self._globs(splits, "train_files", "val_files").items()),
             f"  BOS_ID = {self.tokenizer.bos_id}",
         ]
+
+    def _globs(self, splits: Splits, train_name: str, validation_name: str) -> dict[str, str]:
+        """Return the globs of train and validation, where those exist, under the trainer's names for them."""
+        folder = glob.escape(advice.on_disk(self, ""))
+        names = {TRAIN: train_name, VALIDATION: validation_name}
+        return {name: folder + file_name(self.name, split, "*") for split, name in names.items() if split in splits}
+
+    def _flags(self, splits: Splits, train_flag: str, validation_flag: str) -> str:
+        globs = self._globs(splits, train_flag, validation_flag)
+        return "  " + " ".join(f"{flag} {shlex.quote(pattern)}" for flag, pattern in globs.items())

@@ -4,11 +4,12 @@ A shard is its number of samples, their offsets and the end of the last, its set
 is the sizes of its columns that have no fixed size, and then all its columns, in the order of their names.
 """
 
+import math
 import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ import numpy as np
 import xxhash
 import zstandard
 
+from tokenmill.exports.features import Feature
 from tokenmill.exports.file_sets import FileSet, Splits, by_folder, folder_of, part_of
 from tokenmill.exports.fixed_rows import fixed_rows
 from tokenmill.exports.layout import Append, Layout, as_json
@@ -32,21 +34,20 @@ from tokenmill.storage.work.segments import Documents
 # Streaming downloads and unpacks whole shards, and advises about 64 MB for one.
 SHARD_TOKENS = 1 << 24
 _FIXED_SIZES = {"int32": 4}
-# An array with its type in each sample starts with this code of it.
+# Where a column's arrays differ in type, each starts with a code of its type. These are the codes by item size.
 _TYPE_CODES = {1: 8, 2: 16, 4: 32}
 
 
 def _array(values: Array) -> bytes:
-    """One axis, with its length in 32 bits."""
-    return struct.pack("<BI", 1 << 2 | 2, len(values)) + values.tobytes()
+    """Encode an array of one axis. A byte has the number of axes and the type of their lengths, which follow."""
+    axes, uint32_code = 1, 2
+    return struct.pack("<BI", axes << 2 | uint32_code, len(values)) + values.tobytes()
 
 
 class Mds(Layout):
     options = ("sequence_length",)
+    holds = frozenset({Feature.CONVERSATIONS, Feature.MASK, Feature.FIELDS, Feature.WEIGHTS})
     splits_at_boundary_id = False
-    keeps_mask = True
-    keeps_fields = True
-    mixes = True
     # Streaming unpacks a shard beside it, and would take that for the next version's shard of the same name.
     has_top_level = False
 
@@ -61,10 +62,9 @@ class Mds(Layout):
     def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
         found: list[FileSet] = []
         for whole in super().divide(split, shards):
-            count = min(-(-whole.tokens // SHARD_TOKENS), whole.documents)
-            found += (
-                part_of(whole, *ends) for ends in pairwise(whole.documents * n // count for n in range(count + 1))
-            )
+            count = min(math.ceil(whole.tokens / SHARD_TOKENS), whole.documents)
+            edges = [whole.documents * index // count for index in range(count + 1)]
+            found += [part_of(whole, first, stop) for first, stop in pairwise(edges)]
         return found
 
     def paths(self, files: FileSet) -> list[str]:
@@ -75,20 +75,27 @@ class Mds(Layout):
         return None
 
     def links(self, sets: list[FileSet]) -> dict[str, str]:
-        numbered = ((folder, *each) for folder, own in by_folder(sets).items() for each in enumerate(own))
-        return {f"{folder}/shard.{index:05d}.mds.zstd": self.paths(each)[0] for folder, index, each in numbered}
+        return {
+            f"{folder}/shard.{index:05d}.mds.zstd": self.paths(files)[0]
+            for folder, own in by_folder(sets).items()
+            for index, files in enumerate(own)
+        }
 
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
-        columns, sizes = self._columns, []
+        columns = self._columns
+        sizes: list[int] = []
         # The offsets come first in the file, and are known last.
         with tempfile.TemporaryFile() as samples:
 
             def add(values: dict[str, bytes]) -> None:
-                own = [len(values[name]) for name, kind in columns.items() if kind not in _FIXED_SIZES]
-                sizes.append(
-                    samples.write(b"".join([np.array(own, "<u4").tobytes(), *map(values.__getitem__, columns)]))
-                )
+                varying = [len(values[name]) for name, kind in columns.items() if kind not in _FIXED_SIZES]
+                sample = np.array(varying, "<u4").tobytes() + b"".join(values[name] for name in columns)
+                sizes.append(samples.write(sample))
+
+            def add_documents(chunk: Documents) -> None:
+                for values in self._samples(chunk):
+                    add(values)
 
             def add_rows(tokens: Array, lengths: Array) -> None:
                 for row, length in zip(tokens, lengths, strict=True):
@@ -98,12 +105,15 @@ class Mds(Layout):
                 with fixed_rows(length, self.tokenizer.bos_id, add_rows) as add_tokens:
                     yield lambda chunk: add_tokens(chunk.tokens)
             else:
-                yield lambda chunk: list(map(add, self._samples(chunk)))
+                yield add_documents
             self._finish(samples, sizes, *drafts)
 
     def _samples(self, chunk: Documents) -> Iterator[dict[str, bytes]]:
         assert chunk.text_mask is not None
-        rows = chunk.table.select(["id", "hash", "source", *[FIELDS] * bool(self.fields_schema)]).to_pylist()
+        names = ["id", "hash", "source"]
+        if self.fields_schema:
+            names.append(FIELDS)
+        rows = chunk.table.select(names).to_pylist()
         code = bytes([_TYPE_CODES[chunk.byte_lengths.itemsize]])
         for row, (start, stop) in zip(rows, pairwise(self.offsets(chunk.table).tolist()), strict=True):
             yield {
@@ -131,13 +141,20 @@ class Mds(Layout):
         offsets = offsets_of(sizes) + 4 * (len(sizes) + 2) + len(encoded)
         if (size := int(offsets[-1])) >= 2**32:
             raise UsageError(f"an MDS shard holds less than 4 GiB, and one has {size:,} bytes. Lower --shard-tokens.")
-        raw, packed, compressor = xxhash.xxh3_64(), xxhash.xxh3_64(), zstandard.ZstdCompressor().compressobj(size)
-        head = struct.pack("<I", len(sizes)) + offsets.astype("<u4").tobytes() + encoded
-        samples.seek(0)
-        for data in chain([head], iter(lambda: samples.read(1 << 20), b""), [b""]):
-            raw.update(data)
-            packed.update(compressed := compressor.compress(data) if data else compressor.flush())
+        raw, packed = xxhash.xxh3_64(), xxhash.xxh3_64()
+        compressor = zstandard.ZstdCompressor().compressobj(size)
+
+        def write(compressed: bytes) -> None:
+            packed.update(compressed)
             shard.write(compressed)
+
+        samples.seek(0)
+        data = struct.pack("<I", len(sizes)) + offsets.astype("<u4").tobytes() + encoded
+        while data:
+            raw.update(data)
+            write(compressor.compress(data))
+            data = samples.read(1 << 20)
+        write(compressor.flush())
         described = {
             "raw_data": {"bytes": size, "hashes": {"xxh3_64": raw.hexdigest()}},
             "zip_data": {"bytes": shard.size, "hashes": {"xxh3_64": packed.hexdigest()}},
@@ -168,7 +185,9 @@ class Mds(Layout):
             return f"Stream(remote={remote!r}, local=cache + {local!r}{repeat}, validate_hash='xxh3_64')"
 
         def streams(split: str) -> str:
-            return ", ".join([stream(split, name) for name in self.mixture if split == TRAIN] or [stream(split)])
+            if split == TRAIN and self.mixture:
+                return ", ".join(stream(split, source) for source in self.mixture)
+            return stream(split)
 
         return [
             "MosaicML Streaming, with a local folder as `cache`:",

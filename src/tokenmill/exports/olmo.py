@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenmill.exports import advice
+from tokenmill.exports.features import Feature, Features
 from tokenmill.exports.file_sets import FileSet, Splits
 from tokenmill.exports.layout import Append, Layout
 from tokenmill.schemas.errors import printable
+from tokenmill.schemas.export import Export
 from tokenmill.storage.files import Draft
 from tokenmill.storage.work.segments import Documents
 
@@ -25,21 +27,25 @@ def _escaped(text: str) -> str:
 
 class Olmo(Layout):
     options = ("eos_token",)
-    keeps_mask = True
-    mixes = True
+    holds = frozenset({Feature.CONVERSATIONS, Feature.MASK, Feature.WEIGHTS})
 
-    @property
-    def follows_mixture(self) -> bool:
-        """OLMo's mixtures take no label masks."""
-        return super().follows_mixture and not self.masked
+    @classmethod
+    def held_features(cls, settings: Export, features: Features) -> Features:
+        if Feature.MASK in features:  # OLMo's mixtures take no label masks.
+            return cls.holds - {Feature.WEIGHTS}
+        return cls.holds
 
     def paths(self, files: FileSet) -> list[str]:
         part = f"shards/{files.split}/part-{files.stem}-00000"
-        return [f"{part}.npy", f"{part}.csv.gz", *[f"{part}.npy.mask"] * self.masked]
+        paths = [f"{part}.npy", f"{part}.csv.gz"]
+        if self.masked:
+            paths.append(f"{part}.npy.mask")
+        return paths
 
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
-        (tokens, documents, *masks), text = drafts, io.StringIO()
+        tokens, documents = drafts[:2]
+        text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
 
         def append(chunk: Documents) -> None:
@@ -49,16 +55,17 @@ class Olmo(Layout):
                 place = _escaped(f"{row['source']}/{row['file'] or ''}")
                 writer.writerow((offsets[index], offsets[index + 1], name, place, (row["row"] or 0) + 1))
             tokens.write(self.tokens_of(chunk))
-            for mask in masks:
-                mask.write(self.mask_of(chunk))
+            if self.masked:
+                drafts[2].write(self.mask_of(chunk))
 
         yield append
         documents.write(gzip.compress(text.getvalue().encode(), 1, mtime=0))
 
     def usage(self, splits: Splits) -> list[str]:
         ids = f"eos_token_id={self.eos_id}, pad_token_id={self.eos_id}"
-        ids += f", bos_token_id={self.tokenizer.bos_id}" * self.keeps_bos
-        masks = ", label_mask_paths=[path + '.mask' for path in own]" * self.masked
+        if self.keeps_bos:
+            ids += f", bos_token_id={self.tokenizer.bos_id}"
+        masks = ", label_mask_paths=[path + '.mask' for path in own]" if self.masked else ""
         lists = ", ".join(f"{split!r}: {advice.lines_of(self.list_path(split))}" for split in splits)
         mixture = [
             "  from olmo_core.data import source_mixture as m",
@@ -68,7 +75,7 @@ class Olmo(Layout):
             "  mix = m.SourceMixtureDatasetConfig(m.SourceMixtureList(sources), requested_tokens, global_batch_size)",
             "  configs['train'] = NumpyFSLDatasetConfig.from_src_mix(mix, **options)",
         ]
-        return [
+        lines = [
             "OLMo-core:",
             "  import fsspec, json",
             "  from olmo_core.data import NumpyDatasetDType, NumpyFSLDatasetConfig, TokenizerConfig",
@@ -77,5 +84,5 @@ class Olmo(Layout):
             "  options.update(sequence_length=sequence_length, work_dir=work_dir)",
             f"  paths = {{{lists}}}",
             f"  configs = {{name: NumpyFSLDatasetConfig(paths=own{masks}, **options) for name, own in paths.items()}}",
-            *mixture * self.follows_mixture,
         ]
+        return lines + mixture if self.mixture else lines

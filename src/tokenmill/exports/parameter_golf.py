@@ -28,7 +28,7 @@ from tokenmill.storage.files import Draft, read
 from tokenmill.storage.work.segments import Documents
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-# Its scripts look for this prefix, whatever the dataset's name.
+# parameter-golf's scripts look for this prefix, whatever the dataset's name.
 _PREFIX = "fineweb"
 # The share of validation's bytes by which the table's count may differ from the sources'.
 _MOST_LOSS = 0.001
@@ -52,7 +52,8 @@ def _read_values(url: str, count: int) -> Array:
 
 
 class ParameterGolf(Llmc):
-    takes_conversations = False  # Its readers, and so the audit, find documents by the BOS's id.
+    # Its readers find documents by the BOS's id, which a chat template may also write inside a conversation.
+    holds = frozenset()
     audited_split = VALIDATION
 
     def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
@@ -69,32 +70,38 @@ class ParameterGolf(Llmc):
         return f"tokenizers/{self.name}.meta.npz"
 
     def paths(self, files: FileSet) -> list[str]:
-        return super().paths(files) + [f"shards/{files.split}/{files.stem}.bytes"] * (files.split != TRAIN)
+        paths = super().paths(files)
+        if files.split != TRAIN:
+            paths.append(f"shards/{files.split}/{files.stem}.bytes")
+        return paths
 
     def _folder(self, *, sidecars: bool) -> str:
         """The stock script's glob for validation would also match the sidecars, so those have a folder of their own."""
-        return f"datasets/{self.name}{'_bytes' * sidecars}"
+        return f"datasets/{self.name}_bytes" if sidecars else f"datasets/{self.name}"
 
     def links(self, sets: list[FileSet]) -> dict[str, str]:
         found: dict[str, str] = {}
         for index, each in enumerate(sets):
-            tokens, *sidecars = self.paths(each)
-            name, sidecar_name = (file_name(_PREFIX, each.split, f"{kind}{index:06d}") for kind in ("", "bytes_"))
-            found |= {f"{self._folder(sidecars=has)}/{name}": tokens for has in (False, True)}
-            found |= {f"{self._folder(sidecars=True)}/{sidecar_name}": path for path in sidecars}
+            paths = self.paths(each)
+            name = file_name(_PREFIX, each.split, f"{index:06d}")
+            found[f"{self._folder(sidecars=False)}/{name}"] = paths[0]
+            found[f"{self._folder(sidecars=True)}/{name}"] = paths[0]
+            if each.split != TRAIN:
+                sidecar_name = file_name(_PREFIX, each.split, f"bytes_{index:06d}")
+                found[f"{self._folder(sidecars=True)}/{sidecar_name}"] = paths[1]
         return found
 
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
         def append(chunk: Documents) -> None:
             drafts[0].write(self.tokens_of(chunk))
-            for sidecar in drafts[1:]:
+            if files.split != TRAIN:
                 if (longest := int(chunk.byte_lengths.max())) > 0xFFFF:
                     raise UsageError(
                         f"a token of shard {files.stem} stands for {longest:,} bytes, and parameter-golf's sidecar "
                         "holds at most 65,535. Use --format llmc, or a tokenizer that skips no text."
                     )
-                sidecar.write(chunk.byte_lengths.astype("<u2"))
+                drafts[1].write(chunk.byte_lengths.astype("<u2"))
 
         for draft in drafts:
             draft.write(header(2, files.tokens))
@@ -151,7 +158,9 @@ class ParameterGolf(Llmc):
             "bos_id": entry.bos_id,
             "eos_id": -1 if entry.eos_id is None else entry.eos_id,
         }
-        model = {"model_path" if path.endswith(".model") else "path": path for path in self._tokenizer_paths()[:1]}
+        model = {}
+        if paths := self._tokenizer_paths():
+            model["model_path" if paths[0].endswith(".model") else "path"] = paths[0]
         manifest = {
             "version": f"{self.name}-{self.version}",
             "num_docs": stats["docs_total"],
@@ -198,10 +207,11 @@ class ParameterGolf(Llmc):
             return f"  {' '.join(given)} VOCAB_SIZE={self.tokenizer.vocab_size}"
 
         folder = self._folder(sidecars=False)
-        stock = ["parameter-golf's train_gpt.py:", variables(DATA_PATH=folder)]
+        lines = advice.download(self, "parameter-golf")
+        if self._suits_stock_script:
+            lines += ["parameter-golf's train_gpt.py:", variables(DATA_PATH=folder)]
         return [
-            *advice.download(self, "parameter-golf"),
-            *stock * self._suits_stock_script,
+            *lines,
             "parameter-golf scripts that read a table of bytes:",
             variables(DATA_PATH=folder, TOKENIZER_META_PATH=self.table_path),
             "parameter-golf scripts that read byte sidecars:",
@@ -239,11 +249,12 @@ class ParameterGolf(Llmc):
         for source, start, stop in zip(sources, starts, [*starts[1:], len(tokens)], strict=False):
             text = codec.decode(tokens[start + 1 : stop - self.stored_eos])
             audit.decoded_bytes += len(text)
-            counted = int(sidecar[start:stop].sum(dtype=np.int64)) == source["text_bytes"]
-            tabled = int(counts[start:stop].sum(dtype=np.int64)) == source["text_bytes"]
-            if not (counted and tabled and xxhash.xxh3_128_digest(text) == source["hash"]):
+            sidecar_agrees = int(sidecar[start:stop].sum(dtype=np.int64)) == source["text_bytes"]
+            table_agrees = int(counts[start:stop].sum(dtype=np.int64)) == source["text_bytes"]
+            if not (sidecar_agrees and table_agrees and xxhash.xxh3_128_digest(text) == source["hash"]):
                 audit.bad_docs += 1
-                audit.lossy_docs += counted and not source["exact"]
+                if sidecar_agrees and not source["exact"]:
+                    audit.lossy_docs += 1
         return audit
 
     def review(self, audit: Audit, *, allow_lossy: bool) -> Review:

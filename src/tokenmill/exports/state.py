@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.exports.features import Feature
 from tokenmill.schemas.errors import DatasetError, MissingFileError, TokenmillError
 from tokenmill.schemas.listed_file import RelativePath
 from tokenmill.schemas.manifest import Manifest
@@ -24,6 +25,18 @@ class State(msgspec.Struct):
     """Each top-level link's file, or "" while that is uncertain."""
     inexact_texts: bool = False
     """Whether some texts were written as their tokens spell them, since the sources had lost them."""
+    discarded: list[str] | None = None
+    """The dataset's features that the export was told to do without. Releases 0.1 and 0.2 recorded none."""
+
+
+def accepted_losses(state: State | None) -> list[str]:
+    """Return the features that an export may lose without being told again."""
+    if state is None:
+        return []
+    if state.discarded is None:
+        # Earlier releases did not ask before they lost these features, and their exports must keep updating.
+        return [Feature.MASK, Feature.WEIGHTS, Feature.FIELDS, Feature.WORDS]
+    return state.discarded
 
 
 def place_of(root: str) -> str:
@@ -73,13 +86,14 @@ def _has_left(place: str, state: State, out: str) -> bool:
 
 def _is_copy(root: str, state: State, out: str) -> bool:
     """Whether a dataset lacks a version that was exported, or got its files only after they were exported."""
-    known, exported = versions(root), max(state.fingerprints, default=0)
+    known = versions(root)
+    exported = max(state.fingerprints, default=0)
     if not known[0] <= exported <= known[-1]:
         return exported > known[-1]
-    version, record = version_url(root, known[0]), urls.join(out, EXPORT_STATE)
     if _on_disk(root) != _on_disk(out):
-        return False  # Their times come from two clocks.
-    (_, arrived), (written, touched) = files.times(version), files.times(record)
+        return False  # The two places' times come from different clocks.
+    _, arrived = files.times(version_url(root, known[0]))
+    written, touched = files.times(urls.join(out, EXPORT_STATE))
     # If the export was touched too, both were restored or given to another user, and the times say nothing.
     return arrived > touched and touched - written < 1
 

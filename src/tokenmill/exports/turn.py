@@ -18,10 +18,11 @@ from tokenmill.storage.work.workspace import Workspace
 class Turn:
     """One run's right to change a folder. Paths are relative to that folder."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self.is_retried = False
-        """Whether a step that fails will be run again, and so needs the turn still."""
-        self._workspace, self._out = workspace, workspace.root
+    def __init__(self, workspace: Workspace, *, is_retried: bool = False) -> None:
+        # A step that will be run again after a failure still needs the turn then.
+        self._is_retried = is_retried
+        self._workspace = workspace
+        self._out = workspace.root
         self._ticket = workspace.own("turn")
 
     def take(self) -> None:
@@ -46,7 +47,7 @@ class Turn:
                 self.check()
                 raise
         except BaseException as error:
-            if not (self.is_retried or isinstance(error, JobLeftRunning)):
+            if not (self._is_retried or isinstance(error, JobLeftRunning)):
                 self.end()
             raise
 

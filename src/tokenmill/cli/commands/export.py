@@ -37,9 +37,11 @@ def command(arguments: argparse.Namespace) -> None:
     if arguments.json:
         text.print_json(done)
         return
+    work = f"wrote {counted(done.written_shards, 'shard')}, kept {done.skipped_shards:,}"
+    if arguments.prune:
+        work += f", pruned {counted(done.pruned_files, 'file')}"
     text.say(
-        f"exported version {done.version} to {done.out}: wrote {counted(done.written_shards, 'shard')}, "
-        f"kept {done.skipped_shards:,}" + f", pruned {counted(done.pruned_files, 'file')}" * arguments.prune,
+        f"exported version {done.version} to {done.out}: {work}",
         *(f"{split} is listed in {path}" for split, path in done.lists.items()),
         f"the model needs a vocabulary of at least {done.vocab_size:,}",
         *done.usage,
