@@ -1,10 +1,12 @@
-"""The jsonl and mds exports. scripts/check_trainers reads the latter with the real StreamingDataset."""
+"""The jsonl, parquet and mds exports. scripts/check_trainers reads the last with the real StreamingDataset."""
 
 import json
 import struct
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 import zstandard
@@ -16,7 +18,7 @@ from tokenmill.exports import mds
 from tokenmill.pipelines import export
 from tokenmill.schemas import Export, InputError, Quota
 
-from support import build_texts, hub, write
+from support import build_texts, hub, make_texts, write
 
 AWKWARD = ["line\u2028separator\r\n", " \ttabs 🐕 \\u0041", "e\u0301 is not NFC", "ΑΣ  Upper\x04"]
 
@@ -37,6 +39,18 @@ def test_jsonl_has_the_exact_texts_whatever_the_tokenizer_did_to_them(tmp_path, 
         | {"source": "corpus", "file": "a.jsonl", "row": n, "exact": True, "fields": {"meta": row["meta"]}}
         for n, row in enumerate(rows)
     ]
+
+
+def test_parquet_has_the_exact_texts_where_nanochat_looks_for_them(tmp_path):
+    settings = {"tokenizer": hub("pythia"), "validation": Quota(first=130), "shard_tokens": 900, "near_copies": "keep"}
+    texts = [*make_texts(200, words=5), *AWKWARD]
+    dataset = build_texts(tmp_path, texts, **settings)
+    assert dataset.manifest.counts.lossy and dataset["validation"].entry.shard_count > 1
+    usage = export(dataset.root, Export(format="parquet", out=str(tmp_path / "texts"))).usage
+    *train, validation = sorted(Path(run_advice("nanochat", usage)["DATA_DIR"]).iterdir())
+    assert pq.read_table(validation)["text"].to_pylist() == texts[:130]
+    assert [text for path in train for text in pq.read_table(path)["text"].to_pylist()] == texts[130:]
+    assert pq.ParquetFile(validation).num_row_groups >= 64
 
 
 def test_a_changed_text_that_the_sources_have_lost_is_an_error_or_is_marked(tmp_path):

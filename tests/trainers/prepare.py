@@ -52,6 +52,20 @@ def mixture(folder):
         export_with_advice(root, each)
 
 
+def for_transformers(folder):
+    """Conversations and plain texts, each with a row for a document and with a sequence length."""
+    settings = {"tokenizer": hub("smollm2"), "validation": Quota(docs=4), "near_copies": "keep"}
+    chats = write(folder / "chats" / "a.jsonl", [chat(text, "The wheel turns.") for text in make_texts(40, words=9)])
+    texts = write(folder / "texts" / "a.jsonl", [f"{n}. {PROSE[0]}" for n in range(40)])
+    roots = {
+        "chats": build_from(chats, folder / "chats-dataset", source={"chat_field": "messages"}, **settings).root,
+        "texts": build_from(texts, folder / "texts-dataset", **settings).root,
+    }
+    for name, root in roots.items():
+        export_with_advice(root, Export(format="hf", out=str(folder / f"{name}-hf")))
+        export_with_advice(root, Export(format="hf", out=str(folder / f"{name}-packed"), sequence_length=160))
+
+
 def main(folder):
     for name, settings in TOKENIZERS.items():
         rows = [{"text": text, "id": f"a,\n{n}"} for n, text in enumerate(make_texts(60))]
@@ -63,7 +77,11 @@ def main(folder):
             Export(format=kind, out=str(folder / name / kind), **eos) for kind in ("megatron", "datatrove", "olmo")
         ]
         exports += by_document_and_in_rows(folder / name)
-        exports = [replace(each, discard_mask=True) for each in exports]
+        if name == "masked":
+            exports = [
+                replace(each, discard_mask=True) if each.format == "megatron" or each.sequence_length else each
+                for each in exports
+            ]
         for each in exports:
             export(out, each)
         # The readers must see the second version alone, though the first one's files are still there.
@@ -80,11 +98,7 @@ def main(folder):
     build_from(
         path, folder / "prose-dataset", tokenizer=hub("gpt2"), validation=Quota(first=len(texts)), shard_tokens=200
     )
-    path = write(folder / "chats" / "a.jsonl", [chat(text, "The wheel turns.") for text in make_texts(40, words=9)])
-    settings = {"source": {"chat_field": "messages"}, "tokenizer": hub("smollm2"), "validation": Quota(docs=4)}
-    export(
-        build_from(path, folder / "chats-dataset", **settings).root, Export(format="hf", out=str(folder / "chats-hf"))
-    )
+    for_transformers(folder)
 
 
 if __name__ == "__main__":
