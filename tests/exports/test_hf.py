@@ -95,6 +95,17 @@ def test_rows_of_one_length_do_not_score_their_padding(tmp_path):
     assert [row["attention_mask"] for row in rows] == [[1, 1, 1, 1], [1, 1, 0, 0]]
 
 
+@pytest.mark.slow
+def test_the_cache_of_datasets_does_not_take_one_export_for_another(tmp_path):
+    from datasets import load_dataset
+
+    dataset, found = build_texts(tmp_path, ["abcdef"]), []
+    for length in (None, 4, 3):
+        done = export(dataset.root, Export(format="hf", out=str(tmp_path / f"hf-{length}"), sequence_length=length))
+        found.append(len(load_dataset(done.folder, split="train", cache_dir=str(tmp_path / "cache"))))
+    assert found == [1, 2, 3]
+
+
 def test_unscored_spans_are_no_labels(masked, tmp_path):
     (row,) = rows_of(masked, tmp_path)
     assert row["labels"] == [-100, *b"a<", -100, -100, *b"c"]

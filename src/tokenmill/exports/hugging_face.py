@@ -77,7 +77,9 @@ class HuggingFace(Layout):
 
     @property
     def variant(self) -> object:
-        return _COLUMNS_REVISION, self.fields_schema, bool(self.tokenizer.chat)
+        # `datasets` caches a folder by its name and its card, which lists the files. So even exports in different
+        # folders must not give different rows the same names.
+        return _COLUMNS_REVISION, self.fields_schema, bool(self.tokenizer.chat), self.settings.sequence_length
 
     def check(self, shards: Mapping[str, list[Shard]]) -> None:
         if len({_split_name(split) for split in shards}) < len(shards):
