@@ -152,3 +152,25 @@ def test_a_title_and_notes_above_the_header_are_passed_over(tmp_path, above, del
 def test_a_title_above_a_table_of_one_column_is_passed_over(tmp_path):
     assert read(tmp_path / "a.csv", b"Reviews\n\ntext\nGood\nLate\n") == ["Good", "Late"]
     assert read(tmp_path / "a.csv", b"text\nGood\ntext\nLate\n") == ["Good", "text", "Late"]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
+def test_a_markdown_fence_is_named_as_the_cause(tmp_path, kind):
+    with pytest.raises(InputError, match="line 1: it is a Markdown code fence"):
+        read(tmp_path / "a", f"```{kind}\n{CLEAN[kind]}```\n".encode(), format=kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'// Reviews\n{"text": "a"}', "line 1: it is a comment"),
+        ("a.json", b'[\n// Reviews\n{"text": "a"}]', "line 2: .*it is a comment"),
+        ("a.jsonl", b'{"text": "a",}', "line 1: .*no comma before a closing bracket"),
+        ("a.json", b'[{"text": "a"},\n]', "line 2: .*no comma before a closing bracket"),
+        ("a.json", b'[{"text": "a", }]', "line 1: .*no comma before a closing bracket"),
+        ("a.json", b'{"data": [{"text": "a"}],}', "line 1: .*no comma before a closing bracket"),
+    ],
+)
+def test_what_people_add_to_json_is_named_as_the_cause(tmp_path, name, data, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name, data)

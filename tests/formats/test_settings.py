@@ -16,7 +16,7 @@ from support import assert_sound, build_from, build_texts, recipe_for, texts_of,
 RECORDS = [{"text": "one", "body": "two"}]
 FILES = {
     "jsonl": WRITERS["a.jsonl"](RECORDS),
-    "json": WRITERS["array.json"](RECORDS),
+    "json": b'{"data": %s}' % WRITERS["array.json"](RECORDS),
     "csv": WRITERS["a.csv"](RECORDS),
     "tsv": WRITERS["a.tsv"](RECORDS),
     "parquet": WRITERS["a.parquet"](RECORDS),
@@ -66,6 +66,13 @@ def test_a_setting_is_refused_for_each_format_that_cannot_use_it(tmp_path, datas
 def test_the_refusal_names_the_source_and_the_setting(tmp_path):
     with pytest.raises(InputError, match='"corpus" is read as jsonl, and --delimiter applies to CSV and TSV only'):
         read(tmp_path / "a.jsonl", ["a"], delimiter=";")
+
+
+def test_a_records_field_needs_a_file_that_is_an_object(tmp_path):
+    with pytest.raises(InputError, match="--records-field applies to files that hold an object"):
+        read(tmp_path / "a.json", WRITERS["array.json"](RECORDS), records_field="data")
+    write(tmp_path / "b.json", FILES["json"])
+    assert read(tmp_path, records_field="data") == ["one", "one"]
 
 
 def test_an_encoding_applies_to_a_binary_column(tmp_path):

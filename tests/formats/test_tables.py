@@ -120,6 +120,13 @@ def test_a_table_that_maps_by_id_finds_its_columns_by_id(tmp_path):
     assert read(tmp_path) == ["two"]
 
 
+def test_a_file_that_a_delta_table_lists_must_be_there(tmp_path):
+    fill(tmp_path, DELTA | delta_commit(2, delta_add("day=3/gone.parquet")))
+    with pytest.raises(InputError, match=r"day=3/gone.parquet is missing, though its Delta table lists it"):
+        read(tmp_path)
+    assert read(tmp_path / "**/*.parquet") == read(tmp_path / "day=1 2") == ["stays"]
+
+
 def test_without_its_library_a_delta_table_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(InputError, match=r"is a Delta table.*extra `delta`"):

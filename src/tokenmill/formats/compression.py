@@ -35,7 +35,9 @@ class Decompressed(io.RawIOBase):
     """The decompressed bytes of a file. Reading raises InputError if it is corrupt or cut off."""
 
     def __init__(self, source: io.RawIOBase, compression: str, url: str) -> None:
-        self._source, self._compression, self._url = source, compression, url
+        self._source = source
+        self._compression = compression
+        self._url = url
         self._stream = _DECOMPRESSORS[compression]()
 
     def readable(self) -> bool:
@@ -50,7 +52,7 @@ class Decompressed(io.RawIOBase):
                 self._stream = _DECOMPRESSORS[self._compression]()
             else:
                 data = self._source.read(_CHUNK_BYTES) if self._stream.needs_input else b""
-            starved = self._stream.needs_input and not data
+            is_starved = self._stream.needs_input and not data
             try:
                 output = self._stream.decompress(data, min(len(buffer), 1 << 20))
             except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError) as error:  # type: ignore[misc]
@@ -58,7 +60,7 @@ class Decompressed(io.RawIOBase):
             if output:
                 buffer[: len(output)] = output
                 return len(output)
-            if starved and not self._stream.eof:
+            if is_starved and not self._stream.eof:
                 raise InputError(f"{self._url} is cut off: its {self._compression} data ends early. Copy it again.")
 
     def _next_stream(self, data: bytes) -> bytes:

@@ -12,7 +12,7 @@ from tokenmill.formats.globs import Glob
 from tokenmill.formats.input_format import format_and_compression
 from tokenmill.formats.links import Links
 from tokenmill.formats.misreads.names import check_splits
-from tokenmill.formats.tables.current import find_tables
+from tokenmill.formats.tables.current import Search, find_tables
 from tokenmill.schemas.errors import InputError, UsageError
 from tokenmill.schemas.layout import Layout
 from tokenmill.schemas.plan import InputFile
@@ -107,46 +107,51 @@ class Finder:
     def entries(self, paths: Sequence[str]) -> list[Entry]:
         """The files at these paths, folders and globs, sorted, without those that their table does not count."""
         found: dict[str, Entry] = {}
-        unsearched: set[str] = set()
+        search = Search(self._hidden)
         for path in paths:
-            entries, searched_folder = self._at(path)
+            entries = self._at(path, search)
             if not entries:
                 self.unmatched.append(path)
             found |= {entry.url: entry for entry in entries}
-            if searched_folder is None:
-                unsearched.update(urls.parent(entry.url) for entry in entries)
-            else:
-                # The search has seen every hidden file below this folder, and none above it.
-                unsearched.add(searched_folder)
         if not self._source.as_is:
-            self._keep_current_rows(found, unsearched)
+            self._keep_current_rows(found, search)
             self._links.survey(found)
         return sorted(found.values())
 
-    def _at(self, path: str) -> tuple[list[Entry], str | None]:
-        """The files at one path, and the folder that was searched to any depth for them, if one was."""
+    def _at(self, path: str, search: Search) -> list[Entry]:
+        """The files at one path. `search` learns how much of their surroundings has been seen."""
         if entry := files.stat(path):
-            return [entry], None
+            search.unsearched.add(urls.parent(path))
+            return [entry]
         if entries := self._folder(path):
             self._folders.append((path, entries))
             self.has_folder = True
-            return entries, path
+            search.folders.add(path)
+            search.unsearched.add(path)
+            return entries
         glob = Glob(path)
         entries = self._glob(glob)
         self._folders.append((glob.folder, entries))
         if not self._source.format:
             folder_contents.check_glob(path, entries)
-        return entries, glob.folder if glob.depth is None else None
+        if glob.depth is None:
+            # A search to any depth has seen every hidden file below its folder.
+            search.unsearched.add(glob.folder)
+        else:
+            search.unsearched.update(urls.parent(entry.url) for entry in entries)
+        return entries
 
-    def _keep_current_rows(self, found: dict[str, Entry], unsearched: set[str]) -> None:
+    def _keep_current_rows(self, found: dict[str, Entry], search: Search) -> None:
         """Remove the files that a table has replaced, or that a job did not commit."""
         parquet = [url for url in found if (self._source.format or format_and_compression(url)[0]) == "parquet"]
-        tables = find_tables(found, parquet, self._hidden, unsearched)
+        tables = find_tables(found, parquet, search)
         self._layouts |= tables.layouts
         for url in tables.not_in_table:
-            self.skip(found.pop(url).url, "not_in_table")
+            del found[url]
+            self.skip(url, "not_in_table")
         for url in tables.uncommitted:
-            self.skip(found.pop(url).url, "uncommitted")
+            del found[url]
+            self.skip(url, "uncommitted")
 
     def _walk(self, folder: str, depth: int | None = None, wanted: Test = bool, enters: Test = bool) -> list[Entry]:
         """The files below a folder, without hidden files and outputs. Hidden ones are recorded if `wanted`."""

@@ -39,10 +39,13 @@ class _Kind(IntEnum):
 
 
 def _kind(url: str) -> _Kind:
-    kind = _kind_of_extension(*(endings := extension_and_compression(url)))
-    if kind is _Kind.SOURCE and endings[0] in MARKUP and _ABOUT.fullmatch(urls.base_name(url)):
+    extension, compression = extension_and_compression(url)
+    kind = _kind_of_extension(extension, compression)
+    if extension in MARKUP and _ABOUT.fullmatch(urls.base_name(url)):
         return _Kind.DESCRIPTION
-    return _Kind.HUB_METADATA if kind is _Kind.RECORDS and url.endswith(_HUB_METADATA) else kind
+    if kind is _Kind.RECORDS and url.endswith(_HUB_METADATA):
+        return _Kind.HUB_METADATA
+    return kind
 
 
 @lru_cache(1024)
@@ -87,16 +90,27 @@ def passed_over(folder: str, entries: list[Entry], source: Source) -> dict[str, 
 
 
 def _not_corpus(folder: str, found: dict[_Kind, list[Entry]], source: Source) -> dict[str, Reason]:
-    records, texts, sources = found[_Kind.RECORDS], found[_Kind.PLAIN_TEXT], found[_Kind.SOURCE]
-    unread, descriptions = found[_Kind.CONTAINER], found[_Kind.DESCRIPTION]
+    records = found[_Kind.RECORDS]
+    texts = found[_Kind.PLAIN_TEXT]
+    sources = found[_Kind.SOURCE]
+    unread = found[_Kind.CONTAINER]
+    described: list[Entry] = []
     # Without a tokenizer to decode it, a .bin beside other files is more likely a model than a corpus.
-    is_alone = not (records or texts or sources)
-    (records if source.source_tokenizer or is_alone else unread).extend(found[_Kind.TOKEN_IDS])
-    described = found[_Kind.HUB_METADATA] if records and not source.extensions else []
-    records += [] if described else found[_Kind.HUB_METADATA]
-    if not (sources or source.extensions) and (records or texts):
-        described, descriptions = described + descriptions, []
-    sources += descriptions
+    if source.source_tokenizer or not (records or texts or sources):
+        records += found[_Kind.TOKEN_IDS]
+    else:
+        unread += found[_Kind.TOKEN_IDS]
+    # A file such as config.json describes the records beside it. By itself, or if its extension is named, it is data.
+    if records and not source.extensions:
+        described += found[_Kind.HUB_METADATA]
+    else:
+        records += found[_Kind.HUB_METADATA]
+    # A readme describes the records or texts beside it, but is part of a tree of source files.
+    if (records or texts) and not (sources or source.extensions):
+        described += found[_Kind.DESCRIPTION]
+    else:
+        sources += found[_Kind.DESCRIPTION]
+
     if records and sources:
         raise _mixed(folder, records, sources)
     if records and texts:
@@ -121,7 +135,8 @@ def _not_corpus(folder: str, found: dict[_Kind, list[Entry]], source: Source) ->
 def check_glob(pattern: str, entries: list[Entry]) -> None:
     """Refuse a glob that matches records and also a readme or a script, which would be trained on as a text."""
     found = _by_kind(entries)
-    records, sources = found[_Kind.RECORDS] + found[_Kind.TOKEN_IDS], found[_Kind.SOURCE] + found[_Kind.DESCRIPTION]
+    records = found[_Kind.RECORDS] + found[_Kind.TOKEN_IDS]
+    sources = found[_Kind.SOURCE] + found[_Kind.DESCRIPTION]
     if records and sources:
         raise InputError(
             f"{pattern} matches records, such as {records[0].url}, and source files, such as {sources[0].url}. "

@@ -23,12 +23,17 @@ class Glob:
         self.rest = pattern.removeprefix(self.folder).lstrip("/")
         """Empty if the path is no glob."""
         self.through_first_name = pattern.removesuffix(self.rest) + self.rest.partition("/")[0]
+        """The path up to the end of the first name that has a wildcard."""
         self.depth = None if "**" in self.rest else self.rest.count("/") + 1
+        """How many levels below the folder the matches lie, or None for any number."""
 
     def leads_on(self, folder: str) -> bool:
         """Whether a folder below this one may hold files that match."""
-        names = folder.removeprefix(self.folder).strip("/").split("/")
-        return self.depth is None or self.matcher("/".join(self.rest.split("/")[: len(names)]))(folder)
+        if self.depth is None:
+            return True
+        levels = len(folder.removeprefix(self.folder).strip("/").split("/"))
+        first_names = self.rest.split("/")[:levels]
+        return self.matcher("/".join(first_names))(folder)
 
     def matcher(self, part: str | None = None) -> Callable[[str], bool]:
         """A test of whether a URL below the folder matches the glob, or this first part of it."""

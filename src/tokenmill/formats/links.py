@@ -15,6 +15,7 @@ class Links:
 
     def __init__(self) -> None:
         self._resolved: dict[str, tuple[str, int]] = {"/": ("/", 0)}
+        """For each path so far: its target, and how many of its names are links."""
 
     def survey(self, paths: Iterable[str]) -> None:
         """Learn which of many files are no links from their folders' listings, which spares a request for each."""

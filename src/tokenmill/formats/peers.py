@@ -22,6 +22,7 @@ from tokenmill.schemas.source import Source
 _MOST_PEERS = 32
 # Bytes to read of all the peers together, as they are stored.
 _SAMPLE_BYTES = 16 << 20
+_LEAST_SHARE = 2 << 20
 _MOST_FIELDS = 100_000
 _UNREADABLE = (InputError, NotText, UnicodeError, RecursionError)
 
@@ -38,16 +39,23 @@ def peers_of(inputs: Iterable[InputFile]) -> dict[str, tuple[InputFile, ...]]:
 
 def lacks_only_nulls(reading: Reading, lacking: Iterable[str]) -> bool:
     """Whether a piece, in which no record has these fields, has no texts and is like its peers in all else."""
-    # A file with texts and without another wanted field would have them all filtered out, or lose their ids.
+    # Only the text's own fields count. A file that lacks another wanted field would lose its rows or their ids.
     lacking = [name for name in lacking if name in reading.selector.fields]
     if not (lacking and FORMATS[reading.piece.file.format].omits_nulls):
         return False
-    others = _fields_of_peers(reading)
-    known = [set[str]().union(*(fields for fields in others if name in fields)) for name in lacking]
-    if not all(known):
-        return False
-    allowed, own = set.intersection(*known), set[str]()
-    return all(own <= allowed for _ in _survey(replace(reading), own)) and own <= allowed
+    # For each lacking field, this has all the fields of the peers that do have it.
+    beside: list[set[str]] = []
+    for name in lacking:
+        having = [fields for fields in _fields_of_peers(reading) if name in fields]
+        if not having:
+            return False
+        beside.append(set.union(*having))
+    allowed = set.intersection(*beside)
+    own: set[str] = set()
+    for _ in _survey(replace(reading), own):
+        if not own <= allowed:
+            return False
+    return own <= allowed
 
 
 def is_field_of_peers(reading: Reading, name: str) -> bool:
@@ -64,16 +72,22 @@ def _fields_of_peers(reading: Reading) -> list[set[str]]:
 @lru_cache(8)
 def _sample(peers: tuple[InputFile, ...], source: Source, limit: int) -> list[set[str]]:
     """The fields in the first records of each file."""
-    found, left = [set[str]() for _ in peers], _SAMPLE_BYTES
-    # The smallest come first, and leave what they do not need to the others.
-    for number, file in reversed(list(enumerate(peers))):
+    found: list[set[str]] = [set() for _ in peers]
+    left = _SAMPLE_BYTES
+    # The smallest files are read first, and leave the bytes that they do not need to the others.
+    for number in reversed(range(len(peers))):
+        if left <= 0:
+            break
+        file = peers[number]
+        share = left // (number + 1)
         reading = Reading(Piece(0, file, 0, file.size), source, limit, None, unwraps=False)
         # The file's own reader reports what is wrong with it.
         with suppress(*_UNREADABLE):
-            for _ in _survey(reading, found[number]) if left > 0 else ():
-                if reading.position() > max(left // (number + 1), 2 << 20) or len(found[number]) > _MOST_FIELDS:
+            for _ in _survey(reading, found[number]):
+                if reading.position() > max(share, _LEAST_SHARE) or len(found[number]) > _MOST_FIELDS:
                     break
-        left -= min(reading.position(), left // (number + 1)) if found[number] else reading.position()
+        # A file that has given fields is charged no more than its share, so that the larger ones are read too.
+        left -= min(reading.position(), share) if found[number] else reading.position()
     return found
 
 
@@ -88,7 +102,9 @@ class _Surveyor(Selector):
 
     def __init__(self, source: Source, fields: set[str]) -> None:
         super().__init__(source, (), None)
-        self.is_plain, self.takes_blocks, self._seen = False, False, fields
+        self.is_plain = False
+        self.takes_blocks = False
+        self._seen = fields
 
     @property
     def wants_fields(self) -> bool:

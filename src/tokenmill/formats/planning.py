@@ -1,7 +1,9 @@
 """Cutting input files into units by size alone, so that any number of workers does the same work."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -13,16 +15,26 @@ from tokenmill.storage import files
 
 # Opening a file costs about as much as reading this much of it.
 _FILE_BYTES = 8 << 10
+_COMPRESSION_RATIO = 4
 # Each piece of a remote Parquet file downloads the footer, which is a small share of a piece of this size.
 _REMOTE_PIECE_BYTES = 64 << 20
-# It also downloads the end of its last row group, which the next piece needs for its digest too. On the Hub, where
-# downloads are scarcer than workers, a piece has enough row groups to make that a few percent.
+# A piece also downloads the end of its last row group, which the next piece downloads again for its digest. The Hub
+# limits downloads, so there a piece has enough row groups to make that a few percent.
 _HUB_PIECE_BLOCKS = 16
+
+
+class _Cut(NamedTuple):
+    """What becomes a unit."""
+
+    pieces: list[Piece]
+    spread: bool = False
+    """Whether other workers should tokenize what one reads."""
 
 
 def weight(file: InputFile) -> int:
     """A guess at the bytes of text in a file, which serves only to balance the work."""
-    return file.size * (4 if file.compression else FORMATS[file.format].compression_ratio) + _FILE_BYTES
+    ratio = _COMPRESSION_RATIO if file.compression else FORMATS[file.format].compression_ratio
+    return file.size * ratio + _FILE_BYTES
 
 
 def unit_weight(total: int) -> int:
@@ -58,7 +70,9 @@ def plan_units(
     for (name, split), grouped in groupby(numbered, lambda item: (item[1].source, item[1].split)):
         source = by_name[name]
         if source.limit_docs and not split:
-            cuts: Iterable[tuple[list[Piece], bool]] = [([Piece(n, file, 0, file.size) for n, file in grouped], True)]
+            # One reader counts the rows up to the limit.
+            whole_files = [Piece(number, file, 0, file.size) for number, file in grouped]
+            cuts: Iterable[_Cut] = [_Cut(whole_files, spread=True)]
         else:
             cuts = _cut(grouped, source, target, total)
         for pieces, spread in cuts:
@@ -66,41 +80,51 @@ def plan_units(
     return units
 
 
-def _cut(
-    numbered: Iterable[tuple[int, InputFile]], source: Source, target: int, total: int
-) -> Iterator[tuple[list[Piece], bool]]:
-    """Each unit's pieces, and whether its batches should be spread over the workers."""
+def _cut(numbered: Iterable[tuple[int, InputFile]], source: Source, target: int, total: int) -> Iterator[_Cut]:
+    """Make units of about the `target` weight of one split's files. `total` is the weight of all the job's files."""
+    most = target * 5 // 4
     small: list[Piece] = []
     filled = 0
     block_sizes: dict[str, int] = {}
     for number, file in numbered:
         size = weight(file)
-        if small and filled + size > target * 5 // 4:
-            yield small, False
-            small, filled = [], 0
-        if size <= target * 5 // 4:
+        if small and filled + size > most:
+            yield _Cut(small)
+            small = []
+            filled = 0
+        if size <= most:
             small.append(Piece(number, file, 0, file.size))
             filled += size
             continue
         # Left to one worker, such a file would hold up the whole job.
-        dominant = size > max(min(total // 16, 4 << 30), 32 << 20)
-        blocks = -(-file.size // BLOCK_BYTES)
-        declared = FORMATS[file.format]
-        can_be_cut = not file.compression and (declared.block_size or (declared.has_lines and source.is_utf8))
-        count = min(round(size / target), blocks) if can_be_cut else 1
-        if declared.block_size and count > 1:
-            # More pieces than row groups would leave workers idle. Only a source's first file is opened to count them.
-            if dominant or file.format not in block_sizes:
-                block_sizes[file.format] = declared.block_size(file, dominant)
-            count = min(count, round(file.size / block_sizes[file.format]))
-            if not files.backend(file.url).is_disk:
-                count = min(count, file.size // _REMOTE_PIECE_BYTES)
-            if file.url.startswith("hf://"):
-                count = min(count, file.size // (_HUB_PIECE_BLOCKS * block_sizes[file.format]))
+        is_dominant = size > max(min(total // 16, 4 << 30), 32 << 20)
+        blocks = math.ceil(file.size / BLOCK_BYTES)
+        count = min(round(size / target), blocks) if _can_be_cut(file, source) else 1
+        block_size = FORMATS[file.format].block_size
+        if block_size and count > 1:
+            # A source's first file is opened to measure its row groups, and stands for all but the dominant ones.
+            if is_dominant or file.format not in block_sizes:
+                block_sizes[file.format] = block_size(file, is_dominant)
+            count = min(count, _most_pieces(file, block_sizes[file.format]))
         if count <= 1:
-            yield [Piece(number, file, 0, file.size)], dominant
+            yield _Cut([Piece(number, file, 0, file.size)], spread=is_dominant)
             continue
         for start, stop in pairwise(blocks * index // count * BLOCK_BYTES for index in range(count + 1)):
-            yield [Piece(number, file, start, min(stop, file.size))], False
+            yield _Cut([Piece(number, file, start, min(stop, file.size))])
     if small:
-        yield small, False
+        yield _Cut(small)
+
+
+def _can_be_cut(file: InputFile, source: Source) -> bool:
+    declared = FORMATS[file.format]
+    return not file.compression and bool(declared.block_size or (declared.has_lines and source.is_utf8))
+
+
+def _most_pieces(file: InputFile, group_bytes: int) -> int:
+    """Into how many pieces it pays to cut a file of row groups. More pieces than groups would leave workers idle."""
+    count = round(file.size / group_bytes)
+    if not files.backend(file.url).is_disk:
+        count = min(count, file.size // _REMOTE_PIECE_BYTES)
+    if file.url.startswith("hf://"):
+        count = min(count, file.size // (_HUB_PIECE_BLOCKS * group_bytes))
+    return count

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tokenmill.formats.input_format import FORMATS
+from tokenmill.formats.readers.json_stream import JsonStream
 from tokenmill.formats.reading import Reading
+from tokenmill.formats.signatures import NotText
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.schemas.plan import InputFile, Piece
 from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe
@@ -16,7 +18,9 @@ from tokenmill.schemas.source import Source
 from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.storage.dataset.versions import read_manifest, versions
 
-_TEXT_SETTINGS = ("template", "chat_field", "prompt_field", "completion_field")
+_FIELD_SETTINGS = ("template", "chat_field", "prompt_field", "completion_field")
+# Where only a file's content tells whether a setting applies, this many files of each format are opened at most.
+_EXAMPLES = 16
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -34,12 +38,14 @@ def check_settings(recipe: Recipe, inputs: list[InputFile], with_folders: set[st
 
     `with_folders` names the sources that have a folder among their paths.
     """
-    examples: dict[str, dict[str, InputFile]] = defaultdict(dict)
+    examples: dict[str, dict[str, list[InputFile]]] = defaultdict(dict)
     for file in inputs:
-        examples[file.source].setdefault(file.format, file)
+        same = examples[file.source].setdefault(file.format, [])
+        if len(same) < _EXAMPLES:
+            same.append(file)
     uses: list[tuple[Source, _Use]] = []
     for source in recipe.sources:
-        files = list(examples[source.name].values())
+        files = [file for same in examples[source.name].values() for file in same]
         for file in files:
             _check_suits(source, file)
         if files:
@@ -74,7 +80,7 @@ def _check_suits(source: Source, file: InputFile) -> None:
 
 
 def _uses(source: Source, files: list[InputFile], has_folder: bool, recipe: Recipe) -> Iterator[_Use]:
-    """The use of each reading setting that a source has. `files` has one file in each of its formats."""
+    """The use of each reading setting that a source has. `files` has some files in each of its formats."""
     formats = [FORMATS[file.format] for file in files]
     is_dataset = any(file.format == "tokenmill" for file in files)
     has_fields = any(declared.has_fields for declared in formats)
@@ -84,13 +90,16 @@ def _uses(source: Source, files: list[InputFile], has_folder: bool, recipe: Reci
     if not source.is_utf8:
         is_applied = any(_is_decoded(source, file, recipe.max_document_bytes) for file in files)
         yield _Use("encoding", is_applied, "formats that are text, and to texts in binary columns,")
+    if source.records_field:
+        is_applied = not all(_is_json_array(source, file, recipe.max_document_bytes) for file in files)
+        yield _Use("records_field", is_applied, "files that hold an object, not an array,")
     if source.extensions:
         yield _Use("extensions", has_folder, "the files of a plain folder")
     if source.source_tokenizer:
         yield _Use("source_tokenizer", not is_dataset, "token ids that come without their tokenizer")
     if source.text_field != "text":
         yield _Use("text_field", has_fields, "formats with fields")
-    for setting in _TEXT_SETTINGS:
+    for setting in _FIELD_SETTINGS:
         if getattr(source, setting):
             yield _Use(setting, has_fields, "formats with fields")
     if source.id_field:
@@ -109,6 +118,13 @@ def _is_decoded(source: Source, file: InputFile, limit: int) -> bool:
     kinds = [reading.selector.types.get(name) for name in reading.selector.fields]
     values = [kind.value_type if isinstance(kind, pa.DictionaryType) else kind for kind in kinds if kind]
     return any(kind in _BINARY_TYPES or isinstance(kind, pa.FixedSizeBinaryType) for kind in values)
+
+
+def _is_json_array(source: Source, file: InputFile, limit: int) -> bool:
+    try:
+        return JsonStream(Reading(Piece(0, file, 0, 0), source, limit, None)).peek() == "["
+    except (NotText, UnicodeError):
+        return False  # The reader will say what is wrong.
 
 
 def _was_accepted(source: Source, setting: str, root: str) -> bool:

@@ -3,6 +3,7 @@
 import codecs
 import re
 
+FENCE_CAUSE = "it is a Markdown code fence. Delete the lines of ``` around the data"
 LFS_POINTER = re.compile(rb"version https://git-lfs\S+\s+oid ")
 _BINARY = {
     rb"\x1f\x8b\x08": "gzip data. End its name in .gz",

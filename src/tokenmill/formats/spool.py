@@ -1,5 +1,6 @@
 """Writing data from memory or from a stream as one file that the readers take, a little at a time."""
 
+import codecs
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
@@ -64,7 +65,7 @@ def writers(data: Any, source: Source) -> list[Writer]:
 
 
 def _is(data: object, module: str, name: str) -> bool:
-    """Whoever has such an object has imported its library, which is slow to import or absent."""
+    """Whether the data is of a library's class. The library is not imported, since a caller with such data has."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
@@ -91,28 +92,40 @@ def _copy(stream: Any, source: Source, draft: Draft) -> str:
     while len(head) < _HEAD_BYTES and (more := stream.read(_HEAD_BYTES)):
         head += more
     compression = next((suffix for start, suffix in _COMPRESSED.items() if _begins(head, start)), "")
-    extension = "" if source.format else ".txt" if source.separator else ".jsonl"
-    if extension == ".jsonl" and not compression and (first := head.removeprefix(b"\xef\xbb\xbf").lstrip()):
-        extension = next((each for start, each in _SIGNATURES.items() if first.startswith(start)), "")
-        if not extension:
-            raise UsageError(
-                f'source "{source.name}" does not begin as JSON, Parquet or Arrow does. Give --format, such as lines '
-                "for one document a line, text or csv."
-            )
+    extension = "" if source.format else _extension(head, source, is_compressed=bool(compression))
     draft.write(head)
     while chunk := stream.read(1 << 20):
         draft.write(chunk)
     return extension + compression
 
 
+def _extension(head: bytes, source: Source, *, is_compressed: bool) -> str:
+    """The extension for a stream that begins so. Compressed or empty input is taken for JSON Lines."""
+    if source.separator:
+        return ".txt"
+    content = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if is_compressed or not content:
+        return ".jsonl"
+    for signature, extension in _SIGNATURES.items():
+        if content.startswith(signature):
+            return extension
+    raise UsageError(
+        f'source "{source.name}" does not begin as JSON, Parquet or Arrow does. Give --format, such as lines '
+        "for one document a line, text or csv."
+    )
+
+
 def _begins(head: bytes, signature: bytes) -> bool:
-    # bzip2's fourth byte is its level.
-    return (head[:3] + b"9" + head[4:] if head.startswith(b"BZh") else head).startswith(signature)
+    # The fourth byte of bzip2 is its level, which may be any.
+    if head.startswith(b"BZh"):
+        head = b"BZh9" + head[4:]
+    return head.startswith(signature)
 
 
 def _json_lines(rows: Iterable[Any], source: Source, draft: Draft) -> str:
     """A value that is no text, or no valid one, is written as it is, and so becomes a bad row as in any file."""
-    encode, pending = json.JSONEncoder(ensure_ascii=False, default=_as_json).encode, bytearray()
+    encode = json.JSONEncoder(ensure_ascii=False, default=_as_json).encode
+    pending = bytearray()
     for number, row in enumerate(islice(rows, source.limit_docs)):
         record = row if isinstance(row, Mapping) else {source.text_field: row}
         try:
@@ -135,18 +148,21 @@ def _as_json(value: Any) -> Any:
         return value.as_py()
     if hasattr(value, "tolist"):
         return value.tolist()
-    # The name of any other object would pass for a text.
+    # Dates and the like have a spelling. The str() of any other object would pass for a text, so it becomes an object.
     is_written = hasattr(value, "isoformat") or _is(value, "decimal", "Decimal") or _is(value, "uuid", "UUID")
     return str(value) if is_written or isinstance(value, PathLike) else {"type": type(value).__name__}
 
 
 def _slices(count: int, take: Callable[[slice], pa.Table]) -> Iterator[pa.Table]:
     """Rows in tables of about _CHUNK_BYTES, judging each table's rows by the last one's. There is at least one."""
-    start, step = 0, 16
+    start = 0
+    step = 16
     while start < max(count, 1):
-        table = take(slice(start, start := start + step))
+        table = take(slice(start, start + step))
+        start += step
         schema = pa.schema([field.with_type(_UNVIEWED.get(field.type, field.type)) for field in table.schema])
-        yield (table := table.cast(schema))
+        table = table.cast(schema)
+        yield table
         step = max(1, min(2 * step, step * _CHUNK_BYTES // max(table.nbytes, 1)))
 
 
@@ -166,7 +182,8 @@ def _with_index(frame: Any) -> Any:
 def _frame_tables(frame: Any) -> Iterator[pa.Table]:
     try:
         # An object column's type is that of all its values, which pyarrow would otherwise convert whole to learn it.
-        first, fields = _with_index(frame.iloc[:1]), []
+        first = _with_index(frame.iloc[:1])
+        fields = []
         for name, field in zip(first, pa.Schema.from_pandas(first, preserve_index=False), strict=True):
             values = frame[name] if name in frame.columns else frame.index.get_level_values(name)
             is_object = values.dtype == object
@@ -179,6 +196,7 @@ def _frame_tables(frame: Any) -> Iterator[pa.Table]:
             ]
             return pa.table(arrays, schema=pa.schema(fields))
 
+        # This raises now for a type that Parquet cannot store, before anything is written.
         pq.write_table(pa.schema(fields).empty_table(), pa.BufferOutputStream())
         yield from _slices(len(frame), take)
     except (pa.ArrowException, TypeError, ValueError, OverflowError):
@@ -195,14 +213,17 @@ def _parquet(tables: Iterator[pa.Table], source: Source, draft: Draft) -> str:
     """Parquet keeps the columns' types, and workers share a file by its row groups."""
     try:
         pending = [next(tables)]
-        rows, size = len(pending[0]), pending[0].nbytes
+        rows = len(pending[0])
+        size = pending[0].nbytes
         with pq.ParquetWriter(draft, pending[0].schema, use_dictionary=False, write_statistics=False) as writer:
             while rows < (source.limit_docs or sys.maxsize) and (table := next(tables, None)) is not None:
                 if size + table.nbytes > _CHUNK_BYTES:
                     writer.write_table(pa.concat_tables(pending))
-                    pending, size = [], 0
+                    pending = []
+                    size = 0
                 pending.append(table)
-                rows, size = rows + len(table), size + table.nbytes
+                rows += len(table)
+                size += table.nbytes
             writer.write_table(pa.concat_tables(pending))
     except pa.ArrowException as error:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenmill.formats.readers.csv_parser import PARSER, quoting_mode
 from tokenmill.formats.reading import Reading
+from tokenmill.formats.signatures import FENCE_CAUSE
 from tokenmill.schemas.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -65,6 +66,10 @@ def find_start(reading: Reading, lines: Iterator[str]) -> Start:
         skipped += 1
     else:
         return Start(",", skipped, [])
+
+    # The fence would pass for a title, and its closing line for a text.
+    if first.startswith("```"):
+        raise InputError(f"{reading.place(skipped + 1)}: {FENCE_CAUSE}.")
 
     # The format's own delimiter comes first. Much of Europe saves CSV with semicolons.
     usual = "\t" if reading.piece.file.format == "tsv" else ","

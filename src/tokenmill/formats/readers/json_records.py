@@ -11,7 +11,13 @@ from typing import Any, TypedDict
 import msgspec
 
 from tokenmill.formats.input_format import InputFormat
-from tokenmill.formats.readers.json_stream import JsonStream, least_size
+from tokenmill.formats.readers.json_stream import (
+    TRAILING_COMMA,
+    JsonStream,
+    hand_written_cause,
+    is_trailing_comma,
+    least_size,
+)
 from tokenmill.formats.readers.json_wrappers import find_records_field, wrapped_records
 from tokenmill.formats.readers.lines import line_groups
 from tokenmill.formats.reading import Reading
@@ -96,12 +102,23 @@ def _unusual(line: bytes, reading: Reading) -> Row:
     try:
         return _checked_row(json.loads(text), reading, reading.lines)
     except (ValueError, RecursionError) as error:
-        cause = f"it is not valid JSON ({getattr(error, 'msg', error)}, column {getattr(error, 'pos', 0) + 1})"
-        if "\0" in text[:8]:
-            cause += ". If the file is UTF-16, give --encoding utf-16-le or utf-16-be"
-        elif reading.piece.file.format == "jsonl" and (text.lstrip().startswith("[") or text.strip() == "{"):
-            cause += ". JSON Lines has one record on each line; for an array or indented records, give --format json"
+        cause = _cause_of(error, text, reading)
         return Row(invalid_text(text, reading.source, reading.lines) or BadRow(reading.lines, cause, excerpt(line)))
+
+
+def _cause_of(error: Exception, line: str, reading: Reading) -> str:
+    """Why a line does not parse, with a cure if the line suggests one."""
+    if cause := hand_written_cause(line):
+        return cause
+    position = getattr(error, "pos", 0)
+    cause = f"it is not valid JSON ({getattr(error, 'msg', error)}, column {position + 1})"
+    if "\0" in line[:8]:
+        return f"{cause}. If the file is UTF-16, give --encoding utf-16-le or utf-16-be"
+    if reading.piece.file.format == "jsonl" and (line.lstrip().startswith("[") or line.strip() == "{"):
+        return f"{cause}. JSON Lines has one record on each line; for an array or indented records, give --format json"
+    if is_trailing_comma(line, position):
+        return f"{cause}. {TRAILING_COMMA}"
+    return cause
 
 
 def _checked_row(record: object, reading: Reading, line: int) -> Row:

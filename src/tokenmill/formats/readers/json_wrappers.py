@@ -12,8 +12,9 @@ from tokenmill.schemas.errors import InputError, listed, suggestion
 # An object with more fields than this is itself the data.
 _MOST_FIELDS = 10_000
 _TEXT_NAME = re.compile(f"({TEXT_NAMES})$", re.IGNORECASE)
-# Shorter strings under such a name are a status or a language's code.
+# A string under such a name is taken for a status or a language's code unless it is longer than this.
 _SHORTEST_TEXT = 20
+# A string under any other name is taken for a remark about the file unless it is longer than this.
 _LONGEST_REMARK = 2000
 
 
@@ -40,6 +41,7 @@ def _pass_value(stream: JsonStream, name: str, lists: dict[str, list[str]]) -> N
 
 
 def _hold_texts(lists: dict[str, list[str]], wanted: list[str]) -> bool:
+    """Whether the first record of any of these lists has the text's field."""
     return any(wanted[0].partition(".")[0] in keys for keys in lists.values())
 
 
@@ -55,7 +57,10 @@ def find_records_field(reading: Reading, stream: JsonStream) -> str | None:
     Raises:
         InputError: Only the user can tell which part of the object is the corpus.
     """
-    wanted, names, texts, lists = reading.selector.fields, list[str](), list[str](), dict[str, list[str]]()
+    wanted = reading.selector.fields
+    names: list[str] = []  # The fields that are no objects.
+    texts: list[str] = []  # The strings among them that may be a document.
+    lists: dict[str, list[str]] = {}  # The lists among them that may hold records, each with its first record's keys.
     try:
         for count, name in enumerate(_fields(stream)):
             if name in wanted or count > _MOST_FIELDS:
@@ -68,12 +73,15 @@ def find_records_field(reading: Reading, stream: JsonStream) -> str | None:
                 texts.append(name)
             names.append(name)
     except (InputError, RecursionError) as error:
-        # It may be a bad first row of JSON Lines, unless it is too long for any row or has begun to list records.
+        # The object may be a bad first row of JSON Lines, unless it is too long for a row or has begun to list records.
         if isinstance(error, InputError) and (stream.passed > reading.limit or _hold_texts(lists, wanted)):
             raise
         return None
-    # Among files of records with such a list, this is one more record, whose text is null.
-    if stream.peek() or not lists or is_field_of_peers(reading, field := next(iter(lists))):
+    if stream.peek() or not lists:
+        return None
+    field = next(iter(lists))
+    # If the source's other records have such a list too, then this is one more record, whose text is null.
+    if is_field_of_peers(reading, field):
         return None
     # A stage that takes whole records may be making the text out of the list, as from a chat's turns.
     if reading.selector.wants_all and not _hold_texts(lists, wanted):
@@ -92,7 +100,9 @@ def wrapped_records(reading: Reading, field: str) -> Iterator[tuple[object, int]
     """The items of this field in each of a file's objects, with their lines."""
     stream = JsonStream(reading)
     while stream.peek():
-        line, others, is_found = reading.lines + 1, dict[str, list[str]](), False
+        line = reading.lines + 1
+        others: dict[str, list[str]] = {}
+        is_found = False
         try:
             for name in _fields(stream):
                 if name == field and stream.peek() == "[":

@@ -4,7 +4,6 @@ import hashlib
 import io
 import re
 from collections.abc import Iterator
-from itertools import takewhile
 
 import msgspec
 import numpy as np
@@ -33,7 +32,8 @@ def _llmc_chunks(stream: io.BufferedReader, url: str) -> Iterator[Array]:
     magic, version, count = np.frombuffer(header.ljust(12, b"\0"), "<i4", 3).tolist()
     if len(header) < LLMC_HEADER_BYTES or (magic, version) not in LLMC_TYPES:
         raise InputError(f"{url} is not an llm.c token file: its header has magic {magic} and version {version}.")
-    dtype, found = np.dtype(LLMC_TYPES[magic, version]), 0
+    dtype = np.dtype(LLMC_TYPES[magic, version])
+    found = 0
     while data := stream.read(_CHUNK_BYTES):
         found += len(data)
         yield np.frombuffer(data, dtype, len(data) // dtype.itemsize)
@@ -45,7 +45,7 @@ def read_llmc(reading: Reading) -> Rows:
     """The documents that begin in this file. The last may go on in the files that follow."""
     assert reading.tokenizer
     bos, file = reading.tokenizer.entry.bos_id, reading.piece.file
-    # Tokens before the first BOS end the previous file's last document.
+    # The chunks of the current document. This is None before the first BOS, where the previous file's last one ends.
     pending: list[Array] | None = None
     size = 0
 
@@ -65,7 +65,8 @@ def read_llmc(reading: Reading) -> Rows:
                 yield Row(reading.decode(np.concatenate(pending)))
             else:
                 yield from _before_first_bos(file, size, bos)
-            pending, size = [], 0
+            pending = []
+            size = 0
             extend(document)
     if pending is None:
         yield from _before_first_bos(file, size, bos)
@@ -98,13 +99,14 @@ def _following(reading: Reading) -> Iterator[Array]:
 def read_tokenmill(reading: Reading) -> Rows:
     """One shard's documents, checked against its manifest."""
     assert reading.tokenizer
-    root, path = reading.tokenizer.root, reading.url.removeprefix(f"{reading.tokenizer.root}/")
+    root = reading.tokenizer.root
+    path = reading.url.removeprefix(f"{root}/")
     manifest = read_manifest(root)
     shards = (shard for split in manifest.splits.values() for shard in shards_of(root, split))
     if not (shard := next((shard for shard in shards if shard.files.tokens.path == path), None)):
         raise changed(reading.piece.file)
     table = read_documents_table(root, shard).select(["tokens", "id"])
-    stream, eos = reading.binary(), manifest.has_eos
+    stream = reading.binary()
     header = stream.read(NPY_HEADER_BYTES)
     checksum = hashlib.sha256(header)
     dtype = parse_npy_header(header, reading.url, shard, "tokens")
@@ -115,21 +117,29 @@ def read_tokenmill(reading: Reading) -> Rows:
             checksum.update(data)
             if len(data) != size * dtype.itemsize:
                 raise damaged
-            yield Row(reading.decode(np.frombuffer(data, dtype)[1 : size - eos], bare=True), identity)
+            ids = np.frombuffer(data, dtype)[1:]
+            yield Row(reading.decode(ids[:-1] if manifest.has_eos else ids, bare=True), identity)
     if checksum.hexdigest() != shard.files.tokens.sha256:
         raise damaged
 
 
 def _chained(found: list[InputFile]) -> list[InputFile]:
     """Tell each llm.c file which follow it: those with the next numbers, so that a gap never joins two documents."""
-    numbered = {index: _NUMBERED.fullmatch(file.url) for index, file in enumerate(found) if file.format == "llmc"}
-    series = {(match[1], int(match[2]), match[3]): index for index, match in numbered.items() if match}
+    # The index of each file, by the parts of its URL: what stands before its number, the number, and the rest.
+    series: dict[tuple[str, int, str], int] = {}
+    for index, file in enumerate(found):
+        if file.format == "llmc" and (match := _NUMBERED.fullmatch(file.url)):
+            series[match[1], int(match[2]), match[3]] = index
     chained = list(found)
     for (head, number, tail), index in series.items():
-        following = (series.get((head, number + step, tail)) for step in range(1, _MOST_FOLLOWERS + 2))
-        followers = tuple(found[at or 0] for at in takewhile(lambda at: at is not None, following))
+        # One follower more than the limit lets the reader tell that a document runs past it.
+        followers = []
+        for later in range(number + 1, number + _MOST_FOLLOWERS + 2):
+            if (head, later, tail) not in series:
+                break
+            followers.append(found[series[head, later, tail]])
         continues = (head, number - 1, tail) in series
-        chained[index] = msgspec.structs.replace(found[index], continues=continues, followers=followers)
+        chained[index] = msgspec.structs.replace(found[index], continues=continues, followers=tuple(followers))
     return chained
 
 

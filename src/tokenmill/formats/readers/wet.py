@@ -39,7 +39,8 @@ class _Records:
     """Parses the records' frames. After a wrong length nobody can tell where the next one starts, so that is fatal."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._stream = reading, reading.unmarked()
+        self._reading = reading
+        self._stream = reading.unmarked()
         self.line = 1
         """The line on which the current record begins."""
 
@@ -60,12 +61,15 @@ class _Records:
         if not _VERSION.fullmatch(line):
             raise self._broken("a record must begin with a line such as WARC/1.0")
         found: dict[str, str] = {}
-        name, size = "", 0
+        name = ""
+        size = 0
         while (line := self._next_line()).strip():
-            if (size := size + len(line)) > RECORD_SLACK:
+            size += len(line)
+            if size > RECORD_SLACK:
                 raise self._broken(f"a record's headers take more than {RECORD_SLACK:,} bytes")
             text = line.decode(errors="replace")
             if text[0] in " \t" and name:
+                # An indented line continues the header before it.
                 found[name] = f"{found[name]} {text.strip()}".lstrip()
             elif ":" in text:
                 name, _, value = text.partition(":")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenmill.formats.tables import delta, spark
 from tokenmill.formats.tables.folders import names_in, unreadable
+from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.layout import Layout
 from tokenmill.storage import urls
 
@@ -13,8 +14,7 @@ _PARTITION_FOLDERS = re.compile(r"(/[^/=]+=[^/]*)+$")
 _ICEBERG_DATA = re.compile(r"(.*)/data/")
 _ICEBERG_METADATA = re.compile(r".*\.metadata\.json(\.gz)?")
 _HUDI_MARKS = (".hoodie", ".hoodie_partition_metadata")
-# A web server cannot be asked what lies beside a file, and on the Hub each question counts against a limit.
-_UNLISTED = ("http://", "https://", "hf://")
+_ON_THE_WEB = ("http://", "https://")
 
 
 @dataclass
@@ -29,27 +29,35 @@ class Tables:
     """The columns and partition values of each file in a Delta table."""
 
 
-def find_tables(found: Iterable[str], parquet: Iterable[str], hidden: set[str], unsearched: set[str]) -> Tables:
-    """Look for the tables that some files belong to.
+@dataclass
+class Search:
+    """What the listing of some paths has seen."""
 
-    Args:
-        found: All the files.
-        parquet: Those of them that are Parquet.
-        hidden: The hidden files and folders that the listing passed over.
-        unsearched: The folders in and above which the listing may have missed hidden files.
+    hidden: set[str]
+    """The hidden files and folders that it passed over."""
+    folders: set[str] = field(default_factory=set)
+    """The folders of which it took every file."""
+    unsearched: set[str] = field(default_factory=set)
+    """The folders in and above which it may have missed hidden files."""
+
+
+def find_tables(found: Iterable[str], parquet: Iterable[str], search: Search) -> Tables:
+    """Look for the tables that the files `found` belong to. `parquet` has those of them that are Parquet.
 
     Raises:
-        InputError: A table's current rows cannot be told.
+        InputError: A table's current rows cannot be told, or one of its files is missing.
     """
-    parquet = [url for url in parquet if not url.startswith(_UNLISTED)]
-    parts = [url for url in found if spark.is_part(url) and not url.startswith(_UNLISTED)]
+    # A web server cannot be asked what lies beside a file.
+    parquet = [url for url in parquet if not url.startswith(_ON_THE_WEB)]
+    parts = [url for url in found if spark.is_part(url) and not url.startswith(_ON_THE_WEB)]
     wanted_marks = []
     if parquet:
         wanted_marks += [delta.LOG, _HUDI_MARKS[0]]
     if parts:
         wanted_marks += [spark.STREAM_LOG, spark.TEMPORARY]
-    marks = set(hidden)
-    for root in {_PARTITION_FOLDERS.sub("", folder) for folder in unsearched}:
+    marks = set(search.hidden)
+    roots = {_PARTITION_FOLDERS.sub("", folder) for folder in search.unsearched if not folder.startswith(_ON_THE_WEB)}
+    for root in roots:
         candidates = [urls.join(root, name) for name in wanted_marks]
         marks.update(mark for mark in candidates if names_in(mark, deep=mark.endswith(spark.TEMPORARY)))
 
@@ -57,18 +65,29 @@ def find_tables(found: Iterable[str], parquet: Iterable[str], hidden: set[str], 
     tables = Tables()
     for mark in sorted(mark for mark in marks if urls.base_name(mark) in (delta.LOG, *_HUDI_MARKS)):
         root = urls.parent(mark)
-        inside = [url for url in parquet if url.startswith(f"{root}/")]
+        inside = {url for url in parquet if url.startswith(f"{root}/")}
         if not inside:
             continue
         if urls.base_name(mark) != delta.LOG:
             raise unreadable(root, "a Hudi table")
         current = delta.current_files(root)
-        tables.layouts |= {url: current[url] for url in inside if url in current}
-        tables.not_in_table.update(url for url in inside if url not in current)
+        _check_present(current.keys() - inside, search.folders)
+        tables.layouts |= {url: current[url] for url in inside & current.keys()}
+        tables.not_in_table |= inside - current.keys()
     # A Delta table's log has the last word, also where the table was converted from Spark's plain output.
     plain_parts = [url for url in parts if url not in tables.layouts and url not in tables.not_in_table]
     tables.uncommitted = spark.uncommitted(plain_parts, marks)
     return tables
+
+
+def _check_present(not_found: set[str], folders: set[str]) -> None:
+    """Refuse a table that lacks a file. Only a glob or a list of files may leave some out."""
+    prefixes = tuple(f"{folder}/" for folder in folders)
+    if missing := sorted(url for url in not_found if url.startswith(prefixes)):
+        raise InputError(
+            f"{missing[0]} is missing, though its Delta table lists it. Copy the table again, or name the files "
+            "that are there with a glob."
+        )
 
 
 def _refuse_iceberg(parquet: list[str]) -> None:
