@@ -2,15 +2,13 @@
 
 If TOKENMILL_BASELINE is the path of another installation's `tokenmill`, only the two local runners race. This one then
 keeps near copies and uses the reference engine, as release 0.1 does.
-Prism listens on every interface, so it runs in a network namespace. That needs Linux, with `unshare` and `ip`.
+Prism needs Linux, with `unshare`.
 """
 
 import os
 import subprocess
 
 from harness import HERE, Bench
-
-ISOLATED = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 
 def run(bench: Bench) -> None:
@@ -23,6 +21,5 @@ def run(bench: Bench) -> None:
     contestants = {
         name: bench.build(bench.main_corpus, f"--runner={name}") for name in ("local", "DirectRunner", "prism")
     }
-    contestants["prism"].command = [*ISOLATED, *contestants["prism"].command]
     subprocess.run([HERE.parent / "scripts" / "prism" / "setup"], check=True)
     bench.compare("The runners that need neither Java nor a cloud.", contestants)

@@ -3,6 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from exports.support import latest, layout_of, listed, llmc, sets_of, shown, tokens_in
 
@@ -42,6 +43,16 @@ def test_a_later_version_adds_only_its_new_shards_and_the_glob_shows_one_version
     assert llmc(second, tmp_path, prune=True).pruned_files == len(stems[0] - stems[1])
     assert {str(path) for path in (tmp_path / "shards/train").glob("*.bin")} == set(listed(new))
     assert (tmp_path / "shards/train/notes.txt").exists() and not Path(old.lists["train"]).exists()
+
+
+def test_a_shard_that_keeps_its_number_and_tokens_but_gets_other_records_is_exported_again(tmp_path):
+    corpus, out = write(tmp_path / "in/a.jsonl", [{"text": "one", "tag": "old"}]), tmp_path / "hf"
+    settings = Export(format="hf", out=str(out))
+    dataset = build_from(corpus, tmp_path / "out", source={"keep_field": ("tag",)}, exports=(settings,))
+    write(corpus, [{"text": "", "tag": "dropped"}, {"text": "one", "tag": "new"}])
+    refresh(dataset.root, max_removed=100)
+    (path,) = Path(latest(out), "train.txt").read_text().splitlines()
+    assert pq.read_table(path, columns=["row", "fields"]).to_pylist() == [{"row": 1, "fields": {"tag": "new"}}]
 
 
 def test_a_rerun_mends_what_is_missing_or_cut(versions, tmp_path):

@@ -93,7 +93,9 @@ class Folder:
 
     def _walk(self) -> None:
         work = self._workspace.url("")
-        entries = files.walk(self._layout.out, skip=lambda url: url.startswith(work) or urls.base_name(url)[:1] == ".")
+        entries = files.walk(
+            self._layout.out, skip=lambda url: url.startswith(work) or urls.base_name(url).startswith(".")
+        )
         self._sizes = {entry.url.removeprefix(self._url("")): entry.size for entry in entries}
 
     @property
