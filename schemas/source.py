@@ -50,12 +50,23 @@ class Source(Settings, frozen=True, kw_only=True):
     markers_in_fields: Annotated[bool | None, about("Span markers in a template's fields count too.")] = None
     chat_field: Annotated[Word | None, about("The field that holds a conversation's messages.", "F")] = None
     prompt_field: Annotated[Word | None, about("The field that holds a prompt, which is not scored.", "F")] = None
+    prompt_template: Annotated[
+        Word | None, about("Make that prompt from fields, as in {instruction}\\n\\n{input}.", "T")
+    ] = None
     completion_field: Annotated[Word | None, about("The field that holds the answer to that prompt.", "F")] = None
+    allow_unused: Annotated[
+        tuple[Word, ...] | None,
+        about("Let this key, field or part of a conversation, such as reasoning, go unused. Repeatable.", "NAME"),
+    ] = None
     id_field: Annotated[Word | None, about("A field that identifies a document across edits.", "F")] = None
     group_field: Annotated[Word | None, about("Hold out whole groups by this field, such as a site.", "F")] = None
     where: Annotated[Word | None, about("Keep the rows for which this SQL expression holds.", "EXPR")] = None
     apply: Annotated[
-        Word | None, about("Call this on each record. It returns the text, or None.", "python:MODULE:FUNCTION")
+        Word | None,
+        about(
+            "Call this on each record. It returns the text, a changed conversation's record, or None.",
+            "python:MODULE:FUNCTION",
+        ),
     ] = None
     apply_files: Annotated[
         tuple[Word, ...] | None, about("A data file that the function reads. A change counts as new code.", "FILE")
@@ -113,13 +124,22 @@ class Source(Settings, frozen=True, kw_only=True):
             "a template": self.template,
             "a chat field": self.chat_field,
             "a prompt field": self.prompt_field,
+            "a prompt template": self.prompt_template,
         }
-        if len(given := [name for name, value in ways.items() if value]) > 1:
+        given = [name for name, value in ways.items() if value]
+        if len(given) > 1:
             raise UsageError(f'source "{self.name}" takes {given[0]} or {given[1]}, not both.')
-        if bool(self.prompt_field) != bool(self.completion_field):
+        if bool(self.prompt_field or self.prompt_template) != bool(self.completion_field):
             raise UsageError(f'source "{self.name}" needs both a prompt field and a completion field, or neither.')
-        if self.conversation_fields and (self.apply or self.source_tokenizer):
-            raise UsageError(f'source "{self.name}" holds conversations, and apply and source_tokenizer give texts.')
+        if self.conversation_fields and self.source_tokenizer:
+            raise UsageError(
+                f'--source-tokenizer cannot be used with conversations. Remove it from source "{self.name}".'
+            )
+        if isinstance(self.allow_unused, str):
+            raise UsageError(f'source "{self.name}": allow_unused takes a list, such as ["reasoning"].')
+        if self.allow_unused and not self.conversation_fields:
+            raise UsageError(f'--allow-unused applies to conversations. Remove it from source "{self.name}".')
+        msgspec.structs.force_setattr(self, "allow_unused", tuple(sorted(set(self.allow_unused or ()))) or None)
         msgspec.structs.force_setattr(self, "markers_in_fields", self.markers_in_fields or None)
 
     def _check_apply_files(self) -> None:
@@ -142,14 +162,18 @@ class Source(Settings, frozen=True, kw_only=True):
             raise UsageError(f'source "{self.name}": extensions apply to folders. For a Hub dataset, give data_files.')
         # One stored form, so that recipes with the same meaning compare equal.
         endings = {f".{each.lower().lstrip('*.')}" for each in self.extensions or ()}
-        for ending in (ending for ending in endings if not re.fullmatch(r"\.[^./,\s]+", ending)):
-            raise UsageError(f'"{ending}" is not one extension. Give each without its compression, as in .jsonl .csv.')
+        for ending in endings:
+            if not re.fullmatch(r"\.[^./,\s]+", ending):
+                raise UsageError(
+                    f'"{ending}" is not one extension. Give each without its compression, as in .jsonl .csv.'
+                )
         msgspec.structs.force_setattr(self, "extensions", tuple(sorted(endings)) or None)
 
     @property
     def conversation_fields(self) -> list[str]:
         """The fields that make up a conversation. Empty if the source holds plain texts."""
-        return list(filter(None, (self.chat_field, self.prompt_field, self.completion_field)))
+        in_template = [name for _, name in parse_template(self.prompt_template)] if self.prompt_template else []
+        return list(filter(None, (self.chat_field, self.prompt_field, *in_template, self.completion_field)))
 
     @property
     def is_collection(self) -> bool:

@@ -16,7 +16,8 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A stored recipe in today's form, in which each source is read as it always was.
 
     One from before `as_is` had no checks, and one from before `extensions` knew no WET, Markdown or source files.
-    Before `markers_in_fields`, those markers always counted.
+    Before `markers_in_fields`, those markers always counted. Before `allow_unused`, no part of a conversation was
+    refused for going unused.
     """
 
     def source_now(source: Any) -> Any:
@@ -26,9 +27,13 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
             source = source | {"extensions": _FIRST_EXTENSIONS.split()}
         if "markers_in_fields" not in source and source.get("template") and stored.get("unscored_span"):
             source = source | {"markers_in_fields": True}
-        if "as_is" in source:
-            return source
-        return source | {"as_is": True} | ({"quoting": None} if source.get("quoting") == "double" else {})
+        if "allow_unused" not in source and (source.get("chat_field") or source.get("prompt_field")):
+            source = source | {"allow_unused": ["*"]}
+        if "as_is" not in source:
+            source = source | {"as_is": True}
+            if source.get("quoting") == "double":
+                source = source | {"quoting": None}
+        return source
 
     tables = (key for key in SOURCE_TABLES if isinstance(stored.get(key), list))
     return stored | {key: list(map(source_now, stored[key])) for key in tables}

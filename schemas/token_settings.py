@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenmill.schemas.errors import UsageError
-from tokenmill.schemas.markup import marker_pairs
+from tokenmill.schemas.markup import marker_pairs, template_variables
 from tokenmill.schemas.settings import Settings, Word, about
 from tokenmill.schemas.source import Source
 
@@ -22,6 +22,9 @@ class TokenSettings(Settings, frozen=True, kw_only=True):
     synthetic_bos: Annotated[bool, about("Add a BOS to the vocabulary, at the highest id + 1.")] = False
     eos: Annotated[bool, about("Also put an EOS after each document.")] = False
     eos_token: Annotated[Word | None, about("The EOS, in place of the one that the tokenizer declares.", "S")] = None
+    add_token: Annotated[tuple[Word, ...] | None, about("Add this special token at the next id. Repeatable.", "S")] = (
+        None
+    )
     allow_special: Annotated[tuple[Word, ...], about("Encode this special token's spelling as its id.", "S")] = ()
     unscored_span: Annotated[
         tuple[str | tuple[str, ...], ...] | None,
@@ -29,6 +32,9 @@ class TokenSettings(Settings, frozen=True, kw_only=True):
     ] = None
     chat_template: Annotated[
         Word | None, about('A chat template in place of the tokenizer\'s own; "plain" for none.', "FILE")
+    ] = None
+    template_variable: Annotated[
+        tuple[Word, ...] | None, about("Set a variable of the chat template for all rows. Repeatable.", "NAME=VALUE")
     ] = None
     score: Annotated[
         Literal["all", "last"] | None, about("Which of the assistant's turns to score. Unset, all are.")
@@ -43,6 +49,11 @@ class TokenSettings(Settings, frozen=True, kw_only=True):
         pairs = marker_pairs(self.unscored_span)
         msgspec.structs.force_setattr(self, "unscored_span", pairs[0] if len(pairs) == 1 else pairs or None)
         msgspec.structs.force_setattr(self, "score", None if self.score == "all" else self.score)
+        if isinstance(self.add_token, str) or isinstance(self.template_variable, str):
+            raise UsageError("add_token and template_variable each take a list.")
+        msgspec.structs.force_setattr(self, "add_token", tuple(dict.fromkeys(self.add_token or ())) or None)
+        msgspec.structs.force_setattr(self, "template_variable", tuple(sorted(self.template_variable or ())) or None)
+        template_variables(self.template_variable)
         if self.bos_token and self.synthetic_bos:
             raise UsageError("give --bos-token or --synthetic-bos, not both.")
         if self.word_rule and not self.words:
@@ -52,5 +63,9 @@ class TokenSettings(Settings, frozen=True, kw_only=True):
 
     def check_against(self, sources: Sequence[Source]) -> None:
         """Raise UsageError for a setting that none of these sources could use."""
-        if (self.chat_template or self.score) and sources and not any(each.conversation_fields for each in sources):
-            raise UsageError("--chat-template and --score apply to conversations. Give --chat-field or --prompt-field.")
+        is_for_conversations = self.chat_template or self.score or self.template_variable
+        if is_for_conversations and sources and not any(each.conversation_fields for each in sources):
+            raise UsageError(
+                "--chat-template, --template-variable and --score apply to conversations. "
+                "Give --chat-field or --prompt-field."
+            )

@@ -15,13 +15,13 @@ from pathlib import Path
 import overlays
 import pyarrow.parquet as pq
 import pytest
-from chat_support import build_chats, chat
+from chat_support import START, STOP, TEMPLATE, build_chats, chat
 from tokenizer_folders import folder_of
 
 from tokenmill.pipelines import export
 from tokenmill.schemas import Export
 
-from support import assert_sound, hub
+from support import assert_sound, hub, write
 
 pytestmark = pytest.mark.slow
 
@@ -137,3 +137,19 @@ def test_ids_and_masks_are_those_of_transformers(tmp_path, expected, name, endin
         each for each in plain["input_ids"] if special[each]
     ]
     assert last["exact"] == plain["exact"]
+
+
+def test_auto_tokenizer_loads_the_added_tokens_and_the_template(tmp_path):
+    template = write(tmp_path / "own.jinja", TEMPLATE.encode())
+    settings = {"chat_template": str(template), "add_token": (START, STOP), "eos_token": STOP}
+    row = chat("Name a bird.", "The gannet.")
+    dataset = build_chats(tmp_path, [row], tokenizer=hub("smollm2"), **settings)
+    program = (
+        "import json, sys, transformers; tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1]); "
+        "ids = tokenizer.apply_chat_template(json.loads(sys.argv[2]), return_dict=True)['input_ids']; "
+        "print(json.dumps([len(tokenizer), tokenizer.eos_token_id, ids]))"
+    )
+    command = [sys.executable, "-c", program, f"{dataset.root}/tokenizer", json.dumps(row["messages"])]
+    printed = subprocess.check_output(command, env=overlays.with_transformers())
+    assert dataset.manifest.tokenizer.vocab_size == 49_154
+    assert json.loads(printed) == [49_154, 49_153, dataset["train"][0].tokens.tolist()[1:]]

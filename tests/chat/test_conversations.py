@@ -127,9 +127,9 @@ def test_rows_that_cannot_be_trained_on_are_counted_with_their_reasons(tmp_path)
 
 
 def test_a_row_that_the_template_refuses_is_an_error_or_a_bad_row(tmp_path):
-    template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}" + TEMPLATE
+    template = "{% if messages[0].content == 's' %}{{ raise_exception('No system role.') }}{% endif %}" + TEMPLATE
     rows = [chat("a", "b"), chat("a", "c", system="s")]
-    with pytest.raises(InputError, match=r"a.jsonl, row 1: the chat template refuses it: No system role\. To set"):
+    with pytest.raises(InputError, match=r"a.jsonl, row 1: the chat template refuses it: No system role\. .* To set"):
         build_chats(tmp_path, rows, template)
     dataset = build_chats(tmp_path, rows, template, max_bad_rows=1)
     assert dataset.manifest.counts.dropped == {"bad_row": 1}
@@ -185,7 +185,7 @@ def test_notes_on_messages_make_no_other_conversation_and_older_forms_lose_nothi
     calling = [WITH_TOOLS["messages"][0], {"role": "assistant", "function_call": CALL["function"]}]
     with_id = [calling[0], {"role": "assistant", "tool_calls": [CALL | {"id": "1"}]}]
     rows = [chat("?", "👍") | {"system": "s", "tools": "null"}, *({"messages": m} for m in (noted, calling, with_id))]
-    dataset = build_chats(tmp_path, rows, dedup=True)
+    dataset = build_chats(tmp_path, rows, source=CHAT | {"allow_unused": ["id"]}, dedup=True)
     assert [document.row for document in dataset["train"]] == [0, 2]
     assert texts_of(dataset)[0].startswith(f"{START}system\ns") and "weigh" in all_scored(dataset)[1][0]
     with pytest.raises(InputError, match="holds conversations, whose masks would be lost"):

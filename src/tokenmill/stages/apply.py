@@ -1,4 +1,4 @@
-"""Apply: call the user's function on each record. What it returns is the document's text."""
+"""Apply: call the user's function on each record. It returns the text or, for a conversation, the record."""
 
 import hashlib
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.formats.batching import place_of
+from tokenmill.formats.conversations import NotAConversation, conversation_json, fields_beside
 from tokenmill.schemas.batch import WHOLE_RECORD, RawBatch, TextBatch
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.keys import Array, hash_texts
@@ -17,7 +18,7 @@ from tokenmill.schemas.source import Source
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.conversations import OpenConversations
 from tokenmill.stages.expression import TEXT
-from tokenmill.stages.records import open_rows
+from tokenmill.stages.records import by_typing, open_rows
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.user_code import UserCode
 from tokenmill.storage import files, urls
@@ -83,33 +84,62 @@ class Apply(Stage, frozen=True, kw_only=True):
         return cls(sources=own, clean=clean, opening=opening)
 
     def optional_columns(self, source: Source) -> tuple[str, ...]:
-        return (WHOLE_RECORD,) * (source.name in self.sources)
+        return (WHOLE_RECORD,) if source.name in self.sources else ()
 
     def apply(self, batch: TextBatch) -> TextBatch:
         if batch.origin.source not in self.sources:
             return batch
         source, code = self.sources[batch.origin.source]
         batch = batch.replace(source_hashes=_source_hashes(batch))
-        results = {row: _call(code, batch, row, source) for row in open_rows(batch, source)}
-        changed = {row: text for row, text in results.items() if text is not None and text is not batch.texts[row]}
-        batch = self._with_texts(batch, changed)
-        return batch.drop([row for row, text in results.items() if text is None], self.reasons[0].name)
+        rows = open_rows(batch, source)
+        columnar = {row for typing, own in by_typing(batch, rows) if typing for row in own}
+        changed: dict[int, str | None] = {}
+        filtered = []
+        for row in rows:
+            try:
+                result = _call(code, _record(batch, row, source))
+                if result is None:
+                    filtered.append(row)
+                elif source.conversation_fields:
+                    changed[row] = _as_conversation(result, source, is_columnar=row in columnar)
+                elif result is not batch.texts[row]:
+                    changed[row] = _as_text(result)
+            except _Fault as fault:
+                raise InputError(f"{place_of(batch, row, source)}: {code.reference} {fault}.") from fault.__cause__
+        batch = self._with_texts(batch, changed).drop(filtered, self.reasons[0].name)
+        if source.conversation_fields:
+            assert self.opening
+            return self.opening.opened(batch, awaits_function=False)
+        return batch
 
-    def _with_texts(self, batch: TextBatch, texts: dict[int, str]) -> TextBatch:
+    def _with_texts(self, batch: TextBatch, changed: dict[int, str | None]) -> TextBatch:
         """The batch with new texts in these rows, which are cleaned and hashed as those from a file are."""
-        rows, cleaned = list(texts), self.clean.apply(RawBatch(origin=batch.origin, texts=list(texts.values())))
-        columns = {name: getattr(batch, name).copy() for name in ("texts", "utf8", "text_bytes", "identities")}
-        for name in ("texts", "utf8"):
-            for row, value in zip(rows, getattr(cleaned, name), strict=True):
-                columns[name][row] = value
-        columns["text_bytes"][rows], columns["identities"][rows] = cleaned.text_bytes, cleaned.identities
-        columns["nul_stripped"] = batch.nul_stripped.copy()
-        columns["nul_stripped"][rows] |= cleaned.nul_stripped
-        dropped = {
-            reason: [*(row for row in own if row not in texts), *(rows[at] for at in cleaned.dropped.get(reason, ()))]
-            for reason, own in batch.dropped.items()
-        }
-        return batch.replace(dropped=dropped, **columns)
+        rows = list(changed)
+        cleaned = self.clean.apply(RawBatch(origin=batch.origin, texts=list(changed.values())))
+        texts, utf8 = list(batch.texts), list(batch.utf8)
+        for row, text, data in zip(rows, cleaned.texts, cleaned.utf8, strict=True):
+            texts[row], utf8[row] = text, data
+        text_bytes = batch.text_bytes.copy()
+        text_bytes[rows] = cleaned.text_bytes
+        identities = batch.identities.copy()
+        identities[rows] = cleaned.identities
+        nul_stripped = batch.nul_stripped.copy()
+        nul_stripped[rows] |= cleaned.nul_stripped
+        dropped = {reason: [row for row in own if row not in changed] for reason, own in batch.dropped.items()}
+        for reason, indices in cleaned.dropped.items():
+            dropped[reason] += [rows[index] for index in indices]
+        return batch.replace(
+            texts=texts,
+            utf8=utf8,
+            text_bytes=text_bytes,
+            identities=identities,
+            nul_stripped=nul_stripped,
+            dropped=dropped,
+        )
+
+
+class _Fault(Exception):
+    """The message says what the function did wrong, and follows the function's name."""
 
 
 def _source_hashes(batch: TextBatch) -> Array:
@@ -121,32 +151,64 @@ def _source_hashes(batch: TextBatch) -> Array:
     return hashes
 
 
-def _call(code: UserCode, batch: TextBatch, row: int, source: Source) -> str | None:
-    function = code.load()
+def _record(batch: TextBatch, row: int, source: Source) -> dict[str, Any]:
     # Beam may give a batch to a stage twice, so the function gets a copy that it is free to change.
     record: dict[str, Any] = deepcopy(batch.columns[WHOLE_RECORD][row] or {})
-    if batch.texts[row]:
+    if batch.texts[row] and not source.conversation_fields:
         record[TEXT] = batch.texts[row]
-    names, cause = list(record), None
+    return record
+
+
+def _call(code: UserCode, record: dict[str, Any]) -> object:
+    function = code.load()
+    names = list(record)
     try:
-        text = function(record)
+        return function(record)
+    except KeyError as error:
+        raise _Fault(f"raised {code.describe(error)}. The record has {listed(names)}") from error
     except (Exception, SystemExit) as error:
-        cause = error
-        fault = f"raised {code.describe(error)}" + f". The record has {listed(names)}" * isinstance(error, KeyError)
-    else:
-        if text is None:
-            return None
-        if not isinstance(text, str):
-            fault = f"returned the {type(text).__name__} {text!r:.60}. It must return the text, or None to drop the row"
-        elif text is batch.texts[row] or _is_valid(text):
-            return text if type(text) is str else "".join(text)
-        else:
-            fault = "returned a text that holds a lone surrogate"
-    raise InputError(f"{place_of(batch, row, source)}: {code.reference} {fault}.") from cause
+        raise _Fault(f"raised {code.describe(error)}") from error
 
 
-def _is_valid(text: str) -> bool:
+def _as_text(result: object) -> str:
+    if not isinstance(result, str):
+        raise _wrong_type(result, "the text")
     try:
-        return text.isascii() or bool(text.encode())
+        if not result.isascii():
+            result.encode()
     except UnicodeEncodeError:
-        return False
+        raise _Fault("returned a text that holds a lone surrogate") from None
+    # Joining turns a subclass of str, such as NumPy's, into a plain one.
+    return result if type(result) is str else "".join(result)
+
+
+def _as_conversation(result: object, source: Source, *, is_columnar: bool) -> str | None:
+    """The JSON of the conversation in a record that the function returned, or None if its field is null."""
+    if not isinstance(result, dict):
+        raise _wrong_type(result, "the record with its conversation")
+    values = {name: result.get(name) for name in fields_beside(source)}
+    for name in source.conversation_fields:
+        is_optional = source.prompt_template and name != source.completion_field
+        if name not in result and name.partition(".")[0] not in result and not is_optional:
+            raise _Fault(f'returned a record without "{name}" (found: {listed(map(str, result)) or "none"})')
+        values[name] = _value(result, name)
+    try:
+        return conversation_json(values, source, is_columnar=is_columnar)
+    except NotAConversation as error:
+        raise _Fault(f"returned a record in which {error}") from None
+
+
+def _value(record: dict[str, Any], name: str) -> Any:
+    """A top-level field of this name, or else a nested one."""
+    if name in record:
+        return record[name]
+    value: Any = record
+    for key in name.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _wrong_type(result: object, wanted: str) -> _Fault:
+    return _Fault(
+        f"returned the {type(result).__name__} {result!r:.60}. It must return {wanted}, or None to drop the row"
+    )

@@ -5,11 +5,18 @@ A reader gives a conversation as JSON, so the hash that Clean takes of it depend
 
 from collections import defaultdict
 
-from tokenmill.schemas.batch import TextBatch
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
 from tokenmill.schemas.conversation import ROLES, Conversation, decode_conversation, encode_conversation
+from tokenmill.schemas.errors import listed
 from tokenmill.schemas.keys import hash_texts
 from tokenmill.schemas.reasons import DropReason
 from tokenmill.stages.stage import Stage
+
+UNKNOWN_ROLE = "unknown_role"
 
 
 class OpenConversations(Stage, frozen=True, kw_only=True):
@@ -21,7 +28,7 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
     """False for conversations that are only kept out of train, such as a benchmark's, which may have no answers."""
 
     reasons = (
-        DropReason("unknown_role", "has a message whose role is not known"),
+        DropReason(UNKNOWN_ROLE, "has a role that the chat template cannot write, or none that is the assistant's"),
         DropReason("null_content", "has a message with no content and no tool call"),
         DropReason("nothing_to_score", "has no assistant's turn that says anything"),
     )
@@ -29,37 +36,79 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
     def apply(self, batch: TextBatch) -> TextBatch:
         if batch.origin.source not in self.sources:
             return batch
-        count, dropped = len(batch.texts), defaultdict[str, list[int]](list)
+        return self.opened(batch, awaits_function=WHOLE_RECORD in batch.columns)
+
+    def opened(self, batch: TextBatch, *, awaits_function: bool) -> TextBatch:
+        """Return the batch with a conversation for each row whose text is the JSON of one.
+
+        With `awaits_function`, a row with a fault counts as missing, so that the source's function gets to repair it.
+        """
+        count = len(batch.texts)
         conversations: list[Conversation | None] = [None] * count
-        texts, hashes, nul_stripped = [""] * count, batch.identities.copy(), batch.nul_stripped.copy()
-        for row in (row for row, data in enumerate(batch.utf8) if data):
-            conversation = decode_conversation(batch.utf8[row])
-            if self.nul != "keep" and b"\\u0000" in batch.utf8[row]:
+        texts = [""] * count
+        identities = batch.identities.copy()
+        variants = np.zeros(count, np.uint64)
+        nul_stripped = batch.nul_stripped.copy()
+        dropped: dict[str, list[int]] = defaultdict(list)
+        causes = dict(batch.causes)
+        for row, data in enumerate(batch.utf8):
+            if not data:
+                continue
+            conversation = decode_conversation(data)
+            if self.nul != "keep" and b"\\u0000" in data:
                 stripped = conversation.with_strings(lambda text: text.replace("\0", ""))
-                nul_stripped[row], conversation = stripped != conversation, stripped
-            if nul_stripped[row] or any(len(message) > 2 for message in conversation.messages):
-                hashes[row : row + 1] = hash_texts([encode_conversation(conversation.essentials())])
-            if reason := "nul" if self.nul == "drop" and nul_stripped[row] else self._fault(conversation):
+                nul_stripped[row] = stripped != conversation
+                conversation = stripped
+            if nul_stripped[row] or not conversation.is_plain:
+                essentials = (conversation.identified_by or conversation).essentials()
+                identities[row : row + 1] = hash_texts([encode_conversation(essentials)])
+                variants[row] = self._variant(conversation)
+            reason, cause = self._fault(conversation)
+            if self.nul == "drop" and nul_stripped[row]:
+                dropped["nul"].append(row)
+            elif reason and awaits_function:
+                dropped["missing"].append(row)
+            elif reason:
                 dropped[reason].append(row)
+                if cause:
+                    causes[row] = cause
             else:
-                conversations[row], texts[row] = conversation, conversation.own_text()
-        batch = batch.with_texts(texts, conversations=conversations, identities=hashes, nul_stripped=nul_stripped)
+                conversations[row] = conversation
+                texts[row] = conversation.own_text()
+        batch = batch.with_texts(
+            texts,
+            conversations=conversations,
+            identities=identities,
+            variants=variants,
+            nul_stripped=nul_stripped,
+            causes=causes,
+        )
         for reason, rows in dropped.items():
             batch = batch.drop(rows, reason)
         return batch
 
-    def _fault(self, conversation: Conversation) -> str | None:
+    def _variant(self, conversation: Conversation) -> int:
+        """A hash of what tells two conversations of one identity apart, or 0 if there is nothing of that kind."""
+        scored, answers = conversation.scored_turns(self.score), conversation.answers()
+        is_usual = scored == (answers[-1:] if self.score == "last" else answers)
+        if is_usual and not conversation.variables and not conversation.identified_by:
+            return 0
+        whole = [scored, conversation.variables, conversation.essentials()]
+        return xxhash.xxh3_64_intdigest(msgspec.json.encode(whole, order="sorted"))
+
+    def _fault(self, conversation: Conversation) -> tuple[str, str]:
+        """The reason to drop a conversation and its cause, either of which may be empty."""
         messages = conversation.messages
         if not self.to_train:
-            return None if conversation.own_text() else "empty"
-        if not all(message["role"] in ROLES for message in messages):
-            return "unknown_role"
-        if not all("content" in message for message in messages):
-            return "null_content"
-        scored = (messages[at] for at in turns_to_score(conversation, self.score))
-        return None if any(each["content"].strip() or "tool_calls" in each for each in scored) else "nothing_to_score"
-
-
-def turns_to_score(conversation: Conversation, score: str | None) -> list[int]:
-    turns = conversation.scored_turns()
-    return turns[-1:] if score == "last" else turns
+            return ("" if conversation.own_text() else "empty"), ""
+        if not conversation.answers():
+            unknown = dict.fromkeys(message["role"] for message in messages if message["role"] not in ROLES)
+            if unknown:
+                return UNKNOWN_ROLE, f"no role is the assistant's (found: {listed(unknown)}). Rename it with --apply"
+        for index, message in enumerate(messages):
+            if "content" not in message:
+                return "null_content", f'message {index}, whose role is "{message["role"][:40]}", has no content'
+        for index in conversation.scored_turns(self.score):
+            if messages[index]["content"].strip() or "tool_calls" in messages[index]:
+                return "", ""
+        return "nothing_to_score", ""

@@ -15,13 +15,15 @@ Typing = bytes | None
 
 
 def open_rows(batch: TextBatch, source: Source) -> list[int]:
-    """The rows that no stage has dropped, and the records without a text field, whose text `apply` may make."""
+    """The rows that no stage has dropped, and the records of which `apply` may still make a text or a conversation."""
     rows = [row for row, text in enumerate(batch.texts) if text]
     if not source.apply or source.text_field != TEXT or source.template:
         return rows
-    records = batch.columns.get(WHOLE_RECORD)
-    textless = (row for row in batch.dropped["missing"] if records and row not in batch.bad and records[row])
-    return sorted([*rows, *(row for row in textless if records and TEXT not in records[row])])
+    records = batch.columns[WHOLE_RECORD]
+    for row in batch.dropped["missing"]:
+        if records[row] and row not in batch.bad and (source.conversation_fields or TEXT not in records[row]):
+            rows.append(row)
+    return sorted(rows)
 
 
 def by_typing(batch: TextBatch, rows: list[int]) -> list[tuple[Typing, list[int]]]:

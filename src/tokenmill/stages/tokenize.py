@@ -9,7 +9,8 @@ from tokenmill.schemas.errors import InputError, JobError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.ragged import offsets_of
 from tokenmill.stages.stage import Stage
-from tokenmill.tokenization.chat.control_tokens import encode_in_pieces
+from tokenmill.tokenization.chat.finding import stored_setup
+from tokenmill.tokenization.chat.pieces import encode_in_pieces
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.engines.engine import fast_engine
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -23,9 +24,12 @@ class Encode(Stage, frozen=True, kw_only=True):
     """Use the fast engine, if it is proven for this tokenizer."""
 
     def apply(self, batch: TextBatch) -> TokenBatch:
-        codec, limit = self.tokenizer.load_to_encode(), self.max_document_bytes
-        for row, cause in codec.size_limit.refusals(batch.texts, batch.utf8, limit) if limit else ():
-            raise InputError(f"{_place(batch, row)} {cause}")
+        codec = self.tokenizer.load_to_encode()
+        if self.max_document_bytes:
+            refusal = next(iter(codec.size_limit.refusals(batch.texts, batch.utf8, self.max_document_bytes)), None)
+            if refusal:
+                row, cause = refusal
+                raise InputError(f"{_place(batch, row)} {cause}")
         if batch.rendered is None:
             tokens, offsets = self._encode(batch, codec)
         else:
@@ -38,17 +42,20 @@ class Encode(Stage, frozen=True, kw_only=True):
         """A template's BOS is encoded too, since what follows may depend on it. Its id is then left to the boundary."""
         rows = zip(batch.texts, renderings, strict=True)
         texts = [each.lead + text if each and each.controls is None else "" for text, each in rows]
-        tokens, offsets = self._encode(
-            batch.replace(texts=texts, utf8=list(map(str.encode, texts))), codec.with_controls
-        )
-        found, pieces, controls = [], codec.vocabulary.pieces, {codec.special[each] for each in codec.control_tokens}
+        whole = batch.replace(texts=texts, utf8=list(map(str.encode, texts)))
+        tokens, offsets = self._encode(whole, codec.with_controls)
+        has_typed_tokens = any(each and each.controls is not None for each in renderings)
+        markers = stored_setup(self.tokenizer, None).markers if has_typed_tokens else ()
+        controls = {codec.special[token] for token in codec.control_tokens}
+        found = []
         for row, (rendering, (start, stop)) in enumerate(zip(renderings, pairwise(offsets.tolist()), strict=True)):
             ids = tokens[start:stop]
             if rendering and rendering.controls is not None:
-                ids = encode_in_pieces(batch.texts[row], rendering, codec)
-            # SentencePiece puts its dummy prefix even before a control token, where transformers has none.
-            if codec.dummy_prefix and len(ids) > 1 and pieces[ids[0]] == b" " and int(ids[1]) in controls:
-                ids = ids if texts[row].startswith(" ") or not texts[row] else ids[1:]
+                ids = encode_in_pieces(batch.texts[row], rendering, codec.hiding(markers))
+            elif codec.dummy_prefix and len(ids) > 1 and not texts[row].startswith(" "):
+                # SentencePiece puts its dummy prefix even before a control token, where transformers has none.
+                is_prefix = codec.vocabulary.pieces[ids[0]] == b" " and int(ids[1]) in controls
+                ids = ids[1:] if is_prefix else ids
             found.append(ids[1:] if rendering and rendering.lead else ids)
         return np.concatenate([tokens[:0], *found]), offsets_of(list(map(len, found)))
 
@@ -70,5 +77,6 @@ class Encode(Stage, frozen=True, kw_only=True):
 
 
 def _place(batch: TextBatch, row: int) -> str:
-    file = "".join([f" in {name}" for first, _, name in batch.files if first <= row and name][-1:])
+    names = [name for first, _, name in batch.files if first <= row and name]
+    file = f" in {names[-1]}" if names else ""
     return f"the text{file} that starts {batch.texts[row][:60]!r}"

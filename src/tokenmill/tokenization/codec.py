@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, AnyStr
 
@@ -58,7 +59,7 @@ class Codec:
     def __init__(self, found: TokenizerFiles, allow_special: Sequence[str] = ()) -> None:
         from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling
 
-        self._found, self._allow_special = found, allow_special
+        self._found, self.allow_special = found, allow_special
         self._users_code = found.family.users_code
         with _reporting(f"the {found.kind} tokenizer does not load"):
             self.tokenizer = found.family.load(found.files, frozenset(allow_special))
@@ -68,7 +69,10 @@ class Codec:
         self.special = {(vocabulary.pieces[i] or b"").decode(errors="replace"): i for i in sorted(vocabulary.special)}
         self.dtype = ragged.narrowest(max(len(vocabulary.pieces) - 1, 65535))
         self.gaps = np.array([piece is None for piece in vocabulary.pieces])
-        allowed = {self.special_id(token, "--allow-special") for token in allow_special}
+        self._hiding: dict[tuple[str, ...], Codec] = {}
+        # An ordinary added token is its id in any text already. Allowing it matters only in a conversation's messages.
+        named = [token for token in allow_special if token in self.special or token not in self.ordinary_added]
+        allowed = {self.special_id(token, "--allow-special") for token in named}
         self._forbidden, self._allows_special = self.gaps.copy(), bool(allowed)
         self._forbidden[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
 
@@ -102,7 +106,29 @@ class Codec:
     @cached_property
     def with_controls(self) -> "Codec":
         """The same tokenizer for conversations: it takes the spelling of any control token for its id."""
-        return Codec(self._found, (*self.control_tokens, *self._allow_special))
+        return Codec(self._found, (*self.control_tokens, *self.allow_special))
+
+    @cached_property
+    def ordinary_added(self) -> tuple[str, ...]:
+        """The added tokens that are not special, which the tokenizer finds in any text."""
+        return tuple(
+            token for token in self._found.family.ordinary_added(self._found.files) if token not in self.special
+        )
+
+    def has_token(self, spelling: str) -> bool:
+        """Whether the tokenizer encodes a spelling as one token, after any dummy prefix."""
+        ids, _ = self.with_controls.encode_leniently([spelling])
+        return any((self.vocabulary.pieces[index] or b"").strip() == spelling.encode() for index in ids.tolist())
+
+    def hiding(self, markers: tuple[str, ...]) -> "Codec":
+        """The same tokenizer, for which these of its `ordinary_added` are special, so that their spellings are text."""
+        with_special = self._found.family.with_special
+        if not markers or with_special is None:
+            return self
+        if markers not in self._hiding:
+            contents, _ = with_special(self._found.files, markers)
+            self._hiding[markers] = Codec(replace(self._found, files=contents), self.allow_special)
+        return self._hiding[markers]
 
     def encode(self, texts: list[str]) -> tuple[Array, Array]:
         """Return all the texts' ids in one array, and the offset at which each text's ids start and end."""

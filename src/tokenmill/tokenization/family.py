@@ -4,7 +4,7 @@ Every family's module is imported to recognize a tokenizer, so it imports its li
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,10 @@ class Family:
     """The same for a value of `--tokenizer` that is no path, such as "bytes"."""
     settle: Callable[[Files], tuple[Files, list[str]]] = lambda files: (files, [])
     """Applies the side files to what `from_file` gave. Returns the files to store, and notes on how they were read."""
+    with_special: Callable[[Files, Sequence[str]], tuple[Files, dict[str, int]]] | None = None
+    """Makes these tokens special, at the next ids where they are new. Returns the files, and the tokens' ids."""
+    ordinary_added: Callable[[Files], list[str]] = lambda files: []
+    """Returns the tokens that are matched whole in any text, and are not special."""
     stored_as: str = ""
     """The family whose files `from_file` returns, if this one only converts another format."""
     description: str = ""
@@ -66,6 +70,11 @@ def import_extra(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError:
         raise UsageError(f"this tokenizer needs the {name} package. Install it with: pip install {name}") from None
+
+
+def needed_for_text(token: str) -> UsageError:
+    """The error for a token that cannot be made special."""
+    return UsageError(f'--add-token "{token}" is a piece of ordinary text in this vocabulary. Choose another spelling.')
 
 
 def pieces_by_id(pieces: dict[int, bytes]) -> list[bytes | None]:

@@ -9,11 +9,14 @@ from functools import partial
 
 import msgspec
 
-from tokenmill.schemas.errors import InputError, listed
+from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.token_settings import TokenSettings
 from tokenmill.storage import files, urls
 from tokenmill.storage.rate_limits import patiently
 from tokenmill.tokenization.families import FAMILIES
+from tokenmill.tokenization.families.hugging_face_parts import MODEL
 from tokenmill.tokenization.family import Family, Files
+from tokenmill.tokenization.side_files.settings import with_new_roles
 
 _MODELS = [name for family in FAMILIES.values() for name in family.file_names]
 _SUFFIXES = tuple(os.path.splitext(name)[1] for name in _MODELS)
@@ -32,6 +35,8 @@ class TokenizerFiles:
     """What the user should know of how the files were read, such as that another library would give other ids."""
     url: str | None = field(default=None, compare=False)
     """The model's file, if it was found as one."""
+    added: tuple[str, ...] = field(default=(), compare=False)
+    """The tokens that `--add-token` has put into the files."""
 
     @property
     def family(self) -> Family:
@@ -64,6 +69,35 @@ def find_tokenizer(name: str) -> TokenizerFiles:
     if (match := _HUB_NAME.fullmatch(name)) and not name.lower().endswith(_SUFFIXES) and not files.walk(url, depth=1):
         return _from_hub(*match.groups())
     raise InputError(f"there is no tokenizer at {url}. Give a file, or a folder that holds one of {listed(_MODELS)}.")
+
+
+def tokenizer_of(settings: TokenSettings) -> TokenizerFiles:
+    """Read a recipe's tokenizer, and add the tokens that the recipe names."""
+    return with_added_tokens(find_tokenizer(settings.tokenizer), settings)
+
+
+def with_added_tokens(found: TokenizerFiles, settings: TokenSettings) -> TokenizerFiles:
+    """Return the tokenizer with the special tokens of `--add-token`, unless it has been given them already.
+
+    Raises:
+        UsageError: The family cannot add tokens, or one of them is a piece of ordinary text.
+    """
+    tokens = settings.add_token
+    if not tokens or found.added == tokens:
+        return found
+    if found.family.with_special is None:
+        raise UsageError(
+            f"--add-token cannot add to a {found.kind} tokenizer. It needs a tokenizer.json, a SentencePiece model or "
+            "a tiktoken rank file."
+        )
+    contents, ids = found.family.with_special(found.files, tokens)
+    if MODEL in contents:  # AutoTokenizer must know which token ends a turn.
+        contents = with_new_roles(contents, {"bos_token": settings.bos_token, "eos_token": settings.eos_token})
+    note = (
+        f"--add-token made {listed(f'{token} ({ids[token]})' for token in tokens)} special. The model's embeddings "
+        "must cover the whole vocabulary: load the tokenizer from the dataset's tokenizer/ folder, and resize them."
+    )
+    return replace(found, files=contents, notes=(*found.notes, note), added=tokens)
 
 
 def _from_folder(folder: str) -> TokenizerFiles | None:

@@ -7,16 +7,16 @@ from importlib import metadata
 import msgspec
 
 from tokenmill.schemas import tables
-from tokenmill.schemas.errors import InputError, JobError, UsageError, listed
+from tokenmill.schemas.errors import JobError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.schemas.tokenizer_entry import ChatEntry, TokenizerEntry, WordsEntry
+from tokenmill.schemas.tokenizer_entry import TokenizerEntry, WordsEntry
 from tokenmill.storage import urls
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.versions import describe, read_listed
-from tokenmill.tokenization import bounded
+from tokenmill.tokenization.chat.finding import pin_chat
 from tokenmill.tokenization.codec import Codec
-from tokenmill.tokenization.finding import TokenizerFiles
+from tokenmill.tokenization.finding import TokenizerFiles, with_added_tokens
 from tokenmill.tokenization.unicode_probe import unicode_digest
 
 SYNTHETIC_BOS = b"<|bos|>"
@@ -108,6 +108,7 @@ def _other_tables(entry: TokenizerEntry, wanted: str) -> JobError:
 
 def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str, bytes]]:
     """The manifest's entry for a tokenizer, and the files that it lists, by their paths in a dataset."""
+    found = with_added_tokens(found, recipe)
     codec = open_codec(found, recipe.allow_special)
     pieces = list(codec.vocabulary.pieces)
     eos = codec.special_id(recipe.eos_token, "--eos-token") if recipe.eos_token else codec.vocabulary.eos_id
@@ -127,7 +128,7 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
         "gap": [piece is None for piece in pieces],
     }
     contents = {f"tokenizer/{name}": data for name, data in found.files.items()}
-    chat, templates = _pin_chat(found, recipe, codec, bos) if recipe.conversation_sources else (None, {})
+    chat, templates = pin_chat(found, recipe, codec, bos) if recipe.conversation_sources else (None, {})
     vocabulary = tables.parquet_bytes(tables.table_of(tables.VOCABULARY, columns))
     entry = TokenizerEntry(
         kind=found.kind,
@@ -150,23 +151,6 @@ def pin(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str
     return entry, contents | templates | {VOCABULARY: vocabulary}
 
 
-def _pin_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec, bos: int) -> tuple[ChatEntry, dict[str, bytes]]:
-    from tokenmill.tokenization.chat.finding import find_chat, setup_of
-    from tokenmill.tokenization.chat.renderer import writes_bos
-    from tokenmill.tokenization.chat.sandbox import TemplateFailure
-
-    sources, variables = find_chat(found, recipe, codec)
-    try:
-        has_bos = bounded.call(writes_bos, setup_of(sources, variables, codec.with_controls, bos, recipe.allow_special))
-    except bounded.OverLimit as error:
-        raise InputError(f"on a conversation of one question and its answer, the chat template {error}.") from None
-    except TemplateFailure as failure:
-        raise InputError(f"on a conversation of one question and its answer, {failure}.") from None
-    contents = {f"tokenizer/{name}": data for name, data in sources.items()}
-    listed_files = [describe(path, data) for path, data in contents.items()]
-    return ChatEntry(files=listed_files, variables=variables, writes_bos=has_bos), contents
-
-
 def _pin_words(recipe: Recipe) -> WordsEntry | None:
     if not recipe.words:
         return None
@@ -179,7 +163,9 @@ def _bos_id(codec: Codec, recipe: Recipe) -> int:
     vocabulary = codec.vocabulary
     if recipe.bos_token:
         return codec.special_id(recipe.bos_token, "--bos-token")
-    candidates = {token: index for token, index in codec.special.items() if index != vocabulary.unknown_id}
+    candidates = {
+        token: codec.special[token] for token in codec.control_tokens if token not in (recipe.add_token or ())
+    }
     if recipe.synthetic_bos or vocabulary.always_synthetic_bos or not candidates:
         return len(vocabulary.pieces)
     for declared in (vocabulary.bos_id, vocabulary.eos_id):

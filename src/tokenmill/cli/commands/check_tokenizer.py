@@ -18,7 +18,7 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument(
         "inputs", nargs="*", metavar="INPUT", help="Also try a sample of these files, folders or globs."
     )
-    flags.add_settings(parser, Recipe, ("allow_special",))
+    flags.add_settings(parser, Recipe, ("add_token", "allow_special"))
     flags.add_settings(
         parser.add_argument_group("reading"), Source, set(SOURCE_FLAGS) - {"token_budget", "group_field"}
     )
@@ -31,13 +31,13 @@ def command(arguments: argparse.Namespace) -> int:
     from tokenmill.pipelines.jobs.estimate import sample, thinned
     from tokenmill.pipelines.spooling import spooled_for_now
     from tokenmill.tokenization.diagnosis import awkward_texts, diagnose
-    from tokenmill.tokenization.finding import find_tokenizer
+    from tokenmill.tokenization.finding import tokenizer_of
     from tokenmill.tokenization.pinning import open_codec, warm_up
 
     sources = sources_of(arguments.inputs, flags.given(arguments, Source))
     settings = {"tokenizer": arguments.tokenizer, "out": "-", "sources": sources} | flags.given(arguments, Recipe)
     recipe = recipes.checked(parse_recipe(settings))
-    found = find_tokenizer(recipe.tokenizer)
+    found = tokenizer_of(recipe)
     warm_up(found, recipe.allow_special)  # Refuses what a build would, such as a tokenizer that samples.
     text.note(*found.notes)
     codec = open_codec(found, recipe.allow_special)

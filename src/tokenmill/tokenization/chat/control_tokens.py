@@ -2,21 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import partial
 from itertools import count, groupby
+from typing import Any
 
-import numpy as np
+import msgspec
 
-from tokenmill.schemas.batch import Rendering
-from tokenmill.schemas.conversation import Conversation, encode_conversation
-from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.keys import Array
-from tokenmill.tokenization.codec import Codec
+from tokenmill.schemas.conversation import ASSISTANT, INSTRUCTING_ROLES, Conversation, encode_conversation, with_strings
+from tokenmill.tokenization.chat.setup import ChatSetup
 
 _NOTHING = "(?!)"
-# No vocabulary merges this character with what follows it.
-_PRIMER = "\U0010fffd"
-_PROBE = " \n a b"
 
 
 def pattern_of(tokens: Iterable[str], *, cut_off: bool = False) -> re.Pattern[str]:
@@ -30,20 +25,72 @@ def pattern_of(tokens: Iterable[str], *, cut_off: bool = False) -> re.Pattern[st
             re.escape(first) + branch([each[1:] for each in group], depth + 1)
             for first, group in groupby(filter(None, endings), lambda each: each[0])
         ]
-        options += [""] if "" in endings else [r"(?=\s*\Z)"] * (cut_off and depth > 1)
+        if "" in endings:
+            options.append("")
+        elif cut_off and depth > 1:
+            options.append(r"(?=\s*\Z)")
         return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
 
-    return re.compile(branch(ordered, 0) if (ordered := sorted(set(filter(None, tokens)))) else _NOTHING)
+    ordered = sorted(set(filter(None, tokens)))
+    return re.compile(branch(ordered, 0) if ordered else _NOTHING)
+
+
+class ControlTokens:
+    """Which spellings stay text in which messages.
+
+    A special token stays text in every message. So does a marker that frames turns, such as DeepSeek's for the user.
+    Other markers, such as <think> or <tool_call>, are the assistant's to write and the system's to explain, so they
+    stay text only in what users and tools say.
+
+    Args:
+        setup: The tokens.
+        sample: What the template writes for plain exchanges.
+    """
+
+    def __init__(self, setup: ChatSetup, sample: str) -> None:
+        allowed = set(setup.allow_special)
+        framing = [marker for marker in setup.markers if marker in sample and "think" not in marker]
+        self._untrusted = pattern_of({*setup.special, *setup.markers} - allowed, cut_off=True)
+        self._trusted = pattern_of({*setup.special, *framing} - allowed, cut_off=True)
+        self._special = pattern_of(set(setup.special) - allowed)
+
+    def _typed_by(self, role: str) -> re.Pattern[str]:
+        return self._trusted if role == ASSISTANT or role in INSTRUCTING_ROLES else self._untrusted
+
+    def may_be_typed_in(self, conversation: Conversation) -> bool:
+        """A quick test, which is never false where `disguise` would find a spelling."""
+        if not conversation.is_plain:
+            return True
+        return any(self._typed_by(each["role"]).search(each["content"]) for each in conversation.messages)
+
+    def spelt_in(self, texts: Iterable[str]) -> list[str]:
+        """The special tokens that these texts spell, and that stay text."""
+        return sorted({token for text in texts for token in self._special.findall(text)})
+
+    def disguise(self, conversation: Conversation) -> "Disguise":
+        disguise = Disguise(conversation)
+        disguise.conversation = msgspec.structs.replace(
+            conversation,
+            messages=[disguise.hide(each, self._typed_by(each["role"])) for each in conversation.messages],
+            tools=disguise.hide(conversation.tools, self._trusted),
+            variables=disguise.hide(conversation.variables, self._untrusted),
+        )
+        return disguise
 
 
 class Disguise:
     """Replaces the spellings of control tokens in a conversation with digits, which no template or filter changes."""
 
-    def __init__(self, conversation: Conversation, typed: re.Pattern[str]) -> None:
+    def __init__(self, conversation: Conversation) -> None:
         whole = encode_conversation(conversation)
-        self._mark = next(mark for n in count() if (mark := f"9{n:08}7315").encode() not in whole)
+        marks = (f"9{number:08}7315" for number in count())
+        self._mark = next(mark for mark in marks if mark.encode() not in whole)
         self.spellings: list[str] = []
-        self.conversation = conversation.with_strings(lambda text: typed.sub(self._stand_in, text))
+        self.conversation = conversation
+
+    def hide(self, value: object, typed: re.Pattern[str]) -> Any:
+        """A copy of a JSON value with digits in place of what the pattern matches."""
+        return with_strings(value, partial(typed.sub, self._stand_in))
 
     def _stand_in(self, match: re.Match[str]) -> str:
         self.spellings.append(match[0])
@@ -51,40 +98,3 @@ class Disguise:
 
     def undo(self, text: str) -> str:
         return re.sub(rf"{self._mark}(\d{{8}})", lambda match: self.spellings[int(match[1])], text)
-
-
-def encode_in_pieces(text: str, rendering: Rendering, plain: Codec) -> Array:
-    """The ids of a conversation whose messages spell control tokens, with its `lead`.
-
-    A tokenizer's library cuts a text at its control tokens and encodes each piece alone. This does the same, but cuts
-    only where the template wrote one.
-    """
-    assert rendering.controls is not None
-    text, at, before, found = rendering.lead + text, 0, "", []
-    for start, stop in [*rendering.controls, (len(text), len(text))]:
-        strips, primer = _treatment_after(before, plain) if before and start > at else (False, "")
-        found.append(_encode_piece(text[at:start].lstrip() if strips else text[at:start], primer, plain))
-        at, before = stop, text[start:stop]
-        found.append(np.array([plain.special[before]] if before else [], plain.dtype))
-    return np.concatenate(found)
-
-
-def _encode_piece(piece: str, primer: str, codec: Codec) -> Array:
-    """Behind a primer, a piece gets no dummy prefix."""
-    return codec.encode([primer + piece])[0][len(codec.encode([primer])[0]) :]
-
-
-@cache
-def _treatment_after(control: str, plain: Codec) -> tuple[bool, str]:
-    """Whether this control token swallows the whitespace after it, and the primer that gives the library's ids."""
-    probes, with_controls = (_PROBE, _PROBE.lstrip()), plain.with_controls
-    skipped = len(with_controls.encode([control])[0])
-    wanted = [with_controls.encode([control + probe])[0][skipped:].tolist() for probe in probes]
-    for strips in (False, True):
-        for primer in ("", _PRIMER):
-            if wanted == [_encode_piece(each.lstrip() if strips else each, primer, plain).tolist() for each in probes]:
-                return strips, primer
-    raise InputError(
-        f"a message spells a control token, and this tokenizer cannot encode that as text after {control}. "
-        "Leave such rows out with --where."
-    )

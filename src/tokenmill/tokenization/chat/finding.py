@@ -1,17 +1,28 @@
-"""Finds a tokenizer's chat template, and the special tokens that it may name."""
+"""Finds a tokenizer's chat template and the special tokens that it may name, and checks that the two fit."""
 
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.schemas.errors import InputError, UsageError
+import msgspec
+
+from tokenmill.schemas.errors import InputError, UsageError, listed, suggestion
+from tokenmill.schemas.markup import RESERVED_VARIABLES, template_variables
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.token_settings import PLAIN
+from tokenmill.schemas.tokenizer_entry import ChatEntry
 from tokenmill.storage import files, urls
-from tokenmill.tokenization.chat.setup import DEFAULT, TOOL_USE, ChatSetup
+from tokenmill.storage.dataset.versions import describe, read_listed
+from tokenmill.tokenization import bounded
+from tokenmill.tokenization.chat.failures import Allowance, TemplateFailure, flags
+from tokenmill.tokenization.chat.setup import DEFAULT, TOOL_USE, ChatSetup, Trial
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.family import Files, files_beside
 from tokenmill.tokenization.finding import CHAT_FILES, TokenizerFiles
-from tokenmill.tokenization.side_files.settings import CONFIG, ROLES, Settings, added_token
+from tokenmill.tokenization.side_files.settings import CONFIG, ROLES, Settings, added_token, is_marker
+
+if TYPE_CHECKING:
+    from tokenmill.tokenization.pinning import PinnedTokenizer
 
 # The template for a base model: the messages' texts end to end, with an EOS after each answer.
 _PLAIN_SOURCE = (
@@ -22,7 +33,7 @@ _PLAIN_SOURCE = (
 _MOST_BYTES = 1_000_000
 
 
-def find_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec) -> tuple[Files, dict[str, str]]:
+def _find_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec) -> tuple[Files, dict[str, str]]:
     """The templates by the names under which a dataset stores them, and the variables that they get.
 
     Raises:
@@ -40,17 +51,72 @@ def find_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec) -> tuple[File
     return {name: _as_text(data) for name, data in sources.items()}, _variables(settings, recipe, codec)
 
 
-def setup_of(
-    sources: Files, variables: Mapping[str, str], codec: Codec, bos_id: int, allow_special: tuple[str, ...]
-) -> ChatSetup:
-    """Gather what rendering needs. `codec` is the tokenizer that takes every control token's spelling for its id."""
+def pin_chat(found: TokenizerFiles, recipe: Recipe, codec: Codec, bos_id: int) -> tuple[ChatEntry, Files]:
+    """The manifest's entry for a recipe's chat template, and the files that it lists, by their paths in a dataset.
+
+    Raises:
+        UsageError: There is no template, or it does not fit the vocabulary or the recipe's variables.
+        InputError: The template cannot be used.
+    """
+    # Jinja takes a while to import, and most builds do without it.
+    from tokenmill.tokenization.chat.renderer import try_templates
+
+    sources, tokens = _find_chat(found, recipe, codec)
+    given = template_variables(recipe.template_variable)
+    try:
+        trial = bounded.call(try_templates, _setup_of(sources, tokens | given, codec, bos_id))
+    except bounded.OverLimit as error:
+        raise InputError(f"on a conversation of one question and its answer, the chat template {error}.") from None
+    except TemplateFailure as failure:
+        raise InputError(f"on a conversation of one question and its answer, {failure}. {failure.cure}") from None
+    for name in given:
+        if name not in trial.variables:
+            known = sorted(trial.variables - {*RESERVED_VARIABLES, *tokens})
+            raise UsageError(
+                f'--template-variable sets "{name}", which the chat template does not read (found: '
+                f"{listed(known) or 'none'}).{suggestion(name, known)}"
+            )
+    if found.family.with_special:
+        _check_vocabulary(trial, recipe, codec)
+    contents = {f"tokenizer/{name}": data for name, data in sources.items()}
+    listed_files = [describe(path, data) for path, data in contents.items()]
+    return ChatEntry(files=listed_files, variables=tokens, writes_bos=trial.writes_bos), contents
+
+
+def _check_vocabulary(trial: Trial, recipe: Recipe, codec: Codec) -> None:
+    """Stop if the template's control tokens would each become several plain tokens."""
+    # Some models, such as Zephyr, were trained with headers of plain text. Their own template still ends in a token.
+    if not recipe.chat_template and not trial.unknown_stop:
+        return
+    unknown = [token for token in trial.unknown_tokens if not codec.has_token(token)]
+    for source in recipe.sources:
+        refused = Allowance(source.allow_unused or ()).refused(unknown)
+        if refused and source.conversation_fields:
+            raise UsageError(
+                f"the chat template writes {listed(refused)}, which the tokenizer has no tokens for, and would learn "
+                f"in pieces. To add them, give {flags('--add-token', refused)}. To keep them as text, give "
+                "--allow-unused with each."
+            )
+
+
+def stored_setup(tokenizer: "PinnedTokenizer", given: tuple[str, ...] | None) -> ChatSetup:
+    """What rendering needs, for a dataset's tokenizer and its `template_variable`."""
+    chat = tokenizer.entry.chat
+    assert chat
+    sources = {urls.base_name(file.path): read_listed(tokenizer.root, file) for file in chat.files}
+    return _setup_of(sources, chat.variables | template_variables(given), tokenizer.load(), tokenizer.entry.bos_id)
+
+
+def _setup_of(sources: Files, variables: Mapping[str, Any], codec: Codec, bos_id: int) -> ChatSetup:
     bos = next((token for token in codec.control_tokens if codec.special[token] == bos_id), "")
-    spelt = codec.spell(codec.encode([f"{bos} a"])[0]).decode(errors="replace")
+    spelt = codec.with_controls.spell(codec.with_controls.encode([f"{bos} a"])[0]).decode(errors="replace")
+    known = "\n".join(source.decode() for source in sources.values())
     return ChatSetup(
         sources=tuple(sources.items()),
-        variables=tuple(variables.items()),
-        controls=codec.control_tokens,
-        allow_special=allow_special,
+        variables=msgspec.json.encode(variables),
+        special=codec.control_tokens,
+        markers=tuple(token for token in codec.ordinary_added if is_marker(token) and token in known),
+        allow_special=tuple(codec.allow_special),
         bos=bos,
         loses_space=codec.dummy_prefix and spelt.endswith(f"{bos} a"),
     )

@@ -18,14 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from tokenmill.schemas.conversation import Message
+from tokenmill.tokenization.chat.failures import TemplateFailure
 
 CLOCK = datetime(2025, 1, 1)
 _TRACE = "_tokenmill_trace"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
-class TemplateFailure(Exception):
-    """The message says why a conversation has no text or no mask."""
 
 
 class Stretch(NamedTuple):
@@ -139,34 +136,52 @@ def _environment() -> _Environment:
     return environment
 
 
+def _words_of(tree: nodes.Template) -> frozenset[str]:
+    strings = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+    return frozenset([*strings, *(node.attr for node in tree.find_all(nodes.Getattr))])
+
+
 class Template:
     """A compiled chat template.
 
     Args:
         source: Its text.
-        variables: The special tokens' spellings, by such names as `bos_token`.
+        variables: Those that every run gets, such as `bos_token`.
 
     Raises:
         TemplateFailure: It is not valid Jinja.
     """
 
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         environment = _environment()
         try:
             tree = environment.parse(source)
             if _TRACE in source:
                 raise TemplateFailure(f"the chat template uses the reserved name {_TRACE}")
             self.has_generation_tags = any(each.name.endswith("_generation") for each in tree.find_all(nodes.Filter))
+            self.words = _words_of(tree)
+            """The strings and the attributes' names that it holds, among which are the keys and roles that it knows."""
             hooked = _AddHooks().visit(tree).set_lineno(1).set_environment(environment)
-            self.names = meta.find_undeclared_variables(hooked)
+            self.names = frozenset(meta.find_undeclared_variables(hooked))
             """The variables that it reads."""
             self._template = environment.from_string(hooked)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             line = f" (line {error.lineno})" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise TemplateFailure(f"the chat template is not valid Jinja: {str(error).rstrip('.')}{line}") from None
-        self._variables = {**environment.globals, **variables, "documents": None}
+            raise TemplateFailure(
+                f"the chat template is not valid Jinja: {str(error).rstrip('.')}{line}",
+                "Repair it, or give another with --chat-template.",
+            ) from None
+        self._variables = {**environment.globals, "documents": None, **variables}
 
-    def run(self, messages: Sequence[Message], tools: Any, limit: int, *, prompt: bool = False) -> Output:
+    def run(
+        self,
+        messages: Sequence[Message],
+        tools: Any,
+        limit: int,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        prompt: bool = False,
+    ) -> Output:
         """Render messages to at most `limit` characters. With `prompt`, the header of the next turn follows them.
 
         Raises:
@@ -176,11 +191,14 @@ class Template:
         size = 0
         given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _TRACE: trace}
         try:
-            for chunk in self._template.generate(self._variables | given):
+            for chunk in self._template.generate({**self._variables, **(variables or {}), **given}):
                 trace.chunks.append(chunk)
                 size += len(chunk)
                 if size > limit:
-                    raise TemplateFailure(f"the chat template makes more text than the limit of {limit:,} characters")
+                    raise TemplateFailure(
+                        f"the chat template makes more text than the limit of {limit:,} characters",
+                        "Raise --max-document-bytes.",
+                    )
         except (TemplateFailure, MemoryError):
             raise
         except Exception as error:  # A template can raise whatever Python can.

@@ -1,32 +1,38 @@
-"""Finds the assistant's turns in what a chat template writes: what it says, through the token that ends its turn.
+"""Finds the assistant's turns in what a chat template writes.
 
 A template's {% generation %} tags mark them. Without tags, a turn is what was written for an assistant's message, less
-the header and the separator that the template shows on a probe conversation. Either way, the result is trusted only for
-sequences of roles on which it puts probe texts on the right side.
+the header and the separator that the template shows on a probe conversation.
 """
 
 import re
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenmill.schemas.conversation import ASSISTANT, REASONING_KEYS, USER, Conversation, Message, function_of
-from tokenmill.tokenization.chat.sandbox import Output, Stretch, Template, TemplateFailure
+from tokenmill.schemas.conversation import ASSISTANT, RESULT_ROLES, USER, Message
+from tokenmill.tokenization.chat import probes
+from tokenmill.tokenization.chat.dialect import Dialect, Tools
+from tokenmill.tokenization.chat.failures import TAGGED_TEMPLATE, TemplateFailure
+from tokenmill.tokenization.chat.probes import EXCHANGE, WITH_CALL, Shape
+from tokenmill.tokenization.chat.sandbox import Output, Stretch, Template
 
-_PROBE_LIMIT = 1 << 24
-_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-_PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
-_CURE = "Give a --chat-template with {% generation %} tags"
-
-
-def _probe_text(index: int) -> str:
-    return f"Probe{index}Text"
+_RESULT_MARK = "Probe0Result"
 
 
-def probe_messages(roles: Sequence[str]) -> list[Message]:
-    return [{"role": role, "content": _probe_text(index)} for index, role in enumerate(roles)]
+class Input(NamedTuple):
+    """What one run of a template gets, in the template's dialect."""
+
+    messages: list[Message]
+    tools: Tools
+    variables: Mapping[str, Any]
+    limit: int
+
+
+class Marked(NamedTuple):
+    text: str
+    turns: list[Stretch]
+    """In the order of the text. A message may have several."""
 
 
 class Turns:
@@ -34,166 +40,190 @@ class Turns:
 
     Args:
         template: The template.
+        dialect: The forms that it takes.
         control: Matches the spelling of any control token.
         eos: The spelling of the EOS, or an empty string.
-        needs_tools: Whether the template is only for conversations with tools.
+        probe: The tools and the variables that probe conversations get.
 
     Raises:
         TemplateFailure: The template cannot render a plain exchange, or does not show where a turn is.
     """
 
-    def __init__(self, template: Template, control: re.Pattern[str], eos: str, needs_tools: bool = False) -> None:
-        self._template, self._control, self._eos = template, control, eos
-        self._tools = tools = _PROBE_TOOLS if needs_tools else None
+    def __init__(self, template: Template, dialect: Dialect, control: re.Pattern[str], eos: str, probe: Input) -> None:
+        self._template, self._dialect, self._control, self._probe = template, dialect, control, probe
         self._headers: list[str] = []
         self._separators: list[str] = []
-        self._has_closer = True
-        self._check_roles = lru_cache(4096)(lambda roles: self._check(probe_messages(roles), tools))
-        exchange = probe_messages((USER, ASSISTANT))
-        self.sample = template.run(exchange, tools, _PROBE_LIMIT)
-        """The rendering of one exchange."""
-        answer = self.sample.text.find(_probe_text(1))
-        self._is_traced = any(at == 1 and start <= answer < stop for at, start, stop in self.sample.by_message)
+        sample = self._run(self.probe(EXCHANGE))
+        answer = sample.text.find(probes.text(1))
+        self._is_traced = any(index == 1 and start <= answer < stop for index, start, stop in sample.by_message)
         if not template.has_generation_tags:
-            self._learn(exchange)
-        self._check_roles((USER, ASSISTANT))
+            self._learn_surroundings(eos)
 
-    def _learn(self, exchange: list[Message]) -> None:
+    def probe(self, shapes: Sequence[Shape], *, with_tools: bool = False) -> Input:
+        """A probe conversation whose messages have these shapes."""
+        tools = probes.TOOLS if with_tools else self._probe.tools
+        return self._probe._replace(messages=self._dialect.messages(probes.messages(shapes), tools), tools=tools)
+
+    def find(self, given: Input) -> Marked:
+        """Render a conversation, and mark what the assistant writes. Raises TemplateFailure."""
+        marked = self._whole_turns(given)
+        has_results = any(message["role"] in RESULT_ROLES for message in given.messages)
+        return self._without_results(given, marked) if has_results and self._result_opener else marked
+
+    def _run(self, given: Input, count: int | None = None, *, prompt: bool = False) -> Output:
+        """Render the first `count` messages, or all."""
+        return self._template.run(given.messages[:count], given.tools, given.limit, given.variables, prompt=prompt)
+
+    def _learn_surroundings(self, eos: str) -> None:
         """See what surrounds an answer, both as the last turn and as an earlier one."""
-        prompt = self._template.run(exchange[:1], self._tools, _PROBE_LIMIT, prompt=True).text
-        has_prompt = prompt != self._template.run(exchange[:1], self._tools, _PROBE_LIMIT).text
-        probes = [exchange, probe_messages((USER, ASSISTANT) * 2)]
-        headers, separators = set[str](), set[str]()
-        for messages in probes:
-            text, stretches = self._by_message(messages, self._tools, _PROBE_LIMIT)
-            for _, start, stop in (each for each in stretches if each.message == 1):
-                before, found, after = text[start:stop].partition(_probe_text(1))
-                if not found:
+        exchange = self.probe(EXCHANGE)
+        prompt = self._run(exchange, 1, prompt=True).text
+        has_prompt = prompt != self._run(exchange, 1).text
+        headers: set[str] = set()
+        separators: set[str] = set()
+        for probe in (exchange, self.probe(EXCHANGE * 2)):
+            text, stretches = self._by_message(probe)
+            for index, start, stop in stretches:
+                before, found, after = text[start:stop].partition(probes.text(1))
+                if index != 1 or not found:
                     continue
                 # The header is what the model is given when it is asked to answer. An earlier turn may lack its end,
                 # such as an opening <think>.
-                given = prompt[start:] if has_prompt else before.rstrip(" ")
-                headers |= {given, re.sub(r"<[^<>]*\Z", "", commonprefix([given, before]))}  # noqa: RUF071
-                closer = after[: after.find(self._eos) + len(self._eos)] if self._eos and self._eos in after else after
-                self._has_closer = bool(closer.strip())
-                separators.add(after[len(closer.rstrip()) :] if self._has_closer else "")
+                header = prompt[start:] if has_prompt else before.rstrip(" ")
+                headers |= {header, re.sub(r"<[^<>]*\Z", "", commonprefix([header, before]))}  # noqa: RUF071
+                closer = after[: after.find(eos) + len(eos)] if eos and eos in after else after
+                separators.add(after[len(closer.rstrip()) :] if closer.strip() else "")
         if not headers:
             raise TemplateFailure("the chat template leaves out the assistant's text")
-        self._headers, self._separators = (sorted(each, key=len, reverse=True) for each in (headers, separators))
+        self._headers = sorted(headers, key=len, reverse=True)
+        self._separators = sorted(separators, key=len, reverse=True)
 
-    def render(self, conversation: Conversation, limit: int) -> tuple[str, list[Stretch]]:
-        """Return the text, and the stretch of each of the assistant's messages. Raises TemplateFailure."""
-        messages, tools = list(map(_for_template, conversation.messages)), conversation.tools
-        found = self._turns(messages, tools, limit)
-        if tools or any("tool_calls" in message for message in messages):
-            probes = [_as_probe(message, at) for at, message in enumerate(messages)]
-            self._check(probes, tools and _renamed(tools, "Tool"), limit + _PROBE_LIMIT)
-        else:
-            self._check_roles(tuple(message["role"] for message in messages))
-        return found
-
-    def _turns(self, messages: list[Message], tools: Any, limit: int) -> tuple[str, list[Stretch]]:
-        answers = [at for at, message in enumerate(messages) if message["role"] == ASSISTANT]
+    def _whole_turns(self, given: Input) -> Marked:
+        messages = given.messages
         if self._template.has_generation_tags:
-            output = self._template.run(messages, tools, limit)
-            return output.text, _attributed(output, answers)
-        text, stretches = self._by_message(messages, tools, limit)
+            output = self._run(given)
+            return Marked(output.text, _attributed(output, messages))
+        text, stretches = self._by_message(given)
         turns = []
-        for at, start, stop in (each for each in stretches if messages[each.message]["role"] == ASSISTANT):
-            if not at:  # The loop's first pass may also write a BOS or a default system prompt.
-                places = (text.find(each, start, stop) for each in self._headers if each)
+        for index, start, stop in stretches:
+            if messages[index]["role"] != ASSISTANT:
+                continue
+            if index == 0:  # The loop's first pass may also write a BOS or a default system prompt.
+                places = (text.find(header, start, stop) for header in self._headers if header)
                 start = min((place for place in places if place >= 0), default=start)
-            header = next((each for each in self._headers if text.startswith(each, start, stop)), None)
-            if header is None or (not header and at and messages[at - 1]["role"] != USER):
-                # After a tool's result the header may be another one, which only that prompt itself shows.
-                prompt = self._template.run(messages[:at], tools, limit, prompt=True).text
-                header = prompt[start:] if text.startswith(prompt) and len(prompt) < stop else header
-            if header is None:
-                raise TemplateFailure(f"the chat template starts message {at} without its usual header. {_CURE}")
-            turns.append(Stretch(at, start + len(header), self._end(text, start + len(header), stop)))
-        return text, turns
+            start += len(self._header(given, text, Stretch(index, start, stop)))
+            separator = next((each for each in self._separators if text.endswith(each, start, stop)), "")
+            turns.append(Stretch(index, start, stop - len(separator)))
+        return Marked(text, turns)
 
-    def _by_message(self, messages: list[Message], tools: Any, limit: int) -> tuple[str, list[Stretch]]:
-        output = self._template.run(messages, tools, limit)
+    def _header(self, given: Input, text: str, stretch: Stretch) -> str:
+        """What the template wrote for an assistant's message before the model's own first token."""
+        index, start, stop = stretch
+        previous = given.messages[index - 1]["role"] if index else USER
+        header = next((each for each in self._headers if text.startswith(each, start, stop)), None)
+        if header or (header is not None and previous == USER):
+            return header
+        # After another role the header may be another one, which only the prompt for that very turn shows.
+        usual = self._header_after_result if previous in RESULT_ROLES else None
+        if usual is not None and text.startswith(usual, start, stop):
+            return usual
+        prompt = self._run(given, index, prompt=True).text
+        if text.startswith(prompt) and len(prompt) < stop:
+            return prompt[start:]
+        if header is None:
+            raise TemplateFailure(f"the chat template starts message {index} without its usual header", TAGGED_TEMPLATE)
+        return header
+
+    @cached_property
+    def _header_after_result(self) -> str | None:
+        try:
+            probe = self.probe(WITH_CALL, with_tools=True)
+            text, stretches = self._by_message(probe)
+            prompt = self._run(probe, 3, prompt=True).text
+        except TemplateFailure:
+            return None
+        starts = [start for index, start, _ in stretches if index == 3]
+        return prompt[starts[0] :] if starts and text.startswith(prompt) else None
+
+    def _by_message(self, given: Input) -> tuple[str, list[Stretch]]:
+        output = self._run(given)
         if self._is_traced:
             return output.text, output.by_message
 
         # The template loops over copies of the messages, so only renderings of the first few tell where each ends.
         def end_of(count: int) -> int:
-            text = self._template.run(messages[:count], tools, limit).text if count < len(messages) else output.text
+            text = self._run(given, count).text if count < len(given.messages) else output.text
             if not output.text.startswith(text):
-                raise TemplateFailure(f"the chat template rewrites earlier turns, so they cannot be found. {_CURE}")
+                cause = "the chat template rewrites earlier turns, so they cannot be found"
+                raise TemplateFailure(cause, TAGGED_TEMPLATE)
             return len(text)
 
-        answers = (at for at, message in enumerate(messages) if message["role"] == ASSISTANT)
-        return output.text, [Stretch(at, end_of(at), end_of(at + 1)) for at in answers]
+        answers = (index for index, message in enumerate(given.messages) if message["role"] == ASSISTANT)
+        return output.text, [Stretch(index, end_of(index), end_of(index + 1)) for index in answers]
 
-    def _end(self, text: str, start: int, stop: int) -> int:
-        stop -= next((len(each) for each in self._separators if text.endswith(each, start, stop)), 0)
-        # Where nothing closes a turn, the model stops at the control token that opens the next one.
-        if not self._has_closer and (following := self._control.match(text, stop)):
-            return following.end()
-        return stop
+    @cached_property
+    def _result_opener(self) -> str:
+        """If a tool's result is written inside the turn that called it, the control token at which the model stops.
 
-    def _check(self, probes: list[Message], tools: Any, limit: int = _PROBE_LIMIT) -> None:
-        """Raise TemplateFailure unless every message is written, and only the assistant's are inside its turns."""
-        text, turns = self._turns(probes, tools, limit)
-        scored = dict.fromkeys(range(len(probes)), "")
-        for at, start, stop in turns:
-            scored[at] += text[start:stop]
-        written, inside = (set(re.findall(r"Probe\d+Text", each)) for each in (text, "".join(scored.values())))
-        for at, message in enumerate(probes):
-            role, content, names = message["role"], message["content"], _names(message.get("tool_calls", ()))
-            # Some templates leave out the remark that comes with a tool call.
-            if content and content not in written and not names:
-                raise TemplateFailure(f"the chat template leaves out message {at}, whose role is {role}")
-            if role != ASSISTANT and content in inside:
-                raise TemplateFailure(f"the chat template writes the {role}'s message in the assistant's turn. {_CURE}")
-            if role == ASSISTANT and content in written and content not in scored[at]:
-                raise TemplateFailure(f"the chat template writes message {at} outside the assistant's turn. {_CURE}")
-            if role == ASSISTANT and not all(name in scored[at] for name in names):
-                raise TemplateFailure(f"the chat template leaves a tool call out of message {at}")
-        if not all(name in text for name in _names(tools or ())):
-            raise TemplateFailure("the chat template leaves out the row's tools")
+        That is the last one which the template writes for the call while there is no result yet.
+        """
+        try:
+            answered = self._whole_turns(self.probe(WITH_CALL, with_tools=True))
+            waiting = self._whole_turns(self.probe(WITH_CALL[:2], with_tools=True))
+        except TemplateFailure:
+            return ""
+        before, result, _ = _text_of(answered, 1).partition(probes.text(2))
+        shared = commonprefix([before, _text_of(waiting, 1)])  # noqa: RUF071
+        after_call = shared.partition(probes.ARGUMENT)[2]
+        controls: list[str] = self._control.findall(after_call)
+        return controls[-1] if result and controls else ""
 
-
-def _names(tools_or_calls: Sequence[dict[str, Any]]) -> list[str]:
-    return [function_of(each)["name"] for each in tools_or_calls]
-
-
-def _renamed(tools_or_calls: Sequence[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
-    """Copies with names that no template holds, and that every template writes as they are."""
-    found = []
-    for index, each in enumerate(tools_or_calls):
-        function = function_of(each) | {"name": f"Probe{kind}{index}Name"}
-        found.append(function if function_of(each) is each else each | {"function": function})
-    return found
-
-
-def _as_probe(message: Message, index: int) -> Message:
-    calls = {"tool_calls": _renamed(message["tool_calls"], f"{index}Call")} if "tool_calls" in message else {}
-    return message | {"content": message["content"] and _probe_text(index)} | calls
+    def _without_results(self, given: Input, marked: Marked) -> Marked:
+        """Cut tools' results out of the turns. A rendering with a mark for each result shows what precedes them."""
+        messages = [
+            message | {"content": _RESULT_MARK} if message["role"] in RESULT_ROLES else message
+            for message in given.messages
+        ]
+        other = self._whole_turns(given._replace(messages=messages, limit=given.limit + probes.LIMIT))
+        if len(other.turns) != len(marked.turns):
+            raise TemplateFailure("the chat template writes a tool's result in the assistant's turn", TAGGED_TEMPLATE)
+        turns = []
+        for turn, other_turn in zip(marked.turns, other.turns, strict=True):
+            body = other.text[other_turn.start : other_turn.stop]
+            if _RESULT_MARK not in body:
+                turns.append(turn)
+                continue
+            call, opener, _ = body.partition(_RESULT_MARK)[0].rpartition(self._result_opener)
+            turns.append(turn._replace(stop=turn.start + len(call + opener)))
+            # The message's own text may follow the results.
+            remark = str(messages[turn.message]["content"]).strip()
+            tail = body.rpartition(_RESULT_MARK)[2]
+            if remark and remark in tail:
+                turns.append(turn._replace(start=turn.stop - len(tail) + tail.rfind(remark)))
+        return Marked(marked.text, turns)
 
 
-def _for_template(message: Message) -> Message:
-    """Templates look for a message's reasoning under different names, so transformers gives it under both."""
-    if len(message) > 2:
-        for reasoning in (message[key] for key in REASONING_KEYS if key in message):
-            return {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    return message
+def _text_of(marked: Marked, message: int) -> str:
+    return "".join(marked.text[start:stop] for index, start, stop in marked.turns if index == message)
 
 
-def _attributed(output: Output, answers: list[int]) -> list[Stretch]:
-    """The tagged stretches, each with its message."""
+def _attributed(output: Output, messages: list[Message]) -> list[Stretch]:
+    """The tagged stretches, each with its message. Those of one message that touch are joined."""
     if output.generated and output.generated[0].message >= 0:
-        # One outside the loop, such as a last EOS, belongs to the turn before it.
-        return list(
-            accumulate(
-                output.generated, lambda last, each: each if each.message >= 0 else each._replace(message=last.message)
-            )
-        )
+        turns: list[Stretch] = []
+        for stretch in output.generated:
+            # One outside the loop, such as a last EOS, belongs to the turn before it.
+            message = stretch.message if stretch.message >= 0 else turns[-1].message
+            if not turns or turns[-1].message != message:
+                turns.append(stretch)
+            elif turns[-1].stop == stretch.start:
+                turns[-1] = turns[-1]._replace(stop=stretch.stop)
+            elif stretch.start < stretch.stop:
+                turns.append(stretch._replace(message=message))
+        return turns
+    answers = [index for index, message in enumerate(messages) if message["role"] == ASSISTANT]
     if len(output.generated) != len(answers):
         raise TemplateFailure(
             f"the chat template tags {len(output.generated)} stretches for {len(answers)} assistant's messages"
         )
-    return [each._replace(message=at) for each, at in zip(output.generated, answers, strict=True)]
+    return [stretch._replace(message=index) for stretch, index in zip(output.generated, answers, strict=True)]

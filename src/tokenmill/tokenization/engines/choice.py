@@ -4,7 +4,7 @@ from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 from tokenmill.tokenization.engines.engine import fast_engine
 from tokenmill.tokenization.families import FAMILIES
-from tokenmill.tokenization.finding import TokenizerFiles
+from tokenmill.tokenization.finding import TokenizerFiles, with_added_tokens
 from tokenmill.tokenization.pinning import open_codec, pin, warm_up
 
 REFERENCE = "reference"
@@ -12,6 +12,7 @@ REFERENCE = "reference"
 
 def load_engine(found: TokenizerFiles, recipe: Recipe) -> str:
     """Load a tokenizer and its engine, and return the engine's name."""
+    found = with_added_tokens(found, recipe)
     warm_up(found, recipe.allow_special)
     codec = open_codec(found, recipe.allow_special)
     codec = codec.with_controls if recipe.conversation_sources else codec

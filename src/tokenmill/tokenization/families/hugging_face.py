@@ -24,7 +24,7 @@ from tokenmill.tokenization.families.hugging_face_parts import (
 from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, pieces_by_id
 from tokenmill.tokenization.interface import Vocabulary
 from tokenmill.tokenization.side_files.settings import CONFIG, MODEL_CONFIG, ROLES, SIDE_FILES, parse
-from tokenmill.tokenization.side_files.tokenizer_json import SPELLINGS, settle
+from tokenmill.tokenization.side_files.tokenizer_json import SPELLINGS, ordinary_added, settle, with_special
 from tokenmill.tokenization.size_limit import Costs
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -219,6 +219,8 @@ FAMILY = Family(
     file_names=(MODEL,),
     side_files=SIDE_FILES,
     settle=settle,
+    with_special=with_special,
+    ordinary_added=ordinary_added,
     tried_last=True,  # Other families have JSON files too.
     unicode_library="tokenizers",
     differs_from=hugging_face_versions.differs_from,

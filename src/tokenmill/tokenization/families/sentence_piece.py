@@ -7,7 +7,7 @@ from tokenmill.storage import urls
 from tokenmill.tokenization.families.sentence_piece_proto import CONTROL, MODEL, USER_DEFINED, parse_model
 from tokenmill.tokenization.family import Family, Files, files_beside, import_extra
 from tokenmill.tokenization.interface import Vocabulary
-from tokenmill.tokenization.side_files.sentence_piece_model import settle
+from tokenmill.tokenization.side_files.sentence_piece_model import ordinary_added, settle, with_special
 from tokenmill.tokenization.side_files.settings import SIDE_FILES
 
 _FILE_NAMES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -73,5 +73,7 @@ FAMILY = Family(
     file_names=_FILE_NAMES,
     side_files=SIDE_FILES,
     settle=settle,
+    with_special=with_special,
+    ordinary_added=ordinary_added,
     tried_last=True,  # Llama 3's tokenizer.model is a tiktoken rank file.
 )

@@ -3,14 +3,14 @@
 import base64
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.families import llama
-from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, pieces_by_id
+from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, needed_for_text, pieces_by_id
 from tokenmill.tokenization.interface import Vocabulary
 
 RANKS, SETTINGS = "tokenizer.tiktoken", "tiktoken.json"
@@ -58,6 +58,20 @@ class TiktokenTokenizer:
         return bytes(self._encoding.decode_bytes(ids.tolist()))
 
 
+def _with_special(files: Files, wanted: Sequence[str]) -> tuple[Files, dict[str, int]]:
+    settings = msgspec.json.decode(files[SETTINGS].decode("utf-8-sig"), type=Settings)
+    special = settings.special_tokens
+    ranks = dict(line.split() for line in files[RANKS].splitlines() if line)
+    highest = max([*map(int, ranks.values()), *special.values()])
+    for text in wanted:
+        if base64.b64encode(text.encode()) in ranks:
+            raise needed_for_text(text)
+        if text not in special:
+            highest += 1
+            special[text] = highest
+    return files | {SETTINGS: msgspec.json.encode(settings)}, {text: special[text] for text in wanted}
+
+
 def _from_file(url: str, data: bytes) -> Files | None:
     if not re.match(rb"[A-Za-z0-9+/]+=* \d+\r?\n", ranks := data.removeprefix(codecs.BOM_UTF8)):
         return None
@@ -90,6 +104,7 @@ def _named_encoding(name: str) -> Files:
 FAMILY = Family(
     load=TiktokenTokenizer,
     from_file=_from_file,
+    with_special=_with_special,
     from_name=lambda name: _named_encoding(name.removeprefix("tiktoken:")) if name.startswith("tiktoken:") else None,
     description="a tiktoken rank file",
     file_names=(RANKS,),

@@ -1,10 +1,11 @@
 """Writes the side files' settings into a SentencePiece model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenmill.schemas.errors import InputError, listed
 from tokenmill.tokenization.families.sentence_piece_proto import CONTROL, MODEL, UNKNOWN, USER_DEFINED, parse_model
-from tokenmill.tokenization.family import Files
+from tokenmill.tokenization.family import Files, needed_for_text
 from tokenmill.tokenization.side_files.settings import CONFIG, Settings, is_marker, ordinary_boundary
 
 _FOR_BARE = "For the model alone, copy it to a folder of its own."
@@ -50,6 +51,24 @@ def settle(files: Files) -> tuple[Files, list[str]]:
         f"the files beside the model set {listed(changes)}. {_FOR_BARE}",
         *notes,
     ]
+
+
+def ordinary_added(files: Files) -> list[str]:
+    return [piece.piece for piece in parse_model(files[MODEL]).pieces if piece.type == USER_DEFINED]
+
+
+def with_special(files: Files, wanted: Sequence[str]) -> tuple[Files, dict[str, int]]:
+    """Return the model with these control symbols, and their ids."""
+    model = parse_model(files[MODEL])
+    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    for text in wanted:
+        if text not in ids:
+            ids[text] = len(model.pieces)
+            model.pieces.add(piece=text, type=CONTROL)
+        _make_special(model.pieces[ids[text]])
+        if model.pieces[ids[text]].type != CONTROL:
+            raise needed_for_text(text)
+    return files | {MODEL: model.SerializeToString()}, {text: ids[text] for text in wanted}
 
 
 def _add_tokens(pieces: Any, ids: dict[str, int], settings: Settings) -> list[str]:

@@ -94,6 +94,14 @@ def with_roles(files: Files, roles: dict[str, str | None]) -> Files:
     return files | {CONFIG: json.dumps(stated.values | changed).encode()} if changed else files
 
 
+def with_new_roles(files: Files, roles: dict[str, str | None]) -> Files:
+    """As `with_roles`, and also in special_tokens_map.json, which transformers may prefer."""
+    given = {name: token for name, token in roles.items() if token}
+    if given and ROLES in files:
+        files = files | {ROLES: json.dumps(parse(files, ROLES) | given).encode()}
+    return with_roles(files, roles)
+
+
 def ordinary_boundary(role: str, token: str) -> str:
     """The note for a declared BOS or EOS that cannot be made special."""
     return f"the tokenizer's {role}, {token!r}, is a piece of ordinary text, so it is not used as a boundary."

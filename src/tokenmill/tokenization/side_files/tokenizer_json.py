@@ -1,15 +1,26 @@
 """Writes the side files' settings into a tokenizer.json, and says where transformers would give other ids."""
 
 import codecs
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from tokenmill.schemas.errors import listed
 from tokenmill.tokenization.families.hugging_face_parts import MODEL, added_ids, checked, components, ids_of
-from tokenmill.tokenization.family import Files, import_extra
+from tokenmill.tokenization.family import Files, import_extra, needed_for_text
 from tokenmill.tokenization.side_files.classes import CLASSES, GENERIC, MISTRAL_TYPES, Class, class_name
-from tokenmill.tokenization.side_files.settings import Json, Settings, is_marker, ordinary_boundary, with_roles
+from tokenmill.tokenization.side_files.settings import (
+    CONFIG,
+    Json,
+    Settings,
+    added_token,
+    is_marker,
+    ordinary_boundary,
+    parse,
+    with_roles,
+)
 
 SPELLINGS = "spellings.json"
 """What each added token matches in normalized text, if that is not its own spelling."""
@@ -39,6 +50,36 @@ def settle(files: Files) -> tuple[Files, list[str]]:
     if spellings := _normalized_spellings(config):
         files = files | {SPELLINGS: msgspec.json.encode(spellings)}
     return with_roles(files, roles), notes
+
+
+def ordinary_added(files: Files) -> list[str]:
+    tokens = _parse_lazily(files[MODEL]).get("added_tokens") or []
+    return [token["content"] for token in tokens if not token.get("special")]
+
+
+def with_special(files: Files, wanted: Sequence[str]) -> tuple[Files, dict[str, int]]:
+    """Return the files with these special tokens, which get the ids that the library gives them, and those ids."""
+    config = _parse_lazily(files[MODEL])
+    tokens = {token["content"]: token for token in config.get("added_tokens") or []}
+    vocab = _vocab(config)
+    ids = ids_of({"vocab": vocab})
+    next_id = len(vocab) + len(tokens.keys() - ids.keys())
+    for text in wanted:
+        if text in tokens:
+            tokens[text] = tokens[text] | {"special": True, "normalized": False}
+        elif text not in ids:
+            tokens[text] = {"id": next_id, **added_token(text, special=True)}
+            next_id += 1
+        elif is_marker(text):
+            tokens[text] = {"id": ids[text], **added_token(text, special=True)}
+        else:
+            raise needed_for_text(text)
+    files = files | {MODEL: msgspec.json.encode(config | {"added_tokens": list(tokens.values())})}
+    settings = parse(files, CONFIG)
+    if settings.get("added_tokens_decoder") is not None:  # transformers takes this list for the whole truth.
+        settings["added_tokens_decoder"] |= {str(tokens[text]["id"]): added_token(tokens[text]) for text in wanted}
+        files[CONFIG] = json.dumps(settings).encode()
+    return files, {text: tokens[text]["id"] for text in wanted}
 
 
 def _parse_lazily(data: bytes) -> Json:

@@ -1,0 +1,133 @@
+"""Finds what a template has left out of a conversation, and checks that it has put each message on its right side.
+
+A probe of the same shape shows where each message goes, which a real text cannot, since an answer may quote its
+question. The real rendering shows what a template cuts from some texts only, such as reasoning.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.schemas.conversation import ASSISTANT, INSTRUCTING_ROLES, SYSTEM, Conversation, Message, function_of
+from tokenmill.tokenization.chat import probes
+from tokenmill.tokenization.chat.failures import TAGGED_TEMPLATE, TemplateFailure
+from tokenmill.tokenization.chat.probes import Shape
+from tokenmill.tokenization.chat.turns import Input, Marked
+
+REASONING, REMARKS, TEXT, TOOLS, DOCUMENTS = "reasoning", "remarks", "text", "tools", "documents"
+_DESCRIPTIONS = {
+    REASONING: "the reasoning of message {}",
+    REMARKS: "the remark beside the tool call of message {}",
+    TEXT: "some of the text of message {}",
+    SYSTEM: "message {}, which is the system's",
+    TOOLS: "the row's tools",
+    DOCUMENTS: "the row's documents",
+}
+_WORD = re.compile(r"\w+")
+
+
+class Gap(NamedTuple):
+    """Something that a rendering lacks."""
+
+    part: str
+    """Its name for --allow-unused."""
+    message: int = -1
+
+    def __str__(self) -> str:
+        return _DESCRIPTIONS[self.part].format(self.message)
+
+
+def gaps_in_probe(shapes: Sequence[Shape], marked: Marked, *, has_tools: bool) -> list[Gap]:
+    """What the rendering of a probe lacks. Raises TemplateFailure for a fault that nobody can allow."""
+    written = set(probes.PATTERN.findall(marked.text))
+    by_turn = {index: set(probes.PATTERN.findall(text)) for index, text in _turn_texts(marked).items()}
+    scored = set().union(*by_turn.values())
+    gaps = [Gap(TOOLS)] if has_tools and probes.TOOL_NAME not in written else []
+    for index, shape in enumerate(shapes):
+        own = by_turn.get(index, set())
+        text, reasoning = probes.text(index), probes.reasoning(index)
+        if any(probes.call_name(index, number) not in own for number in range(shape.calls)):
+            raise TemplateFailure(f"the chat template leaves a tool call out of message {index}")
+        if shape.role != ASSISTANT and text in scored:
+            cause = f"the chat template writes the {shape.role}'s message in the assistant's turn"
+            raise TemplateFailure(cause, TAGGED_TEMPLATE)
+        if shape.role == ASSISTANT and ({text, reasoning} & written) - own:
+            cause = f"the chat template writes message {index} outside the assistant's turn"
+            raise TemplateFailure(cause, TAGGED_TEMPLATE)
+        if shape.has_reasoning and reasoning not in written:
+            gaps.append(Gap(REASONING, index))
+        if shape.has_content and text not in written:
+            if shape.role in INSTRUCTING_ROLES:
+                gaps.append(Gap(SYSTEM, index))
+            elif shape.calls:
+                gaps.append(Gap(REMARKS, index))
+            else:
+                raise TemplateFailure(f'the chat template leaves out message {index}, whose role is "{shape.role}"')
+    return gaps
+
+
+def gaps_in_row(conversation: Conversation, given: Input, marked: Marked) -> Iterator[Gap]:
+    """What the rendering of a real conversation lacks. `given` is the conversation as the template got it."""
+    text, turns = marked.text, _turn_texts(marked)
+    starts = {turn.message: turn.start for turn in marked.turns}
+    position = 0
+    for index, message in enumerate(conversation.messages):
+        content = message["content"].strip()
+        if message["role"] == ASSISTANT:
+            position = starts.get(index, position)
+            own = turns.get(index, "")
+            if len(message) > 2 or content not in own:
+                yield from _gaps_in_turn(message, given.messages[index], index, own)
+        elif text.find(content, position) < 0 and not _holds(text, content):
+            yield Gap(TEXT, index)
+    for function in map(function_of, given.tools or ()):
+        if not all(_holds(text, each) for each in _strings([function.get("name"), function.get("description")])):
+            yield Gap(TOOLS)
+    documents = (conversation.variables or {}).get(DOCUMENTS)
+    # A template may choose among a document's keys, such as its id. The longest value is its text.
+    for document in documents if isinstance(documents, list) else [documents]:
+        if not _holds(text, max(_strings(document), key=len, default="")):
+            yield Gap(DOCUMENTS)
+
+
+def _gaps_in_turn(message: Message, as_given: Message, index: int, turn: str) -> Iterator[Gap]:
+    inline, _, answer = message["content"].rpartition("</think>")
+    reasoning = [inline.replace("<think>", ""), *probes.reasoning_of(message)]
+    if not all(_holds(turn, each) for each in reasoning):
+        yield Gap(REASONING, index)
+    if not _holds(turn, answer.replace("<think>", "")):
+        yield Gap(REMARKS if "tool_calls" in message else TEXT, index)
+    for function in map(function_of, as_given.get("tool_calls", ())):
+        if not all(_holds(turn, each) for each in _strings([function["name"], function["arguments"]])):
+            raise TemplateFailure(f"the chat template leaves a part of a tool call out of message {index}")
+
+
+def _turn_texts(marked: Marked) -> dict[int, str]:
+    texts: dict[int, str] = {}
+    for index, start, stop in marked.turns:
+        texts[index] = texts.get(index, "") + marked.text[start:stop]
+    return texts
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """The strings among a JSON value's values."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _holds(text: str, piece: str) -> bool:
+    """Whether a text holds a piece: as it is, escaped as JSON, or with other spaces and marks between its words."""
+    piece = piece.strip()
+    if piece in text or json.dumps(piece)[1:-1] in text:
+        return True
+    position = 0
+    for word in _WORD.findall(piece):
+        position = text.find(word, position)
+        if position < 0:
+            return False
+        position += len(word)
+    return True
