@@ -250,4 +250,9 @@ def test_a_mixture_and_a_state_that_was_carried_over_go_on_as_they_did(tmp_path,
         bytes(row[mask].tolist()) for batch in loader for row, mask in zip(batch.labels, batch.text_mask, strict=True)
     ]
     assert rows == [b"FG", b"klm", b"ABC", b"ij", b"ab", b"ABC", b"nop", b"FG", b"", b"DE"]
-    assert make_mixed(tmp_path / "made", sources) == state
+    # The same run today saves its state in today's form, and goes on with the same batches.
+    made_state = make_mixed(tmp_path / "made", sources)
+    made, old = Loader(Dataset.open(tmp_path / "made"), **SHAPE), Loader(golden, **SHAPE)
+    made.load_state_dict(made_state)
+    old.load_state_dict(state)
+    assert [batch.labels.tolist() for batch in made] == [batch.labels.tolist() for batch in old]
