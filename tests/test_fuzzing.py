@@ -108,7 +108,9 @@ def test_a_delta_log(tmp_path, seeds):
         write(tmp_path / f"_delta_log/{1:020}.json", "\n".join(map(json.dumps, damaged)).encode())
         texts = read(tmp_path)
         added, removed = (named_files(damaged, kind) for kind in ("add", "remove"))
-        assert texts == [name for name in "abc" if f"{name}.parquet" in ({"a.parquet", "b.parquet"} - removed) | added]
+        current = ({"a.parquet", "b.parquet"} - removed) | added
+        # The protocol does not allow one commit to add and remove the same file, so that may end either way.
+        assert current - (added & removed) <= {f"{text}.parquet" for text in texts} <= current
 
     fuzz(seeds, attempt)
 
@@ -153,7 +155,8 @@ def test_conversations(tmp_path, seeds):
     tokenizer = chat_tokenizer(tmp_path)
     rows = [damaged_value(random.Random(seed).choice(CONVERSATIONS), random.Random(seed)) for seed in seeds]
     data = "\n".join(map(json.dumps, rows)).encode()
-    settings = {"tokenizer": tokenizer, "source": {"chat_field": "messages"}, "max_bad_rows": len(rows)}
+    source = {"chat_field": "messages", "allow_unused": ["weight", "reasoning_content"]}
+    settings = {"tokenizer": tokenizer, "source": source, "max_bad_rows": len(rows)}
     dataset = build_texts(tmp_path, data, **settings)
     counts = dataset.manifest.counts
     assert 0 < counts.kept < counts.read == len(rows)

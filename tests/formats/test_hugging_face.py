@@ -9,13 +9,13 @@ from unittest.mock import Mock
 import datasets
 import pytest
 from huggingface_hub import HfFileSystem
-from inputs import COMPRESSORS, WRITERS, batches_of, parquet, read, records_of, rows_in
+from inputs import COMPRESSORS, DELTA, WRITERS, batches_of, delta_add, delta_commit, parquet, read, records_of, rows_in
 
 from tokenmill.pipelines import build, refresh, verify
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, Recipe, Source, StorageError, UsageError
-from tokenmill.storage import rate_limits
+from tokenmill.storage import files, rate_limits
 from tokenmill.storage.disk import Disk
 from tokenmill.storage.work.workspace import new_workspace
 
@@ -308,3 +308,14 @@ def test_parquet_is_downloaded_about_once_in_few_requests(server, group):
     ratio, per_unit = sum(int(b) - int(a) + 1 for a, b in ranges) / len(data), len(ranges) / (len(data) / 8e6)
     print(f"{len(data):,} bytes: {ratio:.3f} times, {per_unit:.2f} requests for 8 MB")
     assert ratio <= 1.1 and per_unit < 1
+
+
+def test_a_branch_that_is_named_by_its_url_is_listed_anew_and_may_be_a_table(server):
+    url = "hf://datasets/org/table"
+    server.commit("org/table", DELTA)
+    assert read(url) == ["stays"]
+    before = files.stat(f"{url}/day=1 2/new.parquet")
+    more = {"day=1 2/new.parquet": parquet([{"text": "new"}]), "more.parquet": parquet([{"text": "more"}])}
+    server.commit("org/table", DELTA | more | delta_commit(2, delta_add("more.parquet")))
+    assert files.stat(before.url) != before
+    assert read(url) == ["new", "more"]

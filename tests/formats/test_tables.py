@@ -26,7 +26,7 @@ from inputs import (
 
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import list_inputs
-from tokenmill.formats.rereading import layout_digest, was_misread
+from tokenmill.formats.rereading import layout_digest
 from tokenmill.pipelines import refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError
@@ -279,19 +279,6 @@ def test_the_digest_of_layouts_changes_only_with_what_the_wanted_fields_get(tmp_
     assert digest(tmp_path / "in/n=1", "n") != digest(tmp_path / "in/n=2", "n")
     write(tmp_path / "in/n=many/a.jsonl", ["c"])
     assert digest(tmp_path / "in", "n") != first
-
-
-def test_the_files_that_earlier_releases_misread_are_told_from_the_others(tmp_path):
-    def misread(path, **source):
-        recipe = recipe_for(path, "/nowhere", source=source)
-        return [was_misread(UnitReader(recipe.sources[0], 1000, 0), file) for file in list_inputs(recipe).files]
-
-    in_json = parquet(pa.table({"text": pa.array(['"a"'], pa.json_()), "正文": ["b"]}))
-    fill(tmp_path / "in", {"a.jsonl": [{"text": "a", "正文": "b"}], "b.parquet": in_json, "c.parquet": rows("c")})
-    assert misread(tmp_path / "in") == [False, True, False]
-    assert misread(tmp_path / "in", id_field="正文") == [True, True, False]
-    assert misread(fill(two_columns(tmp_path / "mapped"), RENAMED)) == [True]
-    assert misread(fill(tmp_path / "plain", DELTA)) == [False]
 
 
 def test_a_partitioned_delta_table_is_built_refreshed_and_verified(tmp_path):

@@ -4,7 +4,6 @@ import msgspec
 import xxhash
 
 from tokenmill.formats.batching import UnitReader
-from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.records import Selector
 from tokenmill.schemas.plan import InputFile, Piece
 
@@ -22,21 +21,6 @@ def layout_digest(reader: UnitReader, inputs: list[InputFile]) -> str:
         selector = reader.opened(Piece(0, file, 0, 0)).selector
         facts.update(map(msgspec.json.encode, _layout_facts(selector, file)))
     return xxhash.xxh3_128_hexdigest(b"\n".join(sorted(facts))) if facts else ""
-
-
-def was_misread(reader: UnitReader, file: InputFile) -> bool:
-    """Whether releases up to 0.2 may have got other rows from a file. Of Parquet and Arrow, this reads the schema."""
-    reading = reader.opened(Piece(0, file, 0, 0))
-    if _layout_facts(reading.selector, file):
-        return True
-    if file.format in ("json", "jsonl"):
-        # Those releases skipped the fields whose names are not ASCII.
-        return not all(name.isascii() for name in reading.selector.wanted)
-    if file.format in ("parquet", "arrow"):
-        # They also took a value of Arrow's JSON type for its spelling. Opening the file tells the selector of that.
-        next(FORMATS[file.format].read(reading), None)
-        return reading.selector.holds_json
-    return False
 
 
 def _layout_facts(selector: Selector, file: InputFile) -> list[tuple[object, ...]]:

@@ -18,7 +18,7 @@ from tokenmill.schemas.source import Source
 from tokenmill.schemas.stored_recipe import upgraded
 from tokenmill.storage.dataset.versions import read_manifest, versions
 
-_FIELD_SETTINGS = ("template", "chat_field", "prompt_field", "completion_field")
+_FIELD_SETTINGS = ("template", "chat_field", "prompt_field", "prompt_template", "completion_field")
 # Where only a file's content tells whether a setting applies, this many files of each format are opened at most.
 _EXAMPLES = 16
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -27,7 +27,7 @@ def never_changes(url: str) -> bool:
 def locate(url: str, *, as_stored: bool = False) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path in it. With `as_stored`, it does not undo a Content-Encoding.
 
-    The file system remembers no listing. A stale one would hide new files, and makes gcsfs cut reads short.
+    No listing is remembered. A stale one would hide new files, and makes gcsfs cut reads short.
     """
     import fsspec
 
@@ -46,9 +46,14 @@ def locate(url: str, *, as_stored: bool = False) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         cure = " Install tokenmill with its extra `s3`." if _is_on_s3(url) else ""
         raise UsageError(f"cannot use {url}: {str(error).rstrip('.')}.{cure}") from None
-    if not never_changes(url):
+    # Without its cache the Hub's client lists a whole folder for each file, so `stat` and `walk` renew that cache.
+    if protocol != "hf":
         filesystem.dircache.clear()
     return filesystem, path
+
+
+def _is_hub_branch(url: str) -> bool:
+    return url.startswith("hf://") and not never_changes(url)
 
 
 def _is_on_s3(url: str) -> bool:
@@ -97,7 +102,11 @@ class Remote:
 
     def stat(self, url: str) -> Entry | None:
         fs, path = locate(url)
-        info = fs.info(path)
+        if _is_hub_branch(url) and fs.resolve_path(path).path_in_repo:
+            # The Hub's client leaves the stamp out of a fresh answer, unless it is asked for all details.
+            info = fs.info(path, refresh=True, expand_info=True)
+        else:
+            info = fs.info(path)
         return None if info["type"] == "directory" else _entry(url, info)
 
     def times(self, url: str) -> tuple[float, float]:
@@ -107,6 +116,8 @@ class Remote:
 
     def walk(self, folder: str, depth: int | None, skip: Test, enters: Test, follow_links: bool) -> Iterable[Entry]:
         fs, path = locate(folder)
+        if _is_hub_branch(folder):
+            fs.dircache.clear()
         prefix = path.rstrip("/") + "/"
 
         def inside(found: Iterable[dict[str, Any]], below: str = prefix) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -2,18 +2,14 @@
 
 pyarrow checks such a description only when it is used. If `RowGroupMetaData.column` finds it wrong, the whole process
 aborts, whereas a reader that finds it wrong raises an error. So each chunk is first given to a reader, on a file that
-stops it before it reads any data.
+has no data. If the reader gets as far as asking for data, it has accepted the description.
 """
 
 import io
-from contextlib import suppress
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
-
-
-class _ReachedTheData(Exception):
-    """The reader has accepted the description of its chunks."""
 
 
 class _FileWithoutData(io.RawIOBase):
@@ -22,6 +18,7 @@ class _FileWithoutData(io.RawIOBase):
     def __init__(self, size: int) -> None:
         self._size = size
         self._position = 0
+        self.was_read = False
 
     def readable(self) -> bool:
         return True
@@ -35,7 +32,8 @@ class _FileWithoutData(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        raise _ReachedTheData
+        self.was_read = True
+        return 0
 
 
 class Footer:
@@ -45,8 +43,9 @@ class Footer:
         self.metadata = metadata
         self.paths: list[str] = [metadata.schema.column(index).path for index in range(metadata.num_columns)]
         """The dotted name of each column that holds values, and no further columns."""
+        self._empty = _FileWithoutData(size)
         # With a buffer, the reader looks at all its chunks before it reads from the first.
-        self._trial = pq.ParquetFile(_FileWithoutData(size), metadata=metadata, buffer_size=1, pre_buffer=False)
+        self._trial = pq.ParquetFile(self._empty, metadata=metadata, buffer_size=1, pre_buffer=False)
 
     def chunks(self, group: int, columns: list[int]) -> list[pq.ColumnChunkMetaData]:
         """The descriptions of some columns in a row group that has rows."""
@@ -54,8 +53,12 @@ class Footer:
         if row_group.num_columns != len(self.paths) or row_group.num_rows <= 0:
             raise ValueError(f"row group {group} does not fit its schema")
         paths = [self.paths[index] for index in columns]
-        with suppress(_ReachedTheData):
+        self._empty.was_read = False
+        try:
             next(self._trial.iter_batches(1, [group], paths, use_threads=False), None)
+        except (pa.ArrowException, OSError):
+            if not self._empty.was_read:
+                raise
         return [row_group.column(index) for index in columns]
 
     def offset(self, group: int) -> int:
