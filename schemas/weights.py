@@ -34,11 +34,17 @@ def check_weights(sources: Sequence[Source], phases: Sequence[Phase] = ()) -> No
         check_phases(phases, [source.name for source in sources])
 
 
-def check_phases(phases: Sequence[Phase], sources: Collection[str]) -> None:
-    """Raise UsageError unless each phase weighs exactly these sources, and each but the last has a length."""
-    for number, phase in enumerate(phases, 1):
-        if phase.tokens is None and number < len(phases):
+def check_phase_lengths(phases: Sequence[Phase]) -> None:
+    """Raise UsageError unless each phase but the last has a length."""
+    for number, phase in enumerate(phases[:-1], 1):
+        if phase.tokens is None:
             raise UsageError(f"phase {number} has no tokens, so the next would never start. Give it a length.")
+
+
+def check_phases(phases: Sequence[Phase], sources: Collection[str]) -> None:
+    """Raise UsageError unless the phases follow each other, and each weighs exactly these sources."""
+    check_phase_lengths(phases)
+    for number, phase in enumerate(phases, 1):
         for name in phase.weights:
             if name not in sources:
                 hint = suggestion(name, sources) or f" The sources are {listed(sources)}."

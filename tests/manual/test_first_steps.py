@@ -1,5 +1,6 @@
 """The README, and the guides on what to do with a dataset: refresh it, inspect it, export it and train on it."""
 
+import json
 import math
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ from tokenmill.reader import Dataset, Loader
 from tokenmill.schemas import Quota
 from tokenmill.storage.dataset.versions import versions
 
-from support import HUB, ROOT, build_from, hub, make_texts, texts_of, write
+from support import HUB, ROOT, build_from, hub, make_texts, sources_in, texts_of, write
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +94,7 @@ def test_an_export(session, data, command):
     np.testing.assert_array_equal([*first, *second], shard.tokens[:])
 
 
-@runs("guides/train.md", train="for batch in loader:\n    print", resume="load_state_dict")
+@runs("guides/train.md", train="for batch in loader:\n    print", resume="state = loader.state_dict()")
 def test_training_and_resuming(session, data, train, resume):
     shapes, counts = zip(*(line.rsplit(" ", 1) for line in session.python(train).splitlines()), strict=True)
     assert (set(shapes), sum(map(int, counts))) == ({"(32, 2048)"}, data["train"].entry.tokens)
@@ -102,6 +103,33 @@ def test_training_and_resuming(session, data, train, resume):
     next(iter(stopped))
     session.python(resume)
     np.testing.assert_array_equal(next(iter(session.names["loader"])).inputs, next(iter(stopped)).inputs[:16])
+
+
+@runs("guides/train.md", phases="phases=phases", several="datasets = ")
+def test_phases_and_several_datasets(session, data, phases, several, tmp_path):
+    sources = sources_in(tmp_path, web=TEXTS[:9], code=TEXTS[9:18])
+    mixed = build_from(tmp_path, tmp_path / "mixed", sources=sources)
+    session.names |= {"Dataset": Dataset, "Loader": Loader, "dataset": mixed}
+    session.python(phases)
+    assert session.names["loader"].steps == math.ceil(100_000_000 / 2048 / 32)
+    for name in ("web-data", "code-data"):
+        shutil.copytree(data.root, name)
+    session.python(several)
+    assert np.bincount(next(iter(session.names["loader"])).source_ids[:, 0]).tolist() == [8, 24]
+
+
+@runs("guides/train.md", trace="for documents in", command="tokenmill trace", skip="skip_steps")
+def test_tracing_and_skipping(session, data, trace, command, skip):
+    loader = Loader(data, sequence_length=2048, batch_size=32)
+    session.names |= {"Loader": Loader, "dataset": data, "loader": loader, "state": loader.state_dict()}
+    Path("state.json").write_text(json.dumps(loader.state_dict()))
+    first = loader.documents(loader.batch(2))[0][0]
+    assert session.python(trace).startswith(f"0 {first.stop} corpus a.jsonl {first.row} None\n")
+    assert first.hash.hex() in session.shell(command)
+    session.python(skip)
+    skipping = session.names["loader"]
+    assert skipping.steps == loader.steps - 2
+    assert first.hash not in {each.hash for batch in skipping for row in skipping.documents(batch) for each in row}
 
 
 @runs("guides/evaluate.md", evaluate="BitsPerByte")

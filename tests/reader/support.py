@@ -33,3 +33,20 @@ def rows_of(batches):
 def labels_of(rows):
     names = ("labels", "label_bytes", "text_mask", "loss_mask")
     return [label for row in rows for label in zip(*(row[name] for name in names), strict=True)]
+
+
+def assert_traced(loader, batch):
+    """Each row is exactly the parts of documents that the loader says it is."""
+    for line, traced in enumerate(loader.documents(batch)):
+        segments = [number for number, each in enumerate(traced, 1) for _ in range(each.start, each.stop)]
+        assert batch.segment_ids[line].tolist() == segments + [0] * (batch.inputs.shape[1] - len(segments))
+        for each in traced:
+            document = loader.datasets[each.dataset or ""]["train"][each.index]
+            names = ("source", "file", "row", "id", "hash")
+            assert [getattr(each, name) for name in names] == [getattr(document, name) for name in names]
+            # A packed piece starts from a BOS in place of its first token.
+            tokens = document.tokens[each.offset + 1 : each.offset + each.stop - each.start]
+            assert batch.inputs[line, each.start + 1 : each.stop].tolist() == tokens.tolist()
+            if batch.source_ids is not None:
+                source = f"{each.dataset}/{each.source}" if each.dataset else each.source
+                assert set(batch.source_ids[line, each.start : each.stop]) == {loader.sources.index(source)}

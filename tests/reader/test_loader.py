@@ -18,6 +18,7 @@ from reader.support import labels_of, rows_of, stream
 
 from tokenmill.reader import Batch, Dataset, Loader, order
 from tokenmill.reader import dataset as dataset_module
+from tokenmill.reader.layout import NEVER, Span
 from tokenmill.reader.rows import pack
 from tokenmill.reader.streams import Cursor, Stream
 from tokenmill.schemas import DatasetError, UsageError
@@ -107,9 +108,10 @@ def test_each_epoch_and_seed_has_its_own_order_of_the_same_rows(plain, monkeypat
 
 def test_the_order_that_saved_states_rest_on_is_pinned():
     counts = np.array([3, 0, 2, 1])
-    rows = SimpleNamespace(least=counts, counts=counts.take)
-    runs = Stream(lambda *_: rows, None, 7, Cursor(key=0, pool_shards=2, shards=(4,))).locate(np.arange(12))
-    shards, indices = np.concatenate([pool.locate(places) for _, pool, places in runs], axis=1)
+    rows = SimpleNamespace(least=counts, counts=counts.take, layout=SimpleNamespace(changed_in=np.full(4, NEVER)))
+    corpus, whole = SimpleNamespace(rows=lambda *_: rows), Span(0, 0, 4)
+    runs = Stream(corpus, None, 7, Cursor(key=0, pool_shards=2, spans=(whole,)), whole).locate(np.arange(12))
+    shards, indices = np.concatenate([pool.rows_in(slots) for _, pool, slots in runs], axis=1)
     assert (order.ORDER, shards.tolist(), indices.tolist()) == (
         1,
         [2, 2, 0, 0, 3, 0, 0, 0, 0, 2, 3, 2],
@@ -120,6 +122,7 @@ def test_the_order_that_saved_states_rest_on_is_pinned():
 def test_a_permutation_mixes_and_is_exact_past_32_bits():
     small = order.permute(np.arange(10_000), 10_000, 1)
     assert sorted(small.tolist()) == list(range(10_000))
+    assert order.permute(small, 10_000, 1, inverse=True).tolist() == list(range(10_000))
     assert abs(np.corrcoef(small[:-1], small[1:])[0, 1]) < 0.05 > abs(np.corrcoef(small, np.arange(10_000))[0, 1])
     large = order.permute(np.arange(2**40, 2**40 + 1000), 2**41 + 1, 1)
     assert len(set(large.tolist())) == 1000 and 2**40 < large.max() <= 2**41

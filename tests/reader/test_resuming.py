@@ -123,9 +123,9 @@ def test_an_epoch_that_had_not_ended_gets_the_added_documents_and_the_next_has_a
     assert sorted(labels(once)) == added
 
 
-def test_a_version_that_lost_documents_is_refused(versions):
+def test_an_older_version_is_refused(versions):
     options = {"sequence_length": 4, "batch_size": 3}
-    with pytest.raises(UsageError, match=r"with only files added\. Open the dataset with version=3"):
+    with pytest.raises(UsageError, match="Open the state's dataset with version=3"):
         Loader(versions[0], **options).load_state_dict(Loader(versions[2], **options).state_dict())
 
 

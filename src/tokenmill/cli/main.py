@@ -12,12 +12,23 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tokenmill.cli import text
-from tokenmill.cli.commands import build, check_tokenizer, export, inspect, overlap, refresh, report, show, verify
+from tokenmill.cli.commands import (
+    build,
+    check_tokenizer,
+    export,
+    inspect,
+    overlap,
+    refresh,
+    report,
+    show,
+    trace,
+    verify,
+)
 from tokenmill.schemas.errors import Terminated, TokenmillError, UsageError
 from tokenmill.schemas.manifest import FORMAT_VERSION
 from tokenmill.schemas.threads import limit_threads
 
-_COMMANDS = (build, refresh, verify, overlap, export, inspect, show, report, check_tokenizer)
+_COMMANDS = (build, refresh, verify, overlap, export, inspect, show, trace, report, check_tokenizer)
 
 
 class _Version(argparse.Action):

@@ -7,6 +7,7 @@ from tokenmill.reader.epoch_rows import EpochRows
 from tokenmill.reader.evaluation import EvalLoader
 from tokenmill.reader.loader import Loader
 from tokenmill.reader.scoring import BitsPerByte, Score
+from tokenmill.reader.tracing import TracedDocument
 
 __all__ = [
     "Batch",
@@ -20,5 +21,6 @@ __all__ = [
     "Score",
     "ShardReader",
     "SplitReader",
+    "TracedDocument",
     "diff",
 ]

@@ -85,8 +85,9 @@ class BackgroundChecks:
 
     def wait(self) -> None:
         """Return once every file has passed, or raise the first error."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._failed or not self._threads)
+        if self._threads:
+            with self._changed:
+                self._changed.wait_for(lambda: self._failed or not self._threads)
         self.raise_if_failed()
 
     def stop(self) -> None:

@@ -16,8 +16,10 @@ from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry
+from tokenmill.schemas.packed_rows import PackedRows
 from tokenmill.schemas.ragged import offsets_of
-from tokenmill.schemas.tables import IDENTITY, VOCABULARY, WORD_COUNT, column
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import IDENTITY, VOCABULARY, WORD_COUNT, column, conversation_rows
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import NPY_HEADER_BYTES, read_documents_table
@@ -66,6 +68,9 @@ class Outline(NamedTuple):
     """Each document's source, as an index into the shard's sorted sources."""
     word_offsets: Array
     """In a word stream: the same as `offsets`, among the words."""
+    conversations: Array
+    """Whether each document is a conversation."""
+    conversation_count: int
 
 
 class Sizes(NamedTuple):
@@ -73,6 +78,9 @@ class Sizes(NamedTuple):
 
     tokens: dict[str | None, Array]
     """Each source's tokens in each shard, and under None those of all sources."""
+    numbers: Array
+    """Each shard's number."""
+    packed_rows: list[list[PackedRows]]
     has_wide_lengths: bool
     """Whether any token stands for more than 255 bytes."""
 
@@ -83,8 +91,11 @@ class ShardReader:
     Get one from `SplitReader.shard`. Reading a missing or damaged file raises a DatasetError.
     """
 
-    def __init__(self, root: str, entry: Shard, fields_schema: bytes | None = None) -> None:
-        self._root, self.entry, self._fields_schema = root, entry, fields_schema
+    def __init__(self, root: str, entry: Shard, fields_schema: bytes | None = None, has_chat: bool = False) -> None:
+        self._root = root
+        self.entry = entry
+        self._fields_schema = fields_schema
+        self._has_chat = has_chat
         self._outline: Outline | None = None
 
     @cached_property
@@ -117,19 +128,33 @@ class ShardReader:
         """Where its documents are, and whose. Unlike the whole table, that is small enough to keep for many shards."""
         # Python 3.11's cached_property would let only one thread at a time read any shard's table.
         if self._outline is None:
-            table = read_documents_table(self._root, self.entry, columns=("source",))
-            sources = pc.index_in(table["source"], pa.array(sorted(self.entry.sources), pa.string()))
-            if sources.null_count:
-                raise DatasetError(f"{self.entry.files.documents.path} names a source that the manifest does not.")
-            words = column(table, WORD_COUNT.name) if self.entry.files.word_lengths else np.empty(0, int)
-            self._outline = Outline(offsets_of(column(table, "tokens")), sources.to_numpy(), offsets_of(words))
+            self._outline = self._read_outline()
         return self._outline
+
+    def _read_outline(self) -> Outline:
+        columns = ("source", "hash") if self._has_chat else ("source",)
+        table = read_documents_table(self._root, self.entry, columns=columns)
+        sources = pc.index_in(table["source"], pa.array(sorted(self.entry.sources), pa.string()))
+        if sources.null_count:
+            raise DatasetError(f"{self.entry.files.documents.path} names a source that the manifest does not.")
+        words = column(table, WORD_COUNT.name) if self.entry.files.word_lengths else np.empty(0, int)
+        conversations = conversation_rows(table) if self._has_chat else np.zeros(len(table), bool)
+        return Outline(
+            offsets=offsets_of(column(table, "tokens")),
+            sources=sources.to_numpy(),
+            word_offsets=offsets_of(words),
+            conversations=conversations,
+            conversation_count=int(conversations.sum()),
+        )
 
     def document(self, index: int) -> Document:
         """Return the shard's document at `index`, or raise an IndexError."""
         index = range(self.entry.documents)[index]
         (row,) = self.documents.slice(index, 1).to_pylist()
-        words = slice(*self.outline.word_offsets[index : index + 2]) if self.entry.files.word_lengths else None
+        word_lengths = None
+        if self.entry.files.word_lengths:
+            first_word, stop_word = self.outline.word_offsets[index : index + 2]
+            word_lengths = self.word_lengths[first_word:stop_word]
         span = slice(row["start"], row["start"] + row["tokens"])
         return Document(
             tokens=self.tokens[span],
@@ -137,22 +162,42 @@ class ShardReader:
             text_mask=self.text_mask[span],
             fields=row.get(FIELDS) or {},
             identity=row.get(IDENTITY.name),
-            word_lengths=words and self.word_lengths[words],
+            word_lengths=word_lengths,
             **{name: row[name] for name in ("text_bytes", "exact", "hash", "source", "file", "row", "id")},
         )
+
+
+def _running_totals(shards: Sequence[Shard], unit: str) -> list[int]:
+    return [0, *accumulate(1 if unit == "shards" else getattr(shard, unit) for shard in shards)]
+
+
+def _holder(running_totals: Sequence[int], index: int) -> tuple[int, int]:
+    """Return the part that holds an index, and the index within that part. The last part also holds the end."""
+    part = min(bisect_right(running_totals, index), len(running_totals) - 1) - 1
+    return part, index - running_totals[part]
 
 
 class SplitReader(Sequence[Document]):
     """A split's documents, as a sequence. Get one with `dataset[name]`. An index out of range raises an IndexError."""
 
-    def __init__(self, root: str, name: str, entry: SplitEntry, fields_schema: bytes | None = None) -> None:
-        self.root, self.name, self.entry, self._fields_schema = root, name, entry, fields_schema
+    def __init__(
+        self, root: str, name: str, entry: SplitEntry, fields_schema: bytes | None = None, has_chat: bool = False
+    ) -> None:
+        self.root = root
+        self.name = name
+        self.entry = entry
+        self._fields_schema = fields_schema
+        self._has_chat = has_chat
         self._page = lru_cache(4)(lambda index: read_page(root, entry.shard_pages[index]))
-        self._shard = lru_cache(OPEN_SHARDS)(lambda index: ShardReader(root, self.entry_of(index), fields_schema))
-        self._sums = lru_cache(16)(self._prefix_sums)
+        self._shard = lru_cache(OPEN_SHARDS)(self._open_shard)
+        self._sums_in_page = lru_cache(16)(lambda unit, page: _running_totals(self._shards_in(page), unit))
+        self._sums_of_pages = lru_cache(4)(self._sum_pages)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SplitReader, (self.root, self.name, self.entry, self._fields_schema)
+        return SplitReader, (self.root, self.name, self.entry, self._fields_schema, self._has_chat)
+
+    def _open_shard(self, index: int) -> ShardReader:
+        return ShardReader(self.root, self.entry_of(index), self._fields_schema, self._has_chat)
 
     def shard(self, index: int) -> ShardReader:
         """Return the shard at `index`, counting from 0."""
@@ -175,13 +220,18 @@ class SplitReader(Sequence[Document]):
     def sizes(self) -> Sizes:
         """The shards' sizes, which the manifest has. No shard is read."""
         names: list[str | None] = [None, *self.entry.sources]
-        tokens, wide = {name: np.zeros(self.entry.shard_count, np.int64) for name in names}, False
+        tokens = {name: np.zeros(self.entry.shard_count, np.int64) for name in names}
+        numbers = np.zeros(self.entry.shard_count, np.int64)
+        packed_rows = []
+        has_wide_lengths = False
         for index, shard in enumerate(self.entries()):
             tokens[None][index] = shard.tokens
             for name, totals in shard.sources.items():
                 tokens[name][index] = totals.tokens
-            wide |= shard.files.byte_lengths.bytes != NPY_HEADER_BYTES + shard.tokens
-        return Sizes(tokens, wide)
+            numbers[index] = shard.number
+            packed_rows.append(shard.packed_rows)
+            has_wide_lengths |= shard.files.byte_lengths.bytes != NPY_HEADER_BYTES + shard.tokens
+        return Sizes(tokens, numbers, packed_rows, has_wide_lengths)
 
     def locate_document(self, index: int) -> tuple[int, int]:
         """The shard that holds the split's document of this index, and its index there."""
@@ -195,31 +245,28 @@ class SplitReader(Sequence[Document]):
 
     def before(self, shard: int, unit: Literal["documents", "tokens"]) -> int:
         """How many documents or tokens the shards before this one hold."""
+        page, index_in_page = _holder(self._sums_of_pages("shards"), shard)
+        return self._sums_of_pages(unit)[page] + self._sums_in_page(unit, page)[index_in_page]
+
+    def _shards_in(self, page: int) -> list[Shard]:
+        """A list of shards that has no pages counts as one page."""
+        return self._page(page) if self.entry.shard_pages else self.entry.shards
+
+    def _sum_pages(self, unit: str) -> list[int]:
         if not self.entry.shard_pages:
-            return self._sums(unit, None)[shard]
-        firsts = self._sums("shards", -1)
-        page = bisect_right(firsts, shard) - 1
-        return self._sums(unit, -1)[page] + self._sums(unit, page)[shard - firsts[page]]
-
-    def _shards_in(self, page: int | None) -> list[Shard]:
-        return self.entry.shards if page is None else self._page(page)
-
-    def _prefix_sums(self, unit: str, page: int | None) -> list[int]:
-        """Running totals of `unit` over one page's shards, over all pages (-1), or over an unpaged list (None)."""
-        items = self.entry.shard_pages if page == -1 else self._shards_in(page)
-        return [0, *accumulate(getattr(item, unit, 1) for item in items)]
+            return [0, self._sums_in_page(unit, 0)[-1]]
+        return [0, *accumulate(getattr(page, unit) for page in self.entry.shard_pages)]
 
     def _find(self, unit: str, index: int) -> tuple[int, Shard, int]:
-        def search(page: int | None, at: int) -> tuple[int, int]:
-            sums = self._sums(unit, page)
-            if not 0 <= at < sums[-1]:
-                raise IndexError(f'split "{self.name}" has no index {index:,} among its {unit}')
-            found = bisect_right(sums, at) - 1
-            return found, at - sums[found]
-
-        page, within = search(-1, index) if self.entry.shard_pages else (None, index)
-        found, within = search(page, within)
-        return found + (self._sums("shards", -1)[page] if page else 0), self._shards_in(page)[found], within
+        """Return the index and the entry of the shard that holds a shard, document or token, and its index there."""
+        if not 0 <= index < self._sums_of_pages(unit)[-1]:
+            raise IndexError(f'split "{self.name}" has no index {index:,} among its {unit}')
+        page, index_in_page = _holder(self._sums_of_pages(unit), index)
+        sums = self._sums_in_page(unit, page)
+        if index_in_page >= sums[-1]:
+            raise IndexError(f'split "{self.name}" lists fewer {unit} than it counts')
+        shard, index_in_shard = _holder(sums, index_in_page)
+        return self._sums_of_pages("shards")[page] + shard, self._shards_in(page)[shard], index_in_shard
 
     def __len__(self) -> int:
         return self.entry.documents
@@ -245,9 +292,12 @@ class Dataset:
     """
 
     def __init__(self, root: str, manifest: Manifest) -> None:
-        self.root, self.manifest = root, manifest
+        self.root = root
+        self.manifest = manifest
+        has_chat = manifest.tokenizer.chat is not None
         self.splits = {
-            name: SplitReader(root, name, entry, manifest.fields_schema) for name, entry in manifest.splits.items()
+            name: SplitReader(root, name, entry, manifest.fields_schema, has_chat)
+            for name, entry in manifest.splits.items()
         }
 
     @classmethod
@@ -276,6 +326,22 @@ class Dataset:
         if split not in self.splits:
             raise DatasetError(f'{self.root} has no split "{split}" (found: {listed(self.splits)}).')
         return self.splits[split]
+
+    def conversation_sources(self, split: str) -> set[str]:
+        """Return the sources that have conversations in a split."""
+        reader = self[split]
+        if self.manifest.tokenizer.chat is None:
+            return set()
+        if split == TRAIN:
+            sources = self.manifest.settings.sources
+            in_recipe = {each.name for each in sources if each.chat_field or each.completion_field}
+            return in_recipe.intersection(reader.entry.sources)
+        # A held-out split keeps the documents of a source that has left the recipe, so only its tables can tell.
+        found = set()
+        for shard in reader.shards():
+            names = sorted(shard.entry.sources)
+            found |= {names[index] for index in np.unique(shard.outline.sources[shard.outline.conversations])}
+        return found
 
     @cached_property
     def vocabulary(self) -> pa.Table:

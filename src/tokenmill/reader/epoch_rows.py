@@ -1,6 +1,5 @@
 """An epoch's rows by index, for PyTorch's samplers and for Grain."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from tokenmill.reader.batch_maker import BatchMaker
 from tokenmill.reader.schedule import Schedule
-from tokenmill.reader.shard_arrays import MOST_EXPECTED_SHARDS
+from tokenmill.reader.steps import Steps
 from tokenmill.schemas.keys import Array
 
 # Only the sampler knows when its epoch ends. So a process waits for its files' checks once it has served the share of
@@ -23,9 +22,14 @@ class EpochRows:
     A row is a dict of a batch's fields, each without the batch's axis. An index out of range raises an IndexError.
     """
 
-    def __init__(self, schedule: Schedule, maker: BatchMaker, places: range, settings: Mapping[str, Any]) -> None:
-        self._schedule, self._maker, self._places, self._settings = schedule, copy.copy(maker), places, settings
-        self._maker.arrays = copy.copy(maker.arrays)  # The loader expects other shards.
+    def __init__(
+        self, schedule: Schedule, steps: Steps, maker: BatchMaker, places: range, settings: Mapping[str, Any]
+    ) -> None:
+        self._schedule = schedule
+        self._steps = steps
+        self._maker = maker.independent_copy()
+        self._places = places
+        self._settings = settings
         self._process: int | None = None
         self._served = 0
 
@@ -41,12 +45,11 @@ class EpochRows:
         if not len(places):
             return []
         if self._process != os.getpid():
-            # A sampler may ask for any row at any time, so only a split that can be fetched whole is cached.
-            self._process, shards = os.getpid(), self._maker.shard_count
-            self._maker.arrays.expect(range(shards if shards <= MOST_EXPECTED_SHARDS else 0))
-        batch = self._maker.unplanned(self._schedule, places)._asdict()
+            self._process = os.getpid()
+            self._maker.expect_any_row()
+        batch = self._maker.unplanned(self._schedule, self._steps.without_skipped(places))._asdict()
         if self._served > len(self) // _MOST_PROCESSES or self._served + len(places) >= len(self):
-            self._maker.arrays.checks.wait()
+            self._maker.wait_for_checks()
         self._served += len(places)
         return [{name: values[line] for name, values in batch.items() if values is not None} for line in lines]
 

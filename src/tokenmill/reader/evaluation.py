@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tokenmill.reader.arguments import whole_number
 from tokenmill.reader.batches import Batch
+from tokenmill.reader.corpus import Packing
 from tokenmill.reader.dataset import Dataset
-from tokenmill.reader.loader import Loader, whole_number
-from tokenmill.reader.packing import Packing
+from tokenmill.reader.loader import Loader
+from tokenmill.reader.order import divided_up
+from tokenmill.reader.pieces import pieces_of
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.splits import VALIDATION
@@ -50,6 +53,8 @@ class EvalLoader(Loader):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise UsageError("an EvalLoader takes one dataset, as Dataset.open returns it. Score each by itself.")
         super().__init__(
             dataset,
             split,
@@ -72,7 +77,7 @@ class EvalLoader(Loader):
             )
 
     def __len__(self) -> int:
-        return -(-self.rows_per_epoch // self._step_rows)
+        return divided_up(self.rows_per_epoch, self._step_rows)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)
@@ -86,13 +91,17 @@ class EvalLoader(Loader):
         Returns:
             Indices into the split, in the shape of the batch's `segment_ids`. Those on padding mean nothing.
         """
-        rows, joint = np.asarray(rows), self._cut(None, range(self.split.entry.shard_count))
-        found, real = np.zeros((len(rows), joint.length + 1), np.int64), np.flatnonzero(rows >= 0)
-        real, columns = real[np.argsort(rows[real])], [0] * len(real)
-        for row, shard, start, size, *_ in self._schedule.plan(rows[real]).stretches.tolist():
-            within = joint.offsets(shard).searchsorted(np.arange(start, start + size), "right") - 1
-            found[real[row], columns[row] : columns[row] + size] = self.split.before(shard, "documents") + within
-            columns[row] += size
+        rows = np.asarray(rows)
+        found = np.zeros((len(rows), self._length + 1), np.int64)
+        lines = np.flatnonzero(rows >= 0)
+        lines = lines[np.argsort(rows[lines])]
+        columns = [0] * len(lines)
+        for located in self._schedule.locate(rows[lines]):
+            pieces = pieces_of(located.draw.pool.rows, located.stretches, located.edition)
+            table = pieces.stretches[["row", "shard", "size"]].tolist()
+            for (row, shard, size), document in zip(table, pieces.documents.tolist(), strict=True):
+                found[lines[row], columns[row] : columns[row] + size] = self.split.before(shard, "documents") + document
+                columns[row] += size
         return found[:, :-1]
 
     def advance(self, steps: int = 1) -> None:

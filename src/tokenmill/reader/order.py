@@ -15,6 +15,7 @@ POOL_SHARDS = 64
 _WEIGHT_UNITS = 1 << 24
 # `blend` multiplies two numbers of units in 64 bits.
 MOST_UNITS = 1 << 31
+_FEISTEL_ROUNDS = 6
 
 
 def _keys(count: int, *seeds: int) -> Array:
@@ -24,16 +25,26 @@ def _keys(count: int, *seeds: int) -> Array:
     return mix(state, np.arange(count, dtype=np.uint64))
 
 
-def permute(places: Array, size: int, *seeds: int) -> Array:
-    """Return the values at `places` of a seeded permutation of range(size): a Feistel network with cycle walking."""
-    bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
-    low, keys = (np.uint64(1) << bits) - np.uint64(1), _keys(6, *seeds)
-    values, outside = places.astype(np.uint64), np.arange(len(places))
+def permute(places: Array, size: int, *seeds: int, inverse: bool = False) -> Array:
+    """Return the values at `places` of a seeded permutation of range(size), or of its inverse.
+
+    A Feistel network permutes a power of four. It is applied again to each value that falls outside the range.
+    """
+    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
+    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    keys = _keys(_FEISTEL_ROUNDS, *seeds)
+    values = places.astype(np.uint64)
+    outside = np.arange(len(places))
     while len(outside):
-        left, right = values[outside] >> bits, values[outside] & low
-        for key in keys:
-            left, right = right, left ^ (mix(right, key) & low)
-        values[outside] = left << bits | right
+        left = values[outside] >> half_bits
+        right = values[outside] & half_mask
+        if inverse:
+            for key in keys[::-1]:
+                left, right = right ^ (mix(left, key) & half_mask), left
+        else:
+            for key in keys:
+                left, right = right, left ^ (mix(right, key) & half_mask)
+        values[outside] = left << half_bits | right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)
 
@@ -42,34 +53,57 @@ def pools(shards: Array, seeds: tuple[int, ...] | None, pool_shards: int) -> lis
     """Put the shards in a seeded order, and divide them evenly into pools of at most `pool_shards`."""
     if seeds is not None:
         shards = shards[np.argsort(_keys(len(shards), *seeds), kind="stable")]
-    count = -(-len(shards) // pool_shards)
+    count = divided_up(len(shards), pool_shards)
     return [shards[len(shards) * pool // count : len(shards) * (pool + 1) // count] for pool in range(count)]
 
 
+def divided_up(number: int, divisor: int) -> int:
+    """Divide, and round up."""
+    return (number + divisor - 1) // divisor
+
+
 def weight_units(weights: Sequence[float]) -> list[int]:
+    """Return whole numbers in proportion to the weights. Weights that are such units already stay as they are."""
+    if are_weight_units(weights):
+        return [int(weight) for weight in weights]
     return [max(round(weight / sum(weights) * _WEIGHT_UNITS), 1) for weight in weights]
 
 
-def blend(places: Array, units: Sequence[int]) -> tuple[Array, Array]:
-    """The stream that fills each place, and how many places it has filled before.
+def are_weight_units(numbers: Sequence[float]) -> bool:
+    """Tell whether `weight_units` could have returned these numbers."""
+    return abs(sum(numbers) - _WEIGHT_UNITS) <= len(numbers) and all(number == int(number) for number in numbers)
 
-    Each stream takes its share, evenly spaced, of the places that the ones before it left.
+
+def blend(places: Array, units: Sequence[int]) -> tuple[Array, Array]:
+    """Return the stream that fills each place, and how many places that stream has filled before.
+
+    Each stream takes its share, evenly spaced, of the places that the streams before it left.
     """
-    streams, before = np.empty_like(places), np.empty_like(places)
-    waiting, left = np.arange(len(places)), sum(units)
+    streams = np.empty_like(places)
+    before = np.empty_like(places)
+    waiting = np.arange(len(places))
+    units_left = sum(units)
     for stream, share in enumerate(units):
-        rounds, rest = np.divmod(places, left := left or 1)
-        taken = rounds * share + rest * share // left
-        takes = rest * share % left + share >= left
-        streams[waiting[takes]], before[waiting[takes]] = stream, taken[takes]
-        waiting, places, left = waiting[~takes], (places - taken)[~takes], left - share
+        if not share:
+            continue
+        rounds, rest = np.divmod(places, units_left)
+        taken = rounds * share + rest * share // units_left
+        takes = rest * share % units_left + share >= units_left
+        streams[waiting[takes]] = stream
+        before[waiting[takes]] = taken[takes]
+        waiting = waiting[~takes]
+        places = (places - taken)[~takes]
+        units_left -= share
     return streams, before
 
 
 def filled(places: int, units: Sequence[int]) -> list[int]:
-    """How many of the first so many places of a blend each stream fills."""
-    found, left = [], sum(units)
+    """Return how many of the first so many places of a blend each stream fills."""
+    counts = []
+    units_left = sum(units)
     for share in units:
-        found.append(places * share // (left or 1))
-        places, left = places - found[-1], left - share
-    return found
+        count = places * share // units_left if share else 0
+        counts.append(count)
+        places -= count
+        units_left -= share
+    return counts

@@ -7,6 +7,7 @@ import torch.utils.data
 
 from tokenmill.reader.batches import Batch
 from tokenmill.reader.loader import Loader
+from tokenmill.reader.tracing import TracedDocument
 from tokenmill.schemas.errors import UsageError
 
 __all__ = ["TorchLoader"]
@@ -45,6 +46,15 @@ class TorchLoader:
     def epoch(self) -> int:
         """The epoch that the loader is in, from 0."""
         return self.loader.epoch
+
+    @property
+    def step(self) -> int:
+        """How many steps of the run are behind. The batch that was handed out last is step `step - 1`."""
+        return self.loader.step
+
+    def documents(self, batch: Batch) -> list[list[TracedDocument]]:
+        """Return the documents in each row of a batch, as `Loader.documents` does."""
+        return self.loader.documents(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's state. It counts the batches handed out, not those that workers have made ahead."""

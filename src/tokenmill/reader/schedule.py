@@ -1,156 +1,167 @@
-"""The order of rows that all ranks share: which stream fills each place, and where the epochs end."""
+"""The order of rows that all ranks share, through all legs of a run: those behind it and those still to come."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import msgspec
-import numpy as np
 from msgspec.structs import replace
 
-from tokenmill.reader import order
-from tokenmill.reader.rows import by_row
-from tokenmill.reader.streams import ENDLESS, Cursor, Cutter, RowCount, Stream
-from tokenmill.schemas.keys import Array, groups
-from tokenmill.schemas.settings import Count
+from tokenmill.reader import handover
+from tokenmill.reader.corpus import Corpora
+from tokenmill.reader.legs import Draw, Leg, Progress, Turns
+from tokenmill.reader.mixing import Mixture
+from tokenmill.reader.pieces import Skipped
+from tokenmill.reader.pools import COUNTING, ENDLESS
+from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.keys import Array
 
 
-class Mix(NamedTuple):
-    """How the sources share the rows."""
+class Located(NamedTuple):
+    """A draw, with what its rows consist of."""
 
-    units: dict[str, int]
-    """Of each sum of these places, so many go to each source."""
-    repeats: Mapping[str, float] = {}
-    """How often an epoch has each source, if that is what the units come from."""
-    epoch_rows: int = 0
-    """The rows of such an epoch."""
-
-
-class Progress(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that a schedule needs to go on after some rows. It is part of a loader's saved state."""
-
-    cursors: list[tuple[str | None, Cursor]]
-    """For each source that has had a stream, or for None, the stream of all."""
-    since: Count = 0
-    """The place from which the streams have taken turns as they do now."""
-    epoch: Count = 0
-    """The epoch of the last row used."""
-    epoch_start: Count = 0
-    drawn: dict[str, int] = {}
-    """How many rows of each source that epoch has had."""
-    owed: dict[str, Count] | None = None
-    """After a change during an epoch with `repeats`: each source's rows from `since` to the end of that epoch."""
-
-
-class Plan(NamedTuple):
-    """What some rows consist of."""
-
+    draw: Draw
     stretches: Array
-    streams: Array
-    """For each row, the index of its stream."""
-    pools: list[tuple[int, Array]]
-    """The pools in the order in which they are needed, and then the next ones: each one's last row, and its shards."""
+    """These point into the layout of the draw's pool. Their rows count the places that were asked for."""
+    edition: int
+    """The edition that the run read at these places."""
+    skipped: Skipped | None
 
 
 class Schedule:
-    """The rows from the place `first` on.
+    """A run's rows by place.
 
     Args:
-        cut: Gives the rows.
+        corpora: What the run reads.
         seed: Seeds the streams. None keeps the stored order.
-        mix: None for one stream of all sources.
-        first: How many rows have been used.
-        progress: Where those have left the streams. It has a cursor for each stream that `mix` needs.
+        mixture: The shares for the legs that are still to come.
+        legs: The legs so far. A new run has none.
     """
 
-    def __init__(self, cut: Cutter, seed: int | None, mix: Mix | None, first: int, progress: Progress) -> None:
-        self._first, self._progress = first, progress
-        cursors = dict(progress.cursors)
-        sources: list[str | None] = [*mix.units] if mix else [None]
-        self.streams = [Stream(cut, source, seed, cursors[source]) for source in sources]
-        self._units, self._is_mixed = list(mix.units.values()) if mix else [1], bool(mix)
-        self._owed = [progress.owed[source] for source in mix.units] if mix and progress.owed is not None else None
-        self._before = self._filled(first)
-        self._epoch_rows = RowCount(pool for stream in self.streams for pool in stream.whole_lap)
-        if mix and mix.repeats:
-            self._epoch_rows = RowCount((), mix.epoch_rows)
+    def __init__(self, corpora: Corpora, seed: int | None, mixture: Mixture, legs: Sequence[Leg] = ()) -> None:
+        self.corpora = corpora
+        self.mixture = mixture
+        self._seed = seed
+        self._legs = list(legs) or [handover.next_leg(corpora, seed, mixture, 0, Progress())]
+        self._begun = len(self._legs)
+        """How many of the legs the run had when it was last started. Later ones are worked out when needed."""
+        self._restart: int | None = None
+        """The index of a leg that only goes on with the one before it. A state need not hold that leg."""
+        self._turns: dict[int, Turns] = {}
 
-    def _filled(self, place: int) -> list[int]:
-        """How many of the places from `since` to this one each stream fills."""
-        places, owed = place - self._progress.since, self._owed or [0] * len(self._units)
-        if places < sum(owed):
-            return order.filled(places, owed)
-        return [first + more for first, more in zip(owed, order.filled(places - sum(owed), self._units), strict=True)]
+    def go_on(self, place: int, progress: Progress, epoch: int, skipped: Collection[str]) -> None:
+        """Go on from a place in the last leg, with whatever has changed since that leg began.
 
-    def _blend(self, places: Array) -> tuple[Array, Array]:
-        """For ascending places: the stream that fills each, and how many it has filled before, from `since` on."""
-        places, owed = places - self._progress.since, self._owed or [0] * len(self._units)
-        early, late = np.split(places, [places.searchsorted(sum(owed))])
-        (first, first_before), (streams, before) = order.blend(early, owed), order.blend(late - sum(owed), self._units)
-        return np.concatenate([first, streams]), np.concatenate([first_before, before + np.take(owed, streams)])
-
-    def epoch_rows(self, limit: int = ENDLESS) -> int:
-        """The rows of an epoch, or `limit` if that is less. A low limit saves reading the shards' tables."""
-        return max(self._epoch_rows.up_to(limit), 1)
-
-    def end_of(self, epoch: int, limit: int = ENDLESS) -> int:
-        """The place after an epoch's last row, or `limit` if that is less."""
-        start, later = self._progress.epoch_start, epoch - self._progress.epoch
-        if later < 0:
-            return min(start, limit)
-        # A change of weights or data during an epoch changes its length, and no earlier one's.
-        if self._owed is not None:
-            end = self._progress.since + sum(self._owed)
-        elif self._is_mixed:
-            end = max(self._first, start + self.epoch_rows(limit - start))
+        Args:
+            place: How many rows have been used.
+            progress: The progress at that place.
+            epoch: The epoch to go on in. It is later than the last row's if the caller's loop had ended.
+            skipped: The hashes of documents to skip from here on.
+        """
+        last = self._legs[-1]
+        newly_skipped = sorted(set(skipped) - self._skipped_in(len(self._legs) - 1))
+        is_same_mix = last.mix == self.mixture.at(max(place - 1, last.start))
+        if is_same_mix and last.data == handover.opened_data(self.corpora):
+            # Starting the same leg again from here saves counting the rows that are behind.
+            leg = replace(last, start=place, progress=progress)
+            self._restart = None if newly_skipped else len(self._legs)
         else:
-            end = self._first + self.streams[0].rest.up_to(limit - self._first)
-        if later and end < limit:
-            end += later * self.epoch_rows(-((end - limit) // later))
-        return min(end, limit)
+            if epoch > progress.epoch:
+                progress = handover.after_the_epoch(self.corpora, self._seed, last, place, progress)
+            leg = handover.next_leg(self.corpora, self._seed, self.mixture, place, progress)
+        self._legs.append(replace(leg, skipped=newly_skipped))
+        self._begun = len(self._legs)
 
-    def epoch_at(self, place: int) -> tuple[int, int]:
-        """The epoch that holds a place, and the place at which it starts."""
-        epoch = self._progress.epoch
-        if (beyond := place - self.end_of(epoch, place + 1)) < 0:
-            return epoch, self._progress.epoch_start
-        later, within = divmod(beyond, self.epoch_rows(beyond + 1))
-        return epoch + 1 + later, place - within
+    def _last_used(self, place: int) -> int:
+        """Return the index of the leg in which the run stands once all rows before a place are used."""
+        last_begun = self._begun - 1
+        return self._index_at(place - 1) if place > self._legs[last_begun].start else last_begun
+
+    def legs_before(self, place: int) -> list[Leg]:
+        """Return the legs that the run has had once all rows before a place are used."""
+        count = self._last_used(place) + 1
+        return [leg for index, leg in enumerate(self._legs[:count]) if index != self._restart]
 
     def progress_at(self, place: int) -> Progress:
-        """The progress once all rows before a place are used."""
-        if place == self._first:
-            return self._progress
-        cursors, used = dict(self._progress.cursors), self._filled(place)
-        for stream, count, before in zip(self.streams, used, self._before, strict=True):
-            cursors[stream.source] = stream.cursor_after(count - before)
-        epoch, start = self.epoch_at(place - 1)
-        drawn = dict(self._progress.drawn) if epoch == self._progress.epoch else {}
-        for stream, count, before in zip(self.streams, used, self._filled(max(start, self._first)), strict=True):
-            if stream.source is not None:
-                drawn[stream.source] = drawn.get(stream.source, 0) + count - before
-        progress = replace(self._progress, cursors=list(cursors.items()), epoch=epoch, epoch_start=start, drawn=drawn)
-        if self._owed is not None and epoch > self._progress.epoch:
-            return replace(progress, since=self._progress.since + sum(self._owed), owed=None)
-        return progress
+        """Return the progress once all rows before a place are used."""
+        return self._progress_at(self._last_used(place), place)
 
-    def plan(self, places: Array) -> Plan:
+    def _turns_of(self, index: int) -> Turns:
+        if index not in self._turns:
+            self._turns[index] = Turns(self.corpora, self._seed, self._legs[index])
+        return self._turns[index]
+
+    def _progress_at(self, index: int, place: int) -> Progress:
+        leg = self._legs[index]
+        return leg.progress if place == leg.start else self._turns_of(index).progress_at(place)
+
+    def _skipped_in(self, index: int) -> frozenset[str]:
+        return frozenset(each for leg in self._legs[: index + 1] for each in leg.skipped)
+
+    def _add_legs_until(self, place: int) -> None:
+        with COUNTING:
+            while (stop := self._legs[-1].stop) is not None and stop <= place:
+                last = self._legs[-1]
+                progress = self._progress_at(len(self._legs) - 1, stop)
+                if last.owed is not None:
+                    progress = handover.after_the_epoch(self.corpora, self._seed, last, stop, progress)
+                self._legs.append(handover.next_leg(self.corpora, self._seed, self.mixture, stop, progress))
+
+    def _index_at(self, place: int) -> int:
+        if place < self._legs[0].start:
+            raise self._unknown_past()
+        self._add_legs_until(place)
+        return bisect_right(self._legs, place, key=lambda leg: leg.start) - 1
+
+    def _unknown_past(self) -> UsageError:
+        return UsageError(
+            f"the run's first {self._legs[0].start:,} rows are not known: release 0.2 changed its weights or data, and "
+            "kept no record of the order before. Ask for later rows."
+        )
+
+    def last_epoch_rows(self) -> int:
+        """Return the rows of each epoch after all phases and changes."""
+        self._add_legs_until(ENDLESS)
+        return self._turns_of(len(self._legs) - 1).epoch_rows()
+
+    def end_of(self, epoch: int, limit: int = ENDLESS) -> int:
+        """Return the place after an epoch's last row, or `limit` if that is less. A low limit may save reading."""
+        while True:
+            index = bisect_right(self._legs, epoch, key=lambda leg: leg.progress.epoch) - 1
+            if index + 1 < len(self._legs):
+                following = self._legs[index + 1].progress
+                if index < 0 or following.epoch == epoch + 1:
+                    return min(following.epoch_start, limit)
+                return self._turns_of(index).end_of(epoch, limit)
+            end = self._turns_of(index).end_of(epoch, limit)
+            stop = self._legs[index].stop
+            if stop is None or end <= stop:
+                return end
+            self._add_legs_until(stop)
+
+    def places_of(self, epoch: int) -> range:
+        """Return the places of an epoch's rows."""
+        if epoch < self._legs[0].progress.epoch:
+            raise self._unknown_past()
+        return range(self.end_of(epoch - 1), self.end_of(epoch))
+
+    def epoch_at(self, place: int) -> int:
+        """Return the epoch that holds a place."""
+        epoch, _ = self._turns_of(self._index_at(place)).epoch_at(place)
+        return epoch
+
+    def locate(self, places: Array) -> Iterator[Located]:
         """Find the rows at these ascending places."""
-        streams, before = self._blend(places)
-        tables, pools, later = [], {}, []
-        for index, rows in groups(streams):
-            stream, own = self.streams[index], before[rows] - self._before[index]
-            for chosen, pool, within in stream.locate(own):
-                tables.append(pool.rows.stretches(*pool.locate(within)))
-                tables[-1]["row"] = rows[chosen][tables[-1]["row"]]
-                # The stream's last pool goes on after these rows.
-                last = len(places) if chosen.stop == len(rows) else int(rows[chosen.stop - 1])
-                pools[int(rows[chosen.start])] = (last, pool.shards)
-            later.append((len(places), stream.pool_after(int(own[-1])).shards))
-        return Plan(by_row(tables), streams, [pools[first] for first in sorted(pools)] + later)
-
-
-def fresh_cursors(mix: Mix | None, shards: int) -> dict[str | None, Cursor]:
-    """The cursors of a run that starts on a split of so many shards."""
-    sources: list[str | None] = [*mix.units] if mix else [None]
-    pool_shards = max(order.POOL_SHARDS // len(sources), 2)
-    return {name: Cursor(key=key, pool_shards=pool_shards, shards=(shards,)) for key, name in enumerate(sources)}
+        start = 0
+        while start < len(places):
+            index = self._index_at(int(places[start]))
+            leg = self._legs[index]
+            leg_stop = self._legs[index + 1].start if index + 1 < len(self._legs) else leg.stop
+            stop = len(places) if leg_stop is None else int(places.searchsorted(leg_stop))
+            hashes = self._skipped_in(index)
+            for draw in self._turns_of(index).draws(places[start:stop]):
+                draw = draw._replace(rows=draw.rows + start)
+                stretches = draw.pool.rows.stretches(*draw.pool.rows_in(draw.slots))
+                stretches["row"] = draw.rows[stretches["row"]]
+                dataset = draw.stream.dataset
+                yield Located(draw, stretches, leg.data[dataset].edition, self.corpora[dataset].skipped(hashes))
+            start = stop

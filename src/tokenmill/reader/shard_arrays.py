@@ -90,25 +90,32 @@ class ShardArrays:
 
     def slices(self, name: str, spans: Spans, padding: memoryview) -> list[Any]:
         """Return a buffer with the values of each span."""
-        views = self._views.get(name, {})
-        absent = set(spans.shards).difference(views)
-        if absent:
-            if len(views) >= OPEN_SHARDS:
-                views = {}
-                absent = set(spans.shards)
-            # Slicing a memoryview takes a third of the time that slicing an array does.
-            opened = {shard: np.asarray(self.array(shard, name)).data for shard in absent - {PADDING}}
-            views = views | opened | {PADDING: padding}
-            self._views[name] = views
+        try:
+            views = self._views[name]
+            return [views[shard][start:stop] for shard, start, stop in zip(*spans, strict=True)]
+        except KeyError:
+            views = self._open_views(name, set(spans.shards), padding)
         return [views[shard][start:stop] for shard, start, stop in zip(*spans, strict=True)]
 
-    def check_ids(self, tokens: Array, shards: Sequence[int], sizes: Iterable[int]) -> None:
-        """Raise a DatasetError if an id is outside the vocabulary. `tokens` joins slices of these shards and sizes."""
+    def _open_views(self, name: str, shards: set[int], padding: memoryview) -> dict[int, memoryview]:
+        """Slicing a memoryview takes a third of the time that slicing an array does."""
+        views = self._views.get(name, {})
+        if len(views) >= OPEN_SHARDS:
+            views = {}
+        opened = {shard: np.asarray(self.array(shard, name)).data for shard in shards - {PADDING, *views}}
+        views = views | opened | {PADDING: padding}
+        self._views[name] = views
+        return views
+
+    def check_ids(self, tokens: Array, spans: Spans) -> None:
+        """Raise a DatasetError if an id is outside the vocabulary. `tokens` are the spans' values, end to end."""
         vocab_size = self._dataset.manifest.tokenizer.vocab_size
-        if tokens.max() < vocab_size:
-            return
+        # Unlike `max`, `argmax` does not go through NumPy's slow start of a reduction.
         position = tokens.argmax()
-        shard = shards[int(np.cumsum(list(sizes)).searchsorted(position, "right"))]
+        if tokens.item(position) < vocab_size:
+            return
+        ends = np.cumsum(np.subtract(spans.stops, spans.starts))
+        shard = spans.shards[int(ends.searchsorted(position, "right"))]
         url = urls.join(self._split.root, self._split.entry_of(shard).files.tokens.path)
         raise DatasetError(
             f"{url} is damaged: it holds the id {tokens[position]:,}, and the vocabulary has {vocab_size:,} ids."

@@ -1,132 +1,184 @@
-"""A loader's saved state, and how it carries over to other weights or to a version with more documents."""
+"""A loader's saved state, and how it is matched with the datasets that a loader has opened."""
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenmill.reader.dataset import Dataset, SplitReader
-from tokenmill.reader.mixing import rows_of
-from tokenmill.reader.order import MOST_UNITS
-from tokenmill.reader.schedule import Mix, Progress, Schedule, fresh_cursors
-from tokenmill.reader.streams import Cursor, Cutter, Stream, next_lap
+from tokenmill.reader.corpus import UNNAMED, Corpora, Corpus, StreamName
+from tokenmill.reader.layout import Span
+from tokenmill.reader.legs import Leg, Progress
+from tokenmill.reader.mixing import OwnWeights
+from tokenmill.reader.steps import Pace, Skip
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.manifest import fingerprint_line
 from tokenmill.schemas.settings import Count, Positive
 from tokenmill.schemas.stored_recipe import differences
 
+# These settings of a state need not be the loader's.
 _MAY_CHANGE = {"fingerprint": None, "weights": None}
 
 
+class DatasetVersion(msgspec.Struct, frozen=True):
+    version: Positive
+    fingerprint: str
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """A run's history, from which its whole order of rows follows."""
+
+    datasets: dict[str, DatasetVersion]
+    legs: Annotated[list[Leg], msgspec.Meta(min_length=1)]
+    progress: Progress
+    """Where the last leg stands."""
+    own_weights: OwnWeights | None
+    """None if the run follows the recipes."""
+    cuts_texts: bool
+    """Whether packing="whole" keeps only conversations whole."""
+    per_loop: bool
+    """Whether each epoch is a loop of its own, which filler rows complete."""
+    paces: list[Pace]
+    """The paces of the steps that are behind."""
+    pace: Pace
+    """The next step."""
+    skips: list[Skip]
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True):
+    """What `Loader.state_dict` returns."""
+
     rows: Count
     """How many rows all ranks have used."""
-    epoch: Count | None = None
-    """Between two epochs, only this tells whether the loop had ended. Release 0.1 left it out."""
-    version: Positive
+    epoch: Count
+    """Between two epochs, only this tells whether the loop had ended."""
+    version: Positive | None
+    """The dataset's version, if the loader has just one dataset."""
     settings: dict[str, Any]
-    progress: Progress | None = None
-    """Release 0.1 left it out too."""
-    checksum: str | None = None
-    """Of the rows and the progress. They say the same in two ways, so a change to one would repeat or skip rows."""
+    run: Run
+    checksum: str = ""
+    """The parts of a state must agree, so a change to any one would repeat or skip rows."""
 
     def sealed(self) -> "State":
-        place = msgspec.json.encode([self.rows, self.epoch, self.progress], order="sorted")
-        return replace(self, checksum=hashlib.sha256(place).hexdigest()[:16])
+        return replace(self, checksum=checksum_of(replace(self, checksum="")))
 
 
-def parse_state(state: object, settings: Mapping[str, Any]) -> State:
-    """Check a state against a loader's settings. Raises a UsageError if it is none, or of another order of rows."""
+def checksum_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def not_a_state(error: Exception) -> UsageError:
+    return UsageError(f"this is not a loader's state: {error}. Pass what its state_dict() returned.")
+
+
+def edited_state() -> UsageError:
+    return UsageError("this state has been changed since it was saved. Pass just what state_dict() returned.")
+
+
+def parse_state(state: object) -> State:
+    """Return a state of this release. Raises a UsageError if it is none, or has been edited."""
     try:
         parsed = msgspec.convert(state, State)
-        msgspec.convert(parsed.settings.get("weights"), dict[str, Positive] | None)
-        is_edited = bool(parsed.progress or parsed.checksum) and parsed != parsed.sealed()
-        found = list(differences(parsed.settings | _MAY_CHANGE, {**settings, **_MAY_CHANGE}))
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise UsageError(f"this is not a loader's state: {error}. Pass what its state_dict() returned.") from None
-    if is_edited:
-        raise UsageError("this state has been changed since it was saved. Pass just what state_dict() returned.")
+        is_intact = parsed == parsed.sealed()
+    except (msgspec.ValidationError, UnicodeError, TypeError) as error:
+        raise not_a_state(error) from None
+    if not is_intact:
+        raise edited_state()
+    return parsed
+
+
+def check_settings(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Raise a UsageError if a state's settings give another order of rows than the loader's."""
+    try:
+        found = list(differences({**saved, **_MAY_CHANGE}, {**settings, **_MAY_CHANGE}))
+    except (UnicodeError, TypeError) as error:
+        raise not_a_state(error) from None
     if found:
         raise UsageError(
             f"the state is from another order of rows: {listed(found, 5)}. Use the same settings, or start afresh."
         )
-    return parsed
 
 
-def saved_progress(state: State, dataset: Dataset, split: SplitReader, cut: Cutter) -> Progress:
-    """The state's progress in the version that it is from. Raises a UsageError unless `dataset` has all of that."""
-    shards = _shards_before(state, dataset, split)
-    if state.progress:
-        return state.progress
-    # A run of release 0.1 never changed its weights or version, so its number of rows tells all.
-    units = state.settings["weights"]
-    mix = Mix(dict(sorted(units.items()))) if units else None
-    start = Progress(cursors=list(fresh_cursors(mix, shards).items()))
-    return Schedule(cut, state.settings["seed"], mix, 0, start).progress_at(state.rows)
+def matched_run(run: Run, corpora: Corpora) -> Run:
+    """Return a run under the loader's names for the datasets.
+
+    Raises:
+        UsageError: The loader lacks one of the run's datasets, or has a version that does not follow from the run's.
+    """
+    names: dict[str, str] = {}
+    for name, saved in run.datasets.items():
+        whole = run.legs[-1].data[name]
+        if name == UNNAMED or UNNAMED in corpora:
+            # A lone dataset has no name, and so is known by its content.
+            candidates = [each for each in corpora if each not in names.values()]
+        else:
+            candidates = [name] if name in corpora else []
+        if not candidates:
+            raise UsageError(
+                f"the state is from a run on the datasets {listed(run.datasets)}. Give the loader all of them, under "
+                "the same names. A weight of 0 leaves one out."
+            )
+        matches = [each for each in candidates if find_version(corpora[each], saved) == whole]
+        if not matches:
+            raise other_data(corpora[candidates[0]], saved)
+        names[name] = matches[0]
+    return _renamed(run, names)
 
 
-def _shards_before(state: State, dataset: Dataset, split: SplitReader) -> int:
-    """How many of the split's first shards the state's version had. That version itself need not exist any more."""
-    wanted = state.settings.get("fingerprint")
-    if wanted == dataset.manifest.fingerprint:
-        return split.entry.shard_count
-    lines = {name: [fingerprint_line(name, shard) for shard in each.entries()] for name, each in dataset.splits.items()}
-    before = b"".join(line for name in sorted(lines) if name < split.name for line in lines[name])
-    after = b"".join(line for name in sorted(lines) if name > split.name for line in lines[name])
+def _renamed(run: Run, names: Mapping[str, str]) -> Run:
+    def stream(name: StreamName) -> StreamName:
+        return name._replace(dataset=names[name.dataset])
+
+    def progress(saved: Progress) -> Progress:
+        cursors = [(stream(name), cursor) for name, cursor in saved.cursors]
+        return replace(saved, cursors=cursors, drawn=[(stream(name), rows) for name, rows in saved.drawn])
+
+    def leg(saved: Leg) -> Leg:
+        mix = replace(saved.mix, streams=list(map(stream, saved.mix.streams)))
+        data = {names[name]: span for name, span in saved.data.items()}
+        return replace(saved, progress=progress(saved.progress), mix=mix, data=data)
+
+    datasets = {names[name]: version for name, version in run.datasets.items()}
+    return replace(run, datasets=datasets, legs=list(map(leg, run.legs)), progress=progress(run.progress))
+
+
+def find_version(corpus: Corpus, saved: DatasetVersion) -> Span | None:
+    """Return all shards of the version that a state is from, or None if the opened version does not follow from it."""
+    whole = corpus.editions.whole
+    ancestor = corpus.editions.ancestor(saved.version, saved.fingerprint)
+    if ancestor:
+        return ancestor
+    if saved.fingerprint == corpus.dataset.manifest.fingerprint:
+        return whole
+    count = _shards_before_additions(corpus, saved.fingerprint)
+    return whole._replace(stop=count) if count else None
+
+
+def _shards_before_additions(corpus: Corpus, fingerprint: str) -> int | None:
+    """Return how many of the split's first shards give this fingerprint, if any number does.
+
+    Releases 0.1 and 0.2 recorded no lineage. This finds the versions to which they only added shards.
+    """
+    own = corpus.split.name
+    splits = corpus.dataset.splits
+    lines = {name: [fingerprint_line(name, shard) for shard in split.entries()] for name, split in splits.items()}
+    before = b"".join(line for name in sorted(lines) if name < own for line in lines[name])
+    after = b"".join(line for name in sorted(lines) if name > own for line in lines[name])
     so_far = hashlib.sha256(before)
-    for count, line in enumerate(lines[split.name], 1):
+    for count, line in enumerate(lines[own], 1):
         so_far.update(line)
-        (whole := so_far.copy()).update(after)
-        if whole.hexdigest() == wanted:
+        whole = so_far.copy()
+        whole.update(after)
+        if whole.hexdigest() == fingerprint:
             return count
-    raise UsageError(
-        f"the state is from other data: version {dataset.manifest.version} of {dataset.root} is not its version "
-        f"{state.version} with only files added. Open the dataset with version={state.version}, or start afresh."
+    return None
+
+
+def other_data(corpus: Corpus, saved: DatasetVersion) -> UsageError:
+    dataset = corpus.dataset
+    return UsageError(
+        f"the state is from other data: version {dataset.manifest.version} of {dataset.root} does not follow from the "
+        f"state's version {saved.version}. It is older, of another dataset, or laid out anew by another shuffle seed "
+        f"or an earlier release. Open the state's dataset with version={saved.version}, or start afresh."
     )
-
-
-def after_the_loop(progress: Progress, rows: int, seed: int | None, cut: Cutter) -> Progress:
-    """The progress of a run whose loop has ended, at the start of the next epoch."""
-    cursors = [
-        (source, cursor if Stream(cut, source, seed, cursor).rest.up_to(1) else next_lap(cursor))
-        for source, cursor in progress.cursors
-    ]
-    since = progress.since + sum((progress.owed or {}).values())
-    return Progress(cursors=cursors, since=since, epoch=progress.epoch + 1, epoch_start=rows)
-
-
-def carried_over(
-    progress: Progress, rows: int, split: SplitReader, mix: Mix | None, seed: int | None, cut: Cutter
-) -> Progress:
-    """The progress after so many rows, for another mix or version. Each stream goes on to the split's last shard."""
-    shards = split.entry.shard_count
-    cursors, fresh = dict(progress.cursors), fresh_cursors(mix, shards)
-    if joint := cursors.pop(None, None) if mix else None:
-        cursors = {name: _own_cursor(joint, fresh.get(name), len(split.entry.sources)) for name in split.entry.sources}
-    cursors = fresh | {source: _extended(cursor, shards) for source, cursor in cursors.items()}
-    progress = replace(progress, cursors=list(cursors.items()), since=rows, owed=None)
-    if not (mix and mix.repeats and mix.epoch_rows < MOST_UNITS and rows > progress.epoch_start):
-        return progress
-    drawn, owed = dict(progress.drawn), {}
-    for source, due in mix.units.items():
-        unused = Stream(cut, source, seed, cursors[source]).rest.up_to()
-        if joint:  # One stream for all sources did not count each one's rows.
-            drawn[source] = rows_of(split, source, cut) - unused
-        owed[source] = unused if mix.repeats[source] == 1 else max(due - drawn.get(source, 0), 0)
-    return replace(progress, drawn=drawn, owed=owed)
-
-
-def _own_cursor(joint: Cursor, fresh: Cursor | None, sources: int) -> Cursor:
-    """The cursor of a source that gets a stream of its own, in a run that had one stream for all."""
-    if sources == 1:
-        return joint
-    cursor = replace(fresh or joint, shards=joint.shards[-1:], lap=joint.lap, pool=0, row=0)
-    return cursor if joint.is_unused else replace(cursor, joint=joint)
-
-
-def _extended(cursor: Cursor, shards: int) -> Cursor:
-    if cursor.is_unused:
-        return replace(cursor, shards=(shards,))
-    return replace(cursor, shards=(*cursor.shards, shards)) if cursor.shards[-1] < shards else cursor

@@ -1,123 +1,99 @@
-"""A stream goes through one source's rows, or through those of all sources together, lap after lap.
+"""A stream goes through one source's rows, or through those of all of a dataset's sources, lap after lap.
 
-Each lap puts the shards in a new order, takes them a pool at a time, and shuffles the rows of each pool. Counting a
-pool's rows may mean reading its tables, so no pool is counted before it is needed.
+Each lap puts the shards in a new order and takes them a pool at a time. A lap keeps the rows that it began with,
+whatever later versions do: shards that they add come at its end, and documents that they remove leave gaps.
 """
 
-import threading
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.reader import order
+from tokenmill.reader.corpus import Corpus
+from tokenmill.reader.layout import Span
+from tokenmill.reader.pools import COUNTING, Pool, RowCount
 from tokenmill.reader.rows import Leftovers, Rows
-from tokenmill.schemas.keys import Array, groups
-from tokenmill.schemas.ragged import offsets_of
+from tokenmill.schemas.keys import Array
 from tokenmill.schemas.settings import Count, Positive
-
-ENDLESS = 2**63
-Cutter = Callable[[str | None, range], Rows]
-"""Gives the rows of a source, or with None of all sources, in some of the split's shards."""
-# Grain reads rows from several threads, and counting appends to lists.
-_COUNTING = threading.RLock()
 
 
 class Cursor(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where a stream stands. It is part of a loader's saved state."""
 
     key: Count
-    """Seeds the stream's order, with the loader's seed."""
+    """Seeds the stream's order, together with the loader's seed."""
     pool_shards: Positive
-    shards: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
-    """How many shards the split had when this lap began, and in each later version that the lap went on with."""
+    spans: Annotated[tuple[Span, ...], msgspec.Meta(min_length=1)]
+    """The shards with which the lap began, and then those that each later version added."""
     lap: Count = 0
     pool: Count = 0
-    row: Count = 0
-    """How many rows of that pool are used."""
+    slot: Count = 0
+    """How many of that pool's slots are used."""
     joint: "Cursor | None" = None
-    """If weights came during this lap: where the stream of all sources stood, whose unused rows the lap starts with."""
+    """If the source got a stream of its own during this lap: where the stream of all sources stood then. The rows
+    which that stream had not used take the place of the first span's."""
 
     @property
     def is_unused(self) -> bool:
-        return not (self.pool or self.row or self.joint)
+        return not (self.pool or self.slot or self.joint)
 
-
-class Pool(NamedTuple):
-    """Shards whose rows are shuffled together."""
-
-    rows: Rows
-    shards: Array
-    seeds: tuple[int, ...] | None
-
-    @property
-    def size(self) -> int:
-        return int(self.rows.counts(self.shards).sum())
-
-    @property
-    def least(self) -> int:
-        return int(self.rows.least[self.shards].sum())
-
-    def locate(self, places: Array) -> tuple[Array, Array]:
-        """The shard of the row at each place of the pool's order, and the row's index in it."""
-        offsets = offsets_of(self.rows.counts(self.shards))
-        rows = places if self.seeds is None else order.permute(places, int(offsets[-1]), *self.seeds)
-        found = offsets.searchsorted(rows, "right") - 1
-        return self.shards[found], rows - offsets[found]
-
-
-class RowCount:
-    """The rows of some pools, plus `more`. They are counted only as far as a question needs."""
-
-    def __init__(self, pools: Iterable[Pool], more: int = 0) -> None:
-        self._uncounted = deque(pools)
-        self._least = more + sum(pool.least for pool in self._uncounted)
-
-    def up_to(self, limit: int = ENDLESS) -> int:
-        """Return the number, or `limit` if that is less."""
-        with _COUNTING:
-            while self._least < limit and self._uncounted:
-                self._least += self._uncounted[0].size - self._uncounted[0].least
-                self._uncounted.popleft()
-            return min(limit, self._least)
+    def later_lap(self, whole: Span, ahead: int = 1) -> "Cursor":
+        """Return the start of a later lap, which goes through these shards."""
+        return Cursor(key=self.key, pool_shards=self.pool_shards, spans=(whole,), lap=self.lap + ahead)
 
 
 class _Lap:
-    """The pools of a lap, from a cursor's on. Places count from the cursor's row."""
+    """The pools of a lap, from a cursor's pool on. Places count from the cursor."""
 
     def __init__(self, cursor: Cursor, pools: list[Pool]) -> None:
-        self.cursor, self.pools, self._edges = cursor, pools[cursor.pool :], [-cursor.row]
+        self.cursor = cursor
+        self.pools = pools[cursor.pool :]
+        self.used = self.pools[0].places_before(cursor.slot) if self.pools else 0
+        """How many places of the first pool lie before the cursor."""
+        self._pool_starts = [-self.used]
 
     def find(self, place: int) -> tuple[int, int]:
-        """The index of the pool that holds a place, and where that pool starts."""
-        with _COUNTING:
-            while self._edges[-1] <= place:
-                self._edges.append(self._edges[-1] + self.pools[len(self._edges) - 1].size)
-            return (index := bisect_right(self._edges, place) - 1), self._edges[index]
+        """Return the index of the pool that holds a place, and the place's index in that pool."""
+        with COUNTING:
+            starts = self._pool_starts
+            while starts[-1] <= place:
+                starts.append(starts[-1] + self.pools[len(starts) - 1].size)
+            index = bisect_right(starts, place) - 1
+            return index, place - starts[index]
 
 
-class _Used:
-    """The indices of the rows that the first `count` places of a pool have in a shard."""
+class _Found(NamedTuple):
+    """Where one of a stream's places lies."""
 
-    def __init__(self, pool: Pool, count: int) -> None:
-        shards, indices = pool.locate(np.arange(count))
-        self._by_shard = {shard: indices[chosen] for shard, chosen in groups(shards)}
-
-    def __call__(self, shard: int) -> Array:
-        return self._by_shard.get(shard, np.empty(0, np.int64))
+    laps_ahead: int
+    pool: int
+    place_in_pool: int
 
 
 class Stream:
-    """The endless rows of a source, or with None of all sources, from a cursor on. Places count from there."""
+    """The endless rows of a source from a cursor on. Places count from the cursor.
 
-    def __init__(self, cut: Cutter, source: str | None, seed: int | None, cursor: Cursor) -> None:
-        self._cut, self.source, self._seed, self.cursor = cut, source, seed, cursor
-        self._first = _Lap(cursor, self._pools(source, cursor))
-        self._latest = self._first
-        self.rest = RowCount(self._first.pools, -cursor.row)
+    Args:
+        corpus: Gives the rows.
+        source: The source, or None for all sources together.
+        seed: Seeds the order. None keeps the stored order.
+        cursor: Where the stream starts.
+        whole: All shards of the version that is being read. Later laps go through these.
+    """
+
+    def __init__(self, corpus: Corpus, source: str | None, seed: int | None, cursor: Cursor, whole: Span) -> None:
+        self._corpus = corpus
+        self._source = source
+        self._seed = seed
+        self._cursor = cursor
+        self._whole = whole
+        self._first_lap = _Lap(cursor, self._pools(source, cursor))
+        self._latest_lap = self._first_lap
+        self.rest = RowCount(self._first_lap.pools, -self._first_lap.used)
         """The rows that are left of the first lap."""
         self.whole_lap = self._lap(1).pools
         self._lap_rows = RowCount(self.whole_lap)
@@ -126,64 +102,69 @@ class Stream:
         return None if self._seed is None else (self._seed, cursor.key, cursor.lap, *more)
 
     def _pools(self, source: str | None, cursor: Cursor) -> list[Pool]:
-        """A lap's pools. The shards that a later version added come after the others, which so keep their order."""
-        found: list[tuple[Rows, Array]] = []
-        for first, stop in zip((0, *cursor.shards), cursor.shards, strict=False):
-            if cursor.joint and source and not first:
-                found += self._leftovers(source, cursor.joint)
-            else:
-                rows, seeds = self._cut(source, range(first, stop)), self._seeds(cursor, *[first] * bool(first))
-                found += ((rows, each) for each in order.pools(np.flatnonzero(rows.least), seeds, cursor.pool_shards))
-        return [Pool(rows, shards, self._seeds(cursor, index)) for index, (rows, shards) in enumerate(found)]
+        """Return a lap's pools. Each span is shuffled by itself, so a new one leaves the others' order as it is."""
+        parts: list[tuple[Rows, Array]] = []
+        spans = cursor.spans
+        if cursor.joint and source is not None:
+            parts += self._leftovers(source, cursor.joint)
+            spans = spans[1:]
+        for span in spans:
+            rows = self._corpus.rows(source, span)
+            seeds = self._seeds(cursor, span.first) if span.first else self._seeds(cursor)
+            parts += [(rows, shards) for shards in order.pools(np.flatnonzero(rows.least), seeds, cursor.pool_shards)]
+        return [
+            Pool(rows, shards, self._seeds(cursor, index), self._whole.edition)
+            for index, (rows, shards) in enumerate(parts)
+        ]
 
-    def _leftovers(self, source: str, joint: Cursor) -> Iterator[tuple[Rows, Array]]:
-        pools = self._pools(None, joint)[joint.pool :]
-        used = _Used(pools[0], joint.row)
-        leftovers = {rows: Leftovers(rows, source, used) for rows in {pool.rows for pool in pools}}
-        return ((leftovers[pool.rows], pool.shards) for pool in pools)
+    def _leftovers(self, source: str, joint: Cursor) -> list[tuple[Rows, Array]]:
+        begun, *untouched = self._pools(None, joint)[joint.pool :]
+        whole_rows = {rows: Leftovers(rows, source, {}) for rows in {pool.rows for pool in untouched}}
+        first = Leftovers(begun.rows, source, begun.rows_before(joint.slot))
+        return [(first, begun.shards), *((whole_rows[pool.rows], pool.shards) for pool in untouched)]
 
     def _lap(self, ahead: int) -> _Lap:
         if not ahead:
-            return self._first
-        if (lap := self._latest).cursor.lap != self.cursor.lap + ahead:
-            cursor = next_lap(self.cursor, ahead)
-            lap = self._latest = _Lap(cursor, self._pools(self.source, cursor))
+            return self._first_lap
+        lap = self._latest_lap
+        if lap.cursor.lap != self._cursor.lap + ahead:
+            cursor = self._cursor.later_lap(self._whole, ahead)
+            lap = _Lap(cursor, self._pools(self._source, cursor))
+            self._latest_lap = lap
         return lap
 
-    def _find(self, place: int) -> tuple[int, int, int]:
-        """For a place: how many laps ahead it is, the index of its pool in that lap, and where the pool starts."""
-        ahead, within = 0, place
-        if (beyond := place - self.rest.up_to(place + 1)) >= 0:
-            laps, within = divmod(beyond, self._lap_rows.up_to(beyond + 1))
-            ahead = laps + 1
-        index, first = self._lap(ahead).find(within)
-        return ahead, index, place - within + first
+    def _find(self, place: int) -> _Found:
+        rest = self.rest.up_to(place + 1)
+        if place < rest:
+            return _Found(0, *self._first_lap.find(place))
+        beyond = place - rest
+        whole_laps, place_in_lap = divmod(beyond, self._lap_rows.up_to(beyond + 1))
+        return _Found(whole_laps + 1, *self._lap(whole_laps + 1).find(place_in_lap))
 
     def locate(self, places: Array) -> Iterator[tuple[slice, Pool, Array]]:
-        """For ascending places: each run of them that lies in one pool, that pool, and their places in it."""
-        at = 0
-        while at < len(places):
-            ahead, index, first = self._find(int(places[at]))
-            pool = self._lap(ahead).pools[index]
-            stop = int(places.searchsorted(first + pool.size))
-            yield slice(at, stop), pool, places[at:stop] - first
-            at = stop
+        """For ascending places, yield each run of them that lies in one pool, that pool, and their slots in it."""
+        start = 0
+        while start < len(places):
+            found = self._find(int(places[start]))
+            pool = self._lap(found.laps_ahead).pools[found.pool]
+            pool_start = int(places[start]) - found.place_in_pool
+            stop = int(places.searchsorted(pool_start + pool.size))
+            yield slice(start, stop), pool, pool.slots(places[start:stop] - pool_start)
+            start = stop
 
     def pool_after(self, place: int) -> Pool:
-        """The pool that follows the one which holds a place."""
-        ahead, index, _ = self._find(place)
-        pools = self._lap(ahead).pools
-        return pools[index + 1] if index + 1 < len(pools) else self._lap(ahead + 1).pools[0]
+        """Return the pool that follows the one which holds a place."""
+        found = self._find(place)
+        pools = self._lap(found.laps_ahead).pools
+        if found.pool + 1 < len(pools):
+            return pools[found.pool + 1]
+        return self._lap(found.laps_ahead + 1).pools[0]
 
     def cursor_after(self, used: int) -> Cursor:
-        """Where the stream stands after so many rows. It stays in the lap of the last, which a refresh may extend."""
+        """Return the cursor after so many rows. It stays in the last row's lap, which a refresh may yet extend."""
         if not used:
-            return self.cursor
-        ahead, index, first = self._find(used - 1)
-        cursor = self._lap(ahead).cursor
-        return msgspec.structs.replace(cursor, pool=cursor.pool + index, row=used - first)
-
-
-def next_lap(cursor: Cursor, ahead: int = 1) -> Cursor:
-    """The start of a later lap."""
-    return Cursor(key=cursor.key, pool_shards=cursor.pool_shards, shards=cursor.shards[-1:], lap=cursor.lap + ahead)
+            return self._cursor
+        last = self._find(used - 1)
+        lap = self._lap(last.laps_ahead)
+        (slot,) = lap.pools[last.pool].slots(np.array([last.place_in_pool])).tolist()
+        return replace(lap.cursor, pool=lap.cursor.pool + last.pool, slot=slot + 1)

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.schemas import ragged
+from tokenmill.schemas.document_sizes import packed_rows_of
 from tokenmill.schemas.fields import with_fields
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import Shard, ShardFiles, Summary
-from tokenmill.schemas.packed_rows import packed_rows_of
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.tables import WORD_LENGTHS, as_stored, column, summarize
 from tokenmill.storage.files import Draft
