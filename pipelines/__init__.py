@@ -5,11 +5,12 @@ from tokenmill.pipelines.jobs.export import export
 from tokenmill.pipelines.jobs.overlap import overlap
 from tokenmill.pipelines.jobs.own_pipeline import pin_tokenizer, write_dataset
 from tokenmill.pipelines.jobs.refresh import refresh
+from tokenmill.pipelines.jobs.submit import Outcome
+from tokenmill.pipelines.jobs.subset import subset
 from tokenmill.pipelines.jobs.verify import verify
 from tokenmill.pipelines.launcher import Watcher
 from tokenmill.pipelines.recipes import load_recipe
 from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.submit import Outcome
 from tokenmill.schemas.verdict import Audit, Exported, Verdict
 from tokenmill.storage.dataset.gc import Collection, gc
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -30,6 +31,7 @@ __all__ = [
     "overlap",
     "pin_tokenizer",
     "refresh",
+    "subset",
     "verify",
     "write_dataset",
 ]

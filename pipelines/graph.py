@@ -1,107 +1,71 @@
-"""The Beam graph of a build.
+"""The one Beam graph that makes a version: for a build, a refresh, a dry run or a subset.
 
-plan ─► read ─► clean ─► filter ─► find words ─► tokenize ─► count bytes ─► add boundaries ─► write parts
-                                                                                 keys and counts only │
-commit ◄─ write shards ◄─ assign shards ◄─ shuffle ◄─ budgets ◄─ deduplicate ◄─ near copies ◄─ hold out
+    parent's index ──────────────────────────────────────┐
+                                                         ├─► select ─► review ─► write files ─► commit
+    new files ─► read ─► clean ─► tokenize ─► write parts ┘
 
-`refresh_graph.py` joins the same steps to what a refresh takes over from its parent version.
+A build has no parent, a subset reads no files, and a dry run ends with the review. From "select" on, only keys, counts
+and references travel. The tokens stay in storage.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import apache_beam as beam
 
-from tokenmill.pipelines.job import Job
-from tokenmill.schemas.part import DocumentRefs, Part
-from tokenmill.schemas.plan import Unit
+from tokenmill.schemas.part import Part
+from tokenmill.selection.cache import skip_stored
+from tokenmill.selection.job import Job
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.documents.apply import ApplyStages
+from tokenmill.transforms.documents.apply import ApplyStages, of_batches
 from tokenmill.transforms.documents.fields import CheckOptionalFields, FindFieldsType
 from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
-from tokenmill.transforms.refresh.carried import TokenizeCarried
-from tokenmill.transforms.refresh.held_out import KeepHeldOut
-from tokenmill.transforms.select.hold_out import AddIds, ChooseHeldOut, HeldOut, MarkExcluded, MarkHeldOut
-from tokenmill.transforms.select.near_copies import MarkNearCopies, MeasureOverlap, ProtectTexts
-from tokenmill.transforms.select.shuffle import Shuffle, levels_for
-from tokenmill.transforms.select.train import SelectTrain
+from tokenmill.transforms.grouping import Join
+from tokenmill.transforms.index.load import FindStored, LoadIndex
+from tokenmill.transforms.review.outcomes import SortOutcomes
+from tokenmill.transforms.review.review import Review
+from tokenmill.transforms.select.near_copies import MeasureOverlap
+from tokenmill.transforms.select.step import Select, Selection
 from tokenmill.transforms.write.commit import Commit
-from tokenmill.transforms.write.dropped import Drops, RecordDrops
-from tokenmill.transforms.write.partition import PartitionRows
 from tokenmill.transforms.write.parts import NumberRows, SkipFinished, WriteParts
-from tokenmill.transforms.write.shards import Assigned, AssignShards, WriteShards
+from tokenmill.transforms.write.version import WriteFiles
 
 
-def build_graph(pipeline: Any, job: Job) -> PCollection[int]:
+def version_graph(pipeline: Any, job: Job) -> PCollection[Any]:
     """The result holds the version's number once it is committed."""
-    return pipeline | ReadPlan(job.workspace) | MakeParts(job) | MakeFirstVersion(job)
+    parts, stored = [], None
+    if job.plan.parent:
+        parts.append(pipeline | LoadIndex(job.workspace))
+    if job.finds_stored:
+        stored = beam.pvalue.AsDict(parts[0] | FindStored(job.workspace))
+    if job.units or not job.plan.parent:
+        parts.append(pipeline | ReadParts(job, stored))
+    return tuple(parts) | Join(always_spread=True) | MakeVersion(job)
 
 
 @transform
-def MakeParts(units: PCollection[Unit], job: Job) -> PCollection[Part]:
-    """The top row of the diagram. Parts that an earlier run finished are taken up."""
-    units, finished = units | SkipFinished(job.workspace)
-    batches = units | ReadDocuments(job.readers, job.workspace, job.spread)
-    parts = (batches | ApplyStages(job.stages) | WriteParts(job.workspace), finished) | NumberRows()
-    return parts | CheckOptionalFields(job.checked_sources) if job.checked_sources else parts
+def ReadParts(pipeline: Any, job: Job, stored: Any) -> PCollection[Part]:
+    """Read the plan's units. Parts that an earlier run finished are taken up, and `stored` rows are not tokenized."""
+    units, finished = pipeline | ReadPlan(job.workspace) | SkipFinished(job.workspace)
+    batches = units | ReadDocuments(job.readers, job.workspace, job.spread) | "Texts" >> ApplyStages(job.text_stages)
+    if stored is not None:
+        batches = of_batches(batches | beam.Map(skip_stored, stored, job.plan.checks_masks))
+    written = batches | "Tokens" >> ApplyStages(job.token_stages) | WriteParts(job.workspace)
+    return (written, finished) | NumberRows(job.workspace, stored)
 
 
 @transform
-def MakeFirstVersion(parts: PCollection[Part], job: Job) -> PCollection[int]:
-    """The bottom row. Only keys and counts travel here, and the tokens stay in storage."""
-    recipe, workspace = job.recipe, job.workspace
-    carried = []
-    if recipe.validation_from:
-        chosen = parts | KeepHeldOut(workspace, drop_carried=False)
-        carried.append(chosen | TokenizeCarried(recipe, workspace, job.stages))
-    else:
-        chosen, parts = parts | ChooseHeldOut(recipe, workspace, fanout=job.units // 1000)
-    held_out = chosen | AddIds(parts, recipe)
-    parts, results = parts | ProtectHeldOut(job, held_out)
-    selected = parts | SelectTrain(recipe, job.hash_buckets)
-    if results:
-        results["overlap"] = selected | MeasureOverlap(results["protected"])
-    results |= selected | WriteFiles(job, held_out, more_held_out=carried)
-    return results | Commit(workspace, job.runner)
-
-
-@transform
-def ProtectHeldOut(
-    parts: PCollection[Part], job: Job, held_out: PCollection[HeldOut]
-) -> tuple[PCollection[Part], dict[str, PCollection[Any]]]:
-    """Mark takedowns, the held-out documents, their copies and near copies. Also gives what `Commit` takes of that."""
-    if job.has_exclusions:
-        parts = parts | MarkExcluded(job.workspace)
-    marked = parts | MarkHeldOut(held_out)
-    if not job.known_texts:
-        return marked, {}
-    protected = parts | ProtectTexts(held_out, job.recipe, job.workspace, job.known_texts)
-    marked, counts = marked | MarkNearCopies(protected)
-    return marked, {"protected": protected, "near_copies": counts}
-
-
-@transform
-def WriteFiles(
-    parts: PCollection[Part],
-    job: Job,
-    held_out: PCollection[HeldOut],
-    more_assigned: Sequence[PCollection[Assigned]] = (),
-    more_drops: Sequence[PCollection[Drops]] = (),
-    more_held_out: Sequence[PCollection[tuple[str, DocumentRefs]]] = (),
-) -> dict[str, PCollection[Any]]:
-    """Write the shards and the ledger of dropped rows, and give what `Commit` takes."""
-    recipe, workspace = job.recipe, job.workspace
-    train, held, drops, tallies = parts | PartitionRows(held_out, recipe.shuffle_seed)
-    if recipe.shuffle_seed is not None:
-        train = train | Shuffle(workspace, levels_for(job.weight // 2), recipe.eos)
-    documents: tuple[PCollection[Any], ...] = (train, held, *more_held_out)
-    assigned = documents | AssignShards(recipe.shard_tokens, job.first_shard)
-    if more_drops:
-        drops = (drops, *more_drops) | beam.Flatten() | beam.Reshuffle()
-    typed = {"fields": parts | FindFieldsType(job.fields)} if job.fields else {}
-    return typed | {
-        "shards": (*assigned, *more_assigned) | WriteShards(workspace, recipe.eos, **typed),
-        "pages": drops | RecordDrops(workspace),
-        "held_out": held_out,
-        "tallies": tallies,
-    }
+def MakeVersion(parts: PCollection[Part], job: Job) -> PCollection[Any]:
+    selection = Selection(job)
+    if job.checked_sources:
+        parts = parts | CheckOptionalFields(job.checked_sources)
+    if job.fields:
+        selection.results["fields"] = parts | FindFieldsType(job.fields)
+    selected = parts | Select(selection)
+    outcomes = selected | SortOutcomes(selection)
+    reviewed = outcomes.tallies | Review(outcomes, selection)
+    if job.plan.options.dry_run:
+        return reviewed
+    if "protected" in selection.results and not job.plan.parent:
+        selection.results["overlap"] = selected | MeasureOverlap(selection.results["protected"])
+    written = reviewed | WriteFiles(outcomes, selection)
+    return (selection.results | written) | Commit(job.workspace, job.plan.record.runner)

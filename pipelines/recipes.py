@@ -22,8 +22,8 @@ from tokenmill.schemas.token_settings import PLAIN
 from tokenmill.stages.apply import with_digest
 from tokenmill.stages.where import Where
 from tokenmill.storage import files, urls
-from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.operating import recall_settings
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -42,8 +42,8 @@ def load_recipe(path: str | os.PathLike[str], **overrides: Any) -> Recipe:
     return parse_recipe(read_settings(path) | plain(overrides), os.fspath(path))
 
 
-def checked(recipe: Recipe) -> Recipe:
-    """A recipe made in Python, held to the rules of one from a file."""
+def checked(recipe: Recipe, *, loads_code: bool = True) -> Recipe:
+    """Hold a recipe that was made in Python to the rules of one from a file, and digest its functions' code."""
     check_no_data(recipe)
     recipe = parse_recipe(_anchored(plain(parse_recipe(plain(recipe))), "."))
     paths = input_paths(recipe)
@@ -51,7 +51,8 @@ def checked(recipe: Recipe) -> Recipe:
     literal = literal.union(*map(literal_parts, paths))
     Where.for_sources((*recipe.sources, *recipe.decontaminate))
     _check_markers(recipe)
-    recipe = msgspec.structs.replace(recipe, sources=tuple(map(with_digest, recipe.sources)))
+    if loads_code:
+        recipe = msgspec.structs.replace(recipe, sources=tuple(map(with_digest, recipe.sources)))
     return msgspec.structs.replace(recipe, literal_paths=tuple(sorted(literal)))
 
 
@@ -75,11 +76,21 @@ def input_paths(recipe: Recipe) -> list[str]:
 
 def stored_recipe(root: str, manifest: Manifest, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """A dataset's recipe, with other settings over it. Whatever those say, its sources are read as before."""
-    stored = upgraded(manifest.recipe) | history.recall_settings(root) | {"out": root}
+    stored: dict[str, Any] = upgraded(manifest.recipe) | recall_settings(root) | {"out": root}
+    stored.setdefault("lasting_benchmarks", _named_by_flags(stored.get("decontaminate", [])))
     if "literal_paths" not in stored:
         stored["literal_paths"] = _vanished_names(parse_recipe(stored, root), manifest)
     recipe = parse_recipe(stored | {**(overrides or {}), "out": root}, root)
     return parse_recipe(read_as_before(plain(recipe), stored), root)
+
+
+def _named_by_flags(benchmarks: list[dict[str, Any]]) -> list[str]:
+    """Release 0.2 did not record which benchmarks a flag added. It named those after their files."""
+    return sorted(
+        each["name"]
+        for each in benchmarks
+        if len(each["paths"]) == 1 and each["name"].startswith(urls.base_name(files.fixed_part(each["paths"][0])))
+    )
 
 
 def read_as_before(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +106,12 @@ def read_as_before(settings: dict[str, Any], stored: dict[str, Any]) -> dict[str
         return source | as_read | ({"quoting": old.get("quoting")} if is_same else {})
 
     settings = settings | {key: _with_extensions(settings[key], stored.get(key, ())) for key in SOURCE_TABLES}
+    # A source of an earlier release goes on without the checks for unused parts of a conversation.
+    lenient = {source["name"] for source in stored.get("sources", ()) if source.get("allow_unused") == ["*"]}
+    settings["sources"] = [
+        source | {"allow_unused": ["*"]} if source["name"] in lenient and not source["allow_unused"] else source
+        for source in settings["sources"]
+    ]
     literal = sorted({*settings.get("literal_paths", ()), *stored.get("literal_paths", ())})
     return (
         settings
@@ -133,7 +150,7 @@ def _anchored(settings: dict[str, Any], base: str) -> dict[str, Any]:
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {name: anchor(name, item) for name, item in value.items()}
-        if key in ("paths", "files", "literal_paths"):
+        if key in ("paths", "files", "literal_paths", "apply_files") and value:
             return sorted({path if (key, path) == ("paths", STREAM) else urls.absolute(path, base) for path in value})
         if isinstance(value, list):
             return [anchor(key, item) for item in value]

@@ -86,7 +86,6 @@ class TextBatch(RawBatch, kw_only=True):
     conversations: list[Conversation | None] | None = None
     """Set in a source of conversations, until they are rendered. Until then, `texts` is what their messages say."""
     rendered: "Rendered | None" = None
-    beside_conversations: bool = False
     words: tuple[Array, Array] | None = None
     """The hashes of all rows' words, and the offsets that separate the rows."""
     groups: Array | None = None

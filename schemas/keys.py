@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     SAMPLE = 2
     SHUFFLE = 3
     GROUP = 4
+    SUBSET = 5
 
 
 def hash_texts(texts: Iterable[bytes | memoryview]) -> Array:

@@ -20,7 +20,8 @@ SPAN_PAIRS = "span_pairs"
 CONVERSATIONS = "conversations"
 MIXTURE = "mixture"
 PHASES = "phases"
-FEATURES = frozenset({PHASES, SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS, MIXTURE})
+ID_PREFIXES = "id_prefixes"
+FEATURES = frozenset({ID_PREFIXES, PHASES, SHARD_PAGES, SPAN_PAIRS, CONVERSATIONS, MIXTURE})
 SHARDS_PER_PAGE = 10_000
 
 
@@ -155,6 +156,28 @@ class QuotaResult(msgspec.Struct, frozen=True, kw_only=True):
     """Those of them that were needed after all, to reach a number that the user gave."""
 
 
+class IndexEntry(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a refresh can rely on a version's index, which is its documents tables and its dropped rows."""
+
+    rules: str | None
+    """The rules by which the rows were read and searched. Under any others, a refresh reads all files again."""
+    layouts: dict[str, Hex] = {}
+    """For each source that is a table with partitions or renamed columns, a digest of what those add to its rows."""
+    is_complete: bool = True
+    """False if a refresh without sources has left rows out that might now have room in train."""
+
+
+class Subset(msgspec.Struct, frozen=True, kw_only=True):
+    """How a dataset was cut from another."""
+
+    of: Hex
+    """The fingerprint of the other dataset's version."""
+    where: str | None = None
+    fraction: float | None = None
+    token_budget: Count | None = None
+    seed: Count = 0
+
+
 class StoredSource(msgspec.Struct, frozen=True):
     name: str
     token_budget: Count | None
@@ -203,6 +226,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The kept fields' names and types, as a serialized Arrow schema."""
     lineage: list[Ancestor] = []
     """The earlier versions whose loader states resume on this one, oldest first."""
+    index: IndexEntry | None = None
+    """None if the tables lack columns that selection needs, as they do in releases 0.1 and 0.2."""
+    subsets: list[Subset] = []
+    """Each cut by which this dataset came from a larger one, in order."""
+    next_shard: Count = 0
+    """No train shard of this or an earlier version has this number or a higher one."""
+    lengths: dict[str, Count] = {}
+    """Percentiles of the tokens in a train document. Those that were dropped as too long count too."""
+    remarks: dict[str, Count] = {}
+    """What the stages have counted in the documents that this version added."""
 
     @property
     def settings(self) -> StoredSettings:

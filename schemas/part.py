@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.manifest import DroppedPage, Shard
 from tokenmill.schemas.plan import Origin
-from tokenmill.schemas.tables import DOCUMENTS, column
+from tokenmill.schemas.tables import DOCUMENTS, GROUP
 
 # A part's table has every row that was read, dropped ones too. `row` and `line` count from the start of the piece.
 # `source_bytes` is what a row counts for in a quota: `text_bytes`, but without a conversation's template.
@@ -23,12 +25,15 @@ ROWS = pa.schema(
         ("blank", pa.bool_()),
         ("source_bytes", pa.int64()),
         ("words", pa.int64()),
-        ("group", pa.uint64()),
+        GROUP,
         ("line", pa.int64()),
         ("cause", pa.string()),
         ("excerpt", pa.string()),
     ]
 )
+# A part's table has a column with this prefix for each thing that a stage has counted in its rows.
+REMARK = "remark:"
+_NUMBER_BITS = 58
 
 
 class Extent(msgspec.Struct, frozen=True, array_like=True):
@@ -58,20 +63,69 @@ class Segment(msgspec.Struct, frozen=True, kw_only=True):
     first_line: int = 0
 
 
-@dataclass(frozen=True)
+class StoredShard(NamedTuple):
+    split: str
+    first: int
+    """The index of its first document in the split."""
+    shard: Shard
+
+
+class Kind(IntEnum):
+    """Where a part's rows come from. Parts sort in this order."""
+
+    SHARD = 0
+    """The documents of one of the parent's shards."""
+    PAGE = 1
+    """A page of the parent's dropped rows."""
+    READ = 2
+    """A batch that this run has read from the sources."""
+    FETCHED = 3
+    """Rows that were read after the selection, because they enter train and had no tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Part:
-    origin: Origin
-    segment: Segment
+    """A reference to some rows in storage, with what the selection has decided about them so far."""
+
+    kind: Kind
+    number: int
+    """Its place among the parts of its kind."""
+    origin: Origin | None = None
+    segment: Segment | None = None
+    """The table and the tokens of a part that was read. `origin` says what was read."""
+    shard: StoredShard | None = None
+    page: DroppedPage | None = None
+    index: Extent | None = None
+    """A table with what the parent knows about the rows. The selection prefers it to the segment's."""
+    words: Extent | None = None
+    """The hashes of the rows' words, if they are to be searched."""
     status: Array | None = None
-    """What the stages so far have decided for each row, where that is more than the table says."""
+    """What the steps so far have decided for each row, where that is more than the table says."""
+    details: tuple[pa.Table, ...] = ()
+    """Values for the ledger that the steps have given to the rows which each table's `index` column names."""
     suspects: Array | None = None
     """The rows that are near copies of any text that a quota considered."""
-    causes: pa.Array | None = None
-    """For each row that holds most of a protected text, which text that is."""
 
-    def file_numbers(self, table: pa.Table) -> Array:
-        numbers: Array = np.array(self.origin.files or [0])[column(table, "piece")]
-        return numbers
+    @classmethod
+    def read(cls, origin: Origin, segment: Segment) -> "Part":
+        return cls(kind=Kind.READ, number=origin.position, origin=origin, segment=segment, words=segment.words)
+
+    @property
+    def position(self) -> int:
+        """A number that identifies the part in its run, and sorts it among all others."""
+        return self.kind << _NUMBER_BITS | self.number
+
+    @property
+    def batch(self) -> Origin:
+        """The `origin` of a part that is known to have been read."""
+        assert self.origin
+        return self.origin
+
+    @property
+    def tokens(self) -> Segment:
+        """The `segment` of a part that is known to have been read."""
+        assert self.segment
+        return self.segment
 
 
 @dataclass(frozen=True, kw_only=True)

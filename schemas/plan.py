@@ -1,10 +1,13 @@
-"""The work of a run: input files, cut into units."""
+"""The plan of a run: what it is to do, and its input files, cut into units."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+from tokenmill.schemas.changes import RunRecord
 from tokenmill.schemas.layout import Layout
+from tokenmill.schemas.manifest import IndexEntry, Subset
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.source import Format
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 
@@ -116,17 +119,87 @@ class Origin(Packed, frozen=True, kw_only=True):
         return self.unit << _SEQUENCE_BITS | self.sequence
 
 
-class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """What the commit needs to know. It waits in storage, so that the job's graph stays small."""
+class Version(msgspec.Struct, frozen=True):
+    """A version of a stored dataset."""
 
-    recipe: dict[str, Any]
-    operating: dict[str, Any]
+    root: str
+    number: int
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """What a user asks of one run. No later run remembers it."""
+
+    dry_run: bool = False
+    reads_sources: bool = True
+    resample: bool = False
+    reruns_code: bool = False
+    """Whether the sources' functions are called on all rows, even if their code is the same."""
+    drop_carried: bool = False
+    max_removed: float = 100
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """All that the workers need to know about a build, a refresh or a subset.
+
+    It waits in storage, so that the job's graph stays small. The defaults are those of a build.
+    """
+
+    recipe: Recipe
+    options: Options = Options()
     tokenizer: TokenizerEntry
+    tokenizer_root: str
+    """The folder in which workers find the tokenizer's files."""
+    record: RunRecord
     revisions: dict[str, str] = {}
     skipped: list[tuple[str, str, str]] = []
     """The source, name and reason of each file that the listing passed over."""
-    donor: tuple[str, int] | None = None
-    """The folder and version of the dataset whose held-out splits a build takes over."""
+    index: IndexEntry | None
+    """What the new version will say about its index."""
     needs_train: bool = True
-    max_removed: float = 100
-    environment: dict[str, Any] = {}
+    is_free_of_near_copies: bool = False
+    """Whether every train document will have been compared with every held-out text."""
+    entries: list[str] = []
+    """The ids, prefixes and hashes that the user has asked this run to exclude."""
+    stored_benchmarks: list[str] = []
+    """The benchmarks whose stored texts stay out of train, whether or not their files still have them."""
+
+    donor: Version | None = None
+    """The version whose lasting facts a build takes over."""
+    parent: Version | None = None
+    """The version whose index the selection starts from. For a subset, it belongs to another dataset."""
+    subset: Subset | None = None
+    layout: Literal["append", "repack", "reorder"] = "append"
+    """Whether stored train documents stay in their shards, fill new ones in their order, or get a new order."""
+    first_shard: int = 0
+    """The number of the first new train shard."""
+    damaged_shards: list[int] = []
+    """The parent's train shards that lack a file. Their documents are read from the sources again."""
+    unreadable_shards: list[int] = []
+    """Those of the damaged shards that lack their table."""
+    reconsiders: bool = True
+    """Whether rows that the parent dropped may enter train."""
+    checks_masks: bool = False
+    """Whether stored conversations are tokenized too, since earlier rules may have scored other tokens."""
+    searches_stored: bool = False
+    """Whether the stored documents are searched for near copies in their tokens, since no source is read."""
+    unchanged_budgets: list[str] = []
+    """The sources whose stored documents keep their place in the budget."""
+    refiltered: list[str] = []
+    """The sources with another `where` or `apply` than in the parent."""
+    with_other_fields: list[str] = []
+    """The sources with another `keep_field` than in the parent."""
+
+    @property
+    def holder(self) -> Version | None:
+        """The version that holds the lasting facts, if there are any yet."""
+        return self.parent or self.donor
+
+    @property
+    def inherits_files(self) -> bool:
+        """Whether the parent's files lie in this dataset's folder, so that the new version can list them."""
+        return self.parent is not None and self.subset is None
+
+    @property
+    def keeps_lineage(self) -> bool:
+        """Whether a loader's state from the parent can resume on the new version."""
+        return self.inherits_files and self.layout == "append" and not self.unreadable_shards

@@ -6,40 +6,25 @@ from typing import NamedTuple
 
 class DropReason(NamedTuple):
     name: str
-    """As the ledger and the manifest's counts have it."""
+    """The reason as the ledger and the manifest's counts have it."""
     meaning: str
-    """For the report, to follow the words "The row"."""
+    """An explanation for the report, which follows the words "The row"."""
     deliberate: bool = False
     """Whether the row is sound, and left out by choice. A refresh does not count such a row as lost."""
+    reconsidered: bool = False
+    """Whether every selection decides this again. Any other reason holds until the row is read again."""
 
 
 class Status(IntEnum):
-    """A row's status in a part. The numbers between BAD_ROW and EXCLUDED are those of the stages' reasons."""
+    """A row's status in a part. Every number from BAD_ROW on is a reason for a drop: see `stages/registry.py`."""
 
     TRAIN = 0
     HELD_OUT = 1
-    BAD_ROW = 2
-    EXCLUDED = 248
-    HELD_OUT_COPY = 249
-    NEAR_COPY = 250
-    CONTAMINATED = 251
-    DUPLICATE = 252
-    NO_TOKENS = 253
-    LOSSY = 254
-    OVER_BUDGET = 255
+    GONE = 2
+    """A row of the parent version whose file is read again or no longer exists. It takes no part in selection."""
+    BAD_ROW = 3
+    FIRST_OF_SELECTION = 128
+    """The stages' reasons lie below this number, and those of the selection's steps start at it."""
 
 
-# The reasons of the readers, and of the steps that compare documents with each other.
-CORE_REASONS: dict[int, DropReason] = {
-    Status.BAD_ROW: DropReason("bad_row", "could not be parsed, or is not valid text"),
-    Status.EXCLUDED: DropReason("excluded", "has the text or id of a document that was taken down", deliberate=True),
-    Status.HELD_OUT_COPY: DropReason(
-        "held_out_copy", "has the text, id or group of a held-out document", deliberate=True
-    ),
-    Status.NEAR_COPY: DropReason("near_copy", "holds most of a held-out text", deliberate=True),
-    Status.CONTAMINATED: DropReason("contaminated", "holds most of a text that is kept out of train", deliberate=True),
-    Status.DUPLICATE: DropReason("duplicate", "repeats an earlier train text", deliberate=True),
-    Status.NO_TOKENS: DropReason("no_tokens", "yields no token"),
-    Status.LOSSY: DropReason("lossy", "has tokens that do not spell it", deliberate=True),
-    Status.OVER_BUDGET: DropReason("over_budget", "is beyond its source's token budget", deliberate=True),
-}
+BAD_ROW = DropReason("bad_row", "could not be parsed, or is not valid text")

@@ -35,12 +35,17 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         Literal["drop", "keep"], about("What to do with a train document that holds most of a held-out text.")
     ] = "drop"
     decontaminate: Annotated[tuple[Source, ...], about("Texts to keep out of train, such as benchmarks.")] = ()
+    lasting_benchmarks: Annotated[
+        tuple[Word, ...],
+        about("The benchmarks that stay when a later recipe omits them. --decontaminate adds to these."),
+    ] = ()
     split_seed: Annotated[Count, about("Seeds the choice of held-out texts.")] = 0
     sample_seed: Annotated[Count, about("Seeds the sampling that fills a token budget.")] = 0
     shuffle_seed: Annotated[Count | None, about("Shuffle train across all sources and shards.")] = None
     phases: Annotated[
         tuple[Phase, ...], about("A schedule of weights for training, in place of the sources' own.")
     ] = ()
+    max_tokens: Annotated[Positive | None, about("Drop train documents with more tokens, boundaries included.")] = None
     dedup: Annotated[bool, about("Drop exact duplicates from train.")] = False
     shard_tokens: Annotated[Positive, about("Start a new shard after about this many tokens.")] = 100_000_000
     max_bad_rows: Annotated[Count, about("Set up to N bad rows aside in a rejects file.")] = 0
@@ -66,6 +71,10 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
                 raise UsageError(
                     f'split "{split.name}" names the unknown source "{split.source}".{suggestion(split.source, names)}'
                 )
+        benchmarks = [source.name for source in self.decontaminate]
+        for name in self.lasting_benchmarks:
+            if name not in benchmarks:
+                raise UsageError(f'lasting_benchmarks names "{name}", which is no [[decontaminate]] table.')
         for source in self.decontaminate:
             check_benchmark(source)
         self.check_against(self.sources)
@@ -106,6 +115,10 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         return [split for split in (*own, *self.splits) if split.docs != 0]
 
     @property
+    def budgets(self) -> dict[str, int]:
+        return {source.name: source.token_budget for source in self.sources if source.token_budget is not None}
+
+    @property
     def sources_with_ids(self) -> list[str]:
         return [source.name for source in self.sources if source.id_field]
 
@@ -119,6 +132,10 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
             return [source for source in self.sources if source.name == split.source]
         return [source for source in self.sources if not (split.name == VALIDATION and source.validation)]
 
+    def operating(self) -> dict[str, Any]:
+        """The settings that may change between runs, as runs/ stores them."""
+        return {name: plain(getattr(self, name)) for name in OPERATING}
+
     def deciding(self) -> dict[str, Any]:
         """The settings that decide the output, as the manifest stores them."""
         left_out = ("out", *OPERATING)
@@ -127,4 +144,7 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
 OPERATING = ("max_bad_rows", "max_document_bytes", "engine", "exports", "literal_paths")
+# These decide which rows train, and in which order. A refresh applies a change of any of them to all rows.
+SELECTING = ("lossy", "max_tokens", "near_copies", "dedup", "sample_seed", "shuffle_seed")
+SUBSET_SETTINGS = ("dedup", "max_tokens", "shuffle_seed", "shard_tokens")
 SOURCE_TABLES = ("sources", "decontaminate")

@@ -1,13 +1,11 @@
 """The Arrow schemas of a dataset's tables, and conversions to and from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tokenmill.schemas.fields import FIELDS
 from tokenmill.schemas.keys import HASH, Array, groups, hash_sum
 from tokenmill.schemas.manifest import Summary, Totals
 
@@ -33,10 +31,16 @@ DOCUMENTS = pa.schema(
     ]
 )
 
-# In a dataset with conversations, a shard's table has one more column. It is the hash of a conversation's messages,
-# and the `hash` of any other document. While a job runs, and in the ledger, this is the `hash`: see `by_identity`.
+# A row has up to three hashes, which for a plain text are all the same:
+# - `hash` is that of the text which its tokens spell.
+# - `identity` is the one by which it is selected. For a conversation it is that of the messages, whatever the template.
+# - `source_hash` is its identity before its source's function ran. It is null in a source without one.
+# A shard's table has the last two only in a dataset that needs them, and `group` only if a source has groups.
 IDENTITY = pa.field("identity", HASH_TYPE)
-TEXT_HASH = pa.field("text_hash", HASH_TYPE)
+SOURCE_HASH = pa.field("source_hash", HASH_TYPE)
+GROUP = pa.field("group", pa.uint64())
+# Two conversations with one identity are duplicates only if they also agree in this, as in the turns that they score.
+VARIANT = pa.field("variant", pa.uint64())
 # In a word stream, a shard's table has the number of each document's words. While a job runs, it has their lengths.
 WORD_COUNT = pa.field("word_count", pa.int64())
 WORD_LENGTHS = pa.field("word_lengths", pa.large_binary())
@@ -65,26 +69,43 @@ SKIPPED = pa.schema([("source", pa.string()), ("file", pa.string()), ("reason", 
 DROPPED = pa.schema(
     [
         *ORIGIN,
-        ("hash", HASH_TYPE),
+        IDENTITY,
         ("reason", pa.string()),
         ("line", pa.int64()),
         ("cause", pa.string()),
         ("excerpt", pa.string()),
         # Empty for a row that has no id, and null where release 0.1 did not record it.
         ("id", pa.string()),
+        # The identity of the text that this row is a copy of.
+        ("displaced_by", HASH_TYPE),
+        # With these, a later selection can reconsider the row without reading it.
+        ("tokens", pa.int64()),
+        ("text_bytes", pa.int64()),
+        ("exact", pa.bool_()),
+        GROUP,
+        SOURCE_HASH,
+        VARIANT,
     ]
 )
 
 # Takedowns. For each `entry` that a user gave: one row of what it names, and one for each row that was `found` by it.
-# A `hash` counts in every source, and so does an `id` that has no `source`.
+# A `hash` may be any of a row's three, and counts in every source. An `id`, or a `prefix` of ids, counts in its
+# `source` or, without one, in every source.
 EXCLUSIONS = pa.schema(
-    [("entry", pa.string()), ("found", pa.bool_()), ("hash", HASH_TYPE), ("source", pa.string()), ("id", pa.string())]
+    [
+        ("entry", pa.string()),
+        ("found", pa.bool_()),
+        ("hash", HASH_TYPE),
+        ("source", pa.string()),
+        ("id", pa.string()),
+        ("prefix", pa.string()),
+    ]
 )
 
 # One row for each document ever held out, in its split's order. `state` is present, carried or withdrawn.
 # `source`, `file`, `row` and `id` say where it was last seen.
 HELD_OUT = pa.schema(
-    [("split", pa.string()), ("hash", HASH_TYPE), *ORIGIN, ("id", pa.string()), ("state", pa.string())]
+    [("split", pa.string()), IDENTITY, *ORIGIN, ("id", pa.string()), ("state", pa.string()), SOURCE_HASH]
 )
 
 # Every id under which a held-out text has ever been read, a dropped copy's too.
@@ -140,23 +161,29 @@ def with_lost_bytes(documents: pa.Table) -> pa.Table:
     return documents.append_column(DOCUMENTS.field("lost_bytes"), pa.nulls(len(documents), pa.int64()))
 
 
-def by_identity(documents: pa.Table) -> pa.Table:
-    """A shard's table with the `hash` that decides splits and duplicates. A conversation's other is its `text_hash`."""
-    names = {IDENTITY.name: "hash", "hash": TEXT_HASH.name}
-    return documents.rename_columns(names) if IDENTITY.name in documents.column_names else documents
+def with_identity(documents: pa.Table) -> pa.Table:
+    """Return a table of documents with its `identity` column, which a table of plain texts does not store."""
+    if IDENTITY.name in documents.column_names:
+        return documents
+    return documents.append_column(IDENTITY, documents["hash"])
 
 
-def as_stored(documents: pa.Table) -> pa.Table:
-    """A table from parts, with the columns that a shard stores."""
-    names, columns, extra = documents.column_names, dict[str, object](), []
-    if TEXT_HASH.name in names:
-        columns |= {"hash": documents[TEXT_HASH.name], IDENTITY.name: documents["hash"]}
-        extra.append(IDENTITY)
-    if WORD_LENGTHS.name in names:
-        columns[WORD_COUNT.name] = pc.binary_length(documents[WORD_LENGTHS.name])
-        extra.append(WORD_COUNT)
-    extra += [documents.schema.field(FIELDS)] if FIELDS in names else []
-    return table_of(pa.schema([*DOCUMENTS, *extra]), columns, documents)
+def padded(schema: pa.Schema, columns: Mapping[str, object], base: pa.Table) -> pa.Table:
+    """Do as `table_of`, but fill the columns that neither `columns` nor `base` has with nulls."""
+    absent = {name: pa.nulls(len(base)) for name in schema.names if name not in base.column_names}
+    return table_of(schema, absent | dict(columns), base)
+
+
+def spread(values: pa.Array, rows: Array, count: int) -> pa.Array:
+    """Return an array of length `count` with these values at these rows, and nulls elsewhere."""
+    places = np.full(count, -1)
+    places[rows] = np.arange(len(rows))
+    return values.take(pa.array(places, mask=places < 0))
+
+
+def strings(values: Iterable[str]) -> pa.Array:
+    """Return an Arrow array that has the string type even if it is empty."""
+    return pa.array(list(values), pa.string())
 
 
 def conversation_rows(documents: pa.Table) -> Array:

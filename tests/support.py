@@ -72,7 +72,8 @@ def write(path, content):
 def recipe_for(path, out, *, source=None, **settings):
     """One source, the `bytes` tokenizer and no validation, unless the settings say otherwise."""
     sources = (Source(name="corpus", paths=(str(path),), **(source or {})),)
-    return Recipe(out=str(out), **{"sources": sources, "tokenizer": "bytes", "validation": Quota(docs=0)} | settings)
+    validation = Quota() if "validation_from" in settings else Quota(docs=0)
+    return Recipe(out=str(out), **{"sources": sources, "tokenizer": "bytes", "validation": validation} | settings)
 
 
 def build_from(path, out, runner=None, **settings):

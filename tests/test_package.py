@@ -21,6 +21,7 @@ LAYERS = [
     "cli",
     "pipelines",
     "transforms",
+    "selection",
     "stages",
     "overlap",
     "exports",

@@ -36,3 +36,8 @@ def transform(expand: Callable[Concatenate[In, P], Out]) -> Callable[P, "Transfo
         return composite
 
     return create
+
+
+def MapPairs(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call `function(key, value, *arguments)` on each pair. Beam's MapTuple wants defaults for such arguments."""
+    return function.__name__ >> beam.Map(lambda pair, *rest: function(*pair, *rest), *arguments)

@@ -1,6 +1,7 @@
 """The ways of bringing elements together that several stages share, on top of Beam's GroupByKey and combiners."""
 
 import os
+import random
 import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,6 +30,19 @@ def GroupAll(inputs: tuple[PCollection[Any], ...]) -> PCollection[Any]:
         for index, each in enumerate(inputs)
     ]
     return typed | beam.Flatten() | beam.GroupByKey()
+
+
+@transform
+def Join(inputs: tuple[PCollection[Any], ...], always_spread: bool = False) -> PCollection[Any]:
+    """Make several collections one, and spread it over the workers. A single one is left as it is, unless asked."""
+    if len(inputs) == 1:
+        return inputs[0] | (beam.Reshuffle() if always_spread else beam.Map(lambda element: element))
+    keyed = [each | f"Key {index}" >> beam.Map(_with_any_key) for index, each in enumerate(inputs)]
+    return tuple(keyed) | GroupAll() | beam.FlatMap(lambda group: group[1])
+
+
+def _with_any_key(element: Any) -> tuple[int, Any]:
+    return random.getrandbits(32), element
 
 
 @transform

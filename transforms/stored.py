@@ -1,29 +1,25 @@
-"""A stored version's shards and dropped rows as collections, for a refresh and for verify."""
+"""A stored version's shards and dropped rows as collections."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import apache_beam as beam
 
-from tokenmill.schemas.manifest import Shard
+from tokenmill.schemas.manifest import DroppedPage
+from tokenmill.schemas.part import StoredShard
 from tokenmill.storage.dataset.versions import read_manifest, shards_of
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.write.dropped import Page
 
-
-class StoredShard(NamedTuple):
-    split: str
-    first: int
-    """The index of its first document in the split."""
-    shard: Shard
+Page = tuple[int, DroppedPage]
+"""A page of the ledger, with a number that sorts it among the others."""
 
 
 @transform
 def ListShards(pipeline: Any, root: str, version: int) -> PCollection[StoredShard]:
-    return pipeline | beam.Impulse() | beam.FlatMap(_shards, root, version) | beam.Reshuffle()
+    return pipeline | beam.Impulse() | beam.FlatMap(stored_shards, root, version) | beam.Reshuffle()
 
 
-def _shards(_: object, root: str, version: int) -> Iterator[Any]:
+def stored_shards(_: object, root: str, version: int) -> Iterator[Any]:
     for name, split in read_manifest(root, version).splits.items():
         first = 0
         for shard in shards_of(root, split):
@@ -33,10 +29,8 @@ def _shards(_: object, root: str, version: int) -> Iterator[Any]:
 
 @transform
 def ListDropped(pipeline: Any, root: str, version: int) -> PCollection[Page]:
-    """The pages are numbered from below zero, so that they come before any new ones."""
     return pipeline | beam.Impulse() | beam.FlatMap(_pages, root, version) | beam.Reshuffle()
 
 
 def _pages(_: object, root: str, version: int) -> Iterable[Page]:
-    pages = read_manifest(root, version).ledger.dropped
-    return enumerate(pages, -len(pages))
+    return enumerate(read_manifest(root, version).ledger.dropped)

@@ -2,7 +2,7 @@
 
 import sys
 
-from tokenmill.pipelines.flex_template import main
+from tokenmill.pipelines.jobs.flex_template import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,6 +1,7 @@
 """A build's dry run: what would be read, and the tokens and disk that a sample of it suggests."""
 
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -8,18 +9,20 @@ import msgspec
 
 from tokenmill.formats import planning
 from tokenmill.formats.input_format import FORMATS
-from tokenmill.pipelines.donor import find_donor
 from tokenmill.pipelines.jobs.build import list_sources
+from tokenmill.pipelines.planning import permissions
+from tokenmill.pipelines.planning.first_version import checked_for_first_version
 from tokenmill.pipelines.reading import copy_tokenizer, unit_readers
 from tokenmill.pipelines.spooling import spooled_for_now
 from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.settings import plain
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
 from tokenmill.stages.registry import DELIBERATE, STATUSES, apply_all, render_stage, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.codec import Codec
-from tokenmill.tokenization.finding import find_tokenizer
+from tokenmill.tokenization.finding import tokenizer_of
 from tokenmill.tokenization.pinning import open_codec, pin
 
 _SAMPLED_UNITS = 12
@@ -61,6 +64,7 @@ class Estimate:
 
 def sample(recipe: Recipe, files: list[InputFile]) -> dict[str, list[TextBatch]]:
     """For each source, the first batch of a few units from all through it."""
+    permissions.check_allowed(permissions.reading_code(recipe.sources), permissions.allowed_modules((), plain(recipe)))
     return _sample(recipe, _units(recipe, files))
 
 
@@ -108,14 +112,16 @@ def thinned(batch: TextBatch, characters: int) -> list[str]:
     return texts[:: max(1, sum(map(len, texts)) // characters)]
 
 
-def estimate(recipe: Recipe) -> Estimate:
+def estimate(recipe: Recipe, allow_code: Collection[str] = ()) -> Estimate:
     with spooled_for_now(recipe) as readable:
+        allowed = permissions.allowed_modules(allow_code, plain(readable))
+        permissions.check_allowed(permissions.reading_code(readable.sources), allowed)
+        checked_for_first_version(readable, allowed)
         return _estimate(readable)
 
 
 def _estimate(recipe: Recipe) -> Estimate:
-    find_donor(recipe)
-    listing, found = list_sources(recipe), find_tokenizer(recipe.tokenizer)
+    listing, found = list_sources(recipe), tokenizer_of(recipe)
     entry, _ = pinned = pin(found, recipe)
     units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)
     eos = None if entry.eos_id is None else codec.vocabulary.pieces[entry.eos_id]

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,10 +10,12 @@ import msgspec
 
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
-from tokenmill.pipelines.protected_texts import listed_texts
+from tokenmill.pipelines.planning import permissions
+from tokenmill.pipelines.planning.protected_texts import listed_texts
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.settings import plain
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.storage import files, urls
@@ -29,6 +31,7 @@ def overlap(
     *,
     against: Sequence[Source] = (),
     version: int | None = None,
+    allow_code: Collection[str] = (),
     scratch: str | os.PathLike[str] | None = None,
     watcher: Watcher | None = None,
 ) -> dict[str, SplitOverlap]:
@@ -39,6 +42,7 @@ def overlap(
         runner: Where the job runs. By default on this machine.
         against: Measure the texts of these sources, in place of the held-out splits.
         version: By default the current one.
+        allow_code: The modules that the dataset may name as its tokenizer.
         scratch: Where workers on other machines report. By default the dataset's `work/`.
         watcher: Called now and then with the progress.
 
@@ -57,9 +61,11 @@ def overlap(
     manifest = read_manifest(root, version)
     if TRAIN not in manifest.splits or not (against or len(manifest.splits) > 1):
         raise DatasetError(f"{root} needs train and a held-out split to compare. For other texts, give --against.")
-    recipe = recipes.checked(
-        msgspec.structs.replace(recipes.stored_recipe(root, manifest), decontaminate=tuple(against))
-    )
+    references = [*permissions.tokenizer_code(root, manifest), *permissions.reading_code(against)]
+    permissions.check_allowed(references, permissions.allowed_modules(allow_code, plain(against)))
+    recipe = recipes.stored_recipe(root, manifest)
+    recipe = msgspec.structs.replace(recipe, decontaminate=tuple(against), lasting_benchmarks=())
+    recipe = recipes.checked(recipe, loads_code=False)
     size = manifest.splits[TRAIN].text_bytes
     with ExitStack() as stack:
         launcher = stack.enter_context(Launcher(runner, size))

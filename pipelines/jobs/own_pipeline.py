@@ -8,29 +8,33 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.formats.listing import Listing
 from tokenmill.pipelines import recipes
-from tokenmill.pipelines.changes import Changes
-from tokenmill.pipelines.donor import find_donor
-from tokenmill.pipelines.job import prepare
 from tokenmill.pipelines.jobs.build import claiming
+from tokenmill.pipelines.planning.first_version import checked_for_first_version, first_job
+from tokenmill.pipelines.planning.permissions import allowed_modules
+from tokenmill.pipelines.planning.prepare import new_record
+from tokenmill.pipelines.planning.takedowns import add_takedowns
 from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.settings import plain
 from tokenmill.schemas.source import COLLECTION, Source
 from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.listed_tables import read_exclusions
 from tokenmill.storage.dataset.versions import describe, versions
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.engines.choice import pin_with_engine
-from tokenmill.tokenization.finding import TokenizerFiles, find_tokenizer
+from tokenmill.tokenization.finding import TokenizerFiles, tokenizer_of
 from tokenmill.tokenization.pinning import PinnedTokenizer, pin
 
 
 def _found(recipe: Recipe) -> TokenizerFiles:
     """A user's own pipeline has no outcome to carry the tokenizer's notes, so they are logged."""
-    found = find_tokenizer(recipe.tokenizer)
+    found = tokenizer_of(recipe)
     for note in found.notes:
         logging.getLogger("tokenmill").warning(note)
     return found
@@ -74,7 +78,7 @@ def pin_tokenizer(
 def write_dataset(
     texts: Any, recipe: Recipe, *, source: str = "texts", groups: int = 256, shared_paths: bool = False
 ) -> Any:
-    """Add the steps that turn texts into a dataset. Documents are ordered by hash, and it cannot be refreshed.
+    """Add the steps that turn texts into a dataset. Documents are ordered by hash.
 
     Args:
         texts: A bounded PCollection of str.
@@ -92,7 +96,7 @@ def write_dataset(
     """
     import apache_beam as beam
 
-    from tokenmill.pipelines.graph import MakeFirstVersion
+    from tokenmill.pipelines.graph import MakeVersion
     from tokenmill.transforms.composite import transform
     from tokenmill.transforms.documents.apply import ApplyStages
     from tokenmill.transforms.documents.texts import SortTexts
@@ -111,7 +115,7 @@ def write_dataset(
         raise UsageError(f"groups must be at least 1, not {groups}.")
     recipe = recipes.checked(msgspec.structs.replace(recipe, sources=(Source(name=source, dataset=COLLECTION),)))
     runner = short_name(type(texts.pipeline.runner).__name__)
-    donor = find_donor(recipe)
+    recipe, donor = checked_for_first_version(recipe, allowed_modules((), plain(recipe)))
     if not shared_paths and is_remote(runner, options.get):
         refuse_local(runner, [recipe.out, *([donor.root] if donor else [])], "shared_paths=True")
     if versions(recipe.out):
@@ -120,14 +124,20 @@ def write_dataset(
     workspace = new_workspace(recipe.out, 1)
     with claiming(workspace, recipe, entry):
         tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
-        job = prepare(recipe, workspace, tokenizer, Changes.from_nothing([]), donor=donor, runner=runner, engine=engine)
+        takedowns = add_takedowns(read_exclusions(donor.root, donor.manifest) if donor else Exclusions(), (), (), ())
+        job = first_job(recipe, recipe, Listing(), tokenizer, new_record(runner, engine), donor, takedowns, workspace)
     job = replace(job, units=groups, weight=groups << 28)
 
     @transform
     def WriteDataset(collection: Any) -> Any:
         # The user's windows would split the groups, and with them the counts.
         whole = collection | beam.WindowInto(beam.window.GlobalWindows())
-        parts = whole | SortTexts(source, workspace.run, groups) | ApplyStages(job.stages) | WriteParts(workspace)
-        return (parts,) | NumberRows() | MakeFirstVersion(job)
+        parts = (
+            whole
+            | SortTexts(source, workspace.run, groups)
+            | ApplyStages([*job.text_stages, *job.token_stages])
+            | WriteParts(workspace)
+        )
+        return (parts,) | NumberRows(workspace) | beam.Reshuffle() | MakeVersion(job)
 
     return texts | f"Write {source} to {recipe.out}".replace("/", "|") >> WriteDataset()

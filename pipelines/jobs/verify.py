@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,14 +16,14 @@ from tokenmill.formats import planning
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import list_inputs
 from tokenmill.pipelines import recipes
-from tokenmill.pipelines.changes import Changes
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.planning import permissions
+from tokenmill.pipelines.planning.changes import Changes
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.spooling import given_again, spool
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
-from tokenmill.schemas.plan import JobSpec
 from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, column
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.stages.registry import render_stage, text_stages
@@ -53,6 +53,7 @@ def verify(
     data: Mapping[str, Any] | None = None,
     skip_ids: bool = False,
     strict: bool = False,
+    allow_code: Collection[str] = (),
     scratch: str | os.PathLike[str] | None = None,
     watcher: Watcher | None = None,
 ) -> Verdict:
@@ -66,6 +67,7 @@ def verify(
         data: For `sources`: the rows of each source that came from memory or standard input, by its name.
         skip_ids: With `sources`, save the time of encoding every text with the tokenizer's own library.
         strict: Count lossy documents as a problem too.
+        allow_code: For `sources`: the modules that the dataset may name as a function or a tokenizer.
         scratch: Where workers on other machines report. By default the dataset's `work/`.
         watcher: Called now and then with the progress.
 
@@ -79,6 +81,12 @@ def verify(
     if not runner.wait:
         raise UsageError("verify has to wait for its result, so it does not take --no-wait.")
     manifest = read_manifest(root, version)
+    if sources:
+        reading = permissions.reading_code(recipes.stored_recipe(root, manifest).sources)
+        references = [*reading, *permissions.tokenizer_code(root, manifest)]
+        permissions.check_allowed(references, permissions.allowed_modules(allow_code))
+    elif skip_ids or data:
+        raise UsageError("--skip-ids and --stdin apply to reading the sources again. Give --sources too.")
     verdict = Verdict(version=manifest.version)
     try:
         shards = {name: list(shards_of(root, split)) for name, split in manifest.splits.items()}
@@ -144,8 +152,7 @@ def _plan_audit(
     found = [file for file in found if (file.source, file.name) in known]
     runner.check_reachable([file.url for file in found])
     units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
-    spec = JobSpec(recipe=manifest.recipe, operating={}, tokenizer=manifest.tokenizer)
-    plans.write_plan(workspace, spec, units, Changes.from_nothing(found).inputs(), FILES.empty_table())
+    plans.write_inputs(workspace, Changes.from_nothing(found).inputs(units), units)
     stages = text_stages(recipe, words=bool(manifest.ledger.shingles))
     if manifest.tokenizer.chat:
         stages.append(render_stage(recipe, PinnedTokenizer.of(root, manifest), max_bad_rows=sys.maxsize))
@@ -165,8 +172,8 @@ def _miscounts(root: str, manifest: Manifest, shards: dict[str, list[Shard]]) ->
     """Where the manifest disagrees with itself or with the ledger."""
     counts, splits = manifest.counts, manifest.splits
     inputs = read_listed_table(root, manifest.ledger.files, FILES)
-    held_out = read_listed_table(root, manifest.ledger.held_out, HELD_OUT, "split", "hash", "state")
-    states, names, hashes = (column(held_out, name) for name in ("state", "split", "hash"))
+    held_out = read_listed_table(root, manifest.ledger.held_out, HELD_OUT, "split", "identity", "state")
+    states, names, hashes = (column(held_out, name) for name in ("state", "split", "identity"))
     in_ledger: Counter[str] = Counter()
     for page in manifest.ledger.dropped:
         in_ledger.update(read_listed_table(root, page.file, DROPPED, "reason")["reason"].to_pylist())
@@ -193,5 +200,9 @@ def _miscounts(root: str, manifest: Manifest, shards: dict[str, list[Shard]]) ->
     for what, (stated, found) in agreements.items():
         if stated != found:
             yield f"version {manifest.version} gives {what} as {stated}, and its files as {found}."
+    train = splits["train"].sources if "train" in splits else {}
+    for source in manifest.settings.sources:
+        if source.token_budget is not None and source.name in train and train[source.name].tokens > source.token_budget:
+            yield f'source "{source.name}" has more train tokens than its budget. A refresh applies the budget.'
     if len(np.unique(hashes)) != sum(len(np.unique(hashes[names == name])) for name in set(names)):
         yield "two held-out splits share a text."

@@ -109,8 +109,7 @@ def test_a_dataset_without_shingles_gets_them_from_its_tokens_or_sources(tmp_pat
     assert dataset.manifest.ledger.shingles is None
     write(tmp_path / "in/b.jsonl", [rows[0].upper(), rows[1] + "\n", "new"])
     outcome = refresh(dataset.root, settings={"near_copies": "drop"})
-    assert outcome.manifest.counts.dropped == {"near_copy": 2} and not outcome.manifest.free_of_near_copies
-    assert [note for note in outcome.notes if "only new and changed files were searched" in note]
+    assert outcome.manifest.counts.dropped == {"near_copy": 2} and outcome.manifest.free_of_near_copies
     del before["manifest.json"]
     assert before.items() <= digests(dataset.root).items()
 

@@ -4,9 +4,9 @@ import pytest
 
 from tokenmill.pipelines import build, load_recipe, refresh, verify
 from tokenmill.reader import Dataset
-from tokenmill.schemas import Quota, Source, Split, UsageError
+from tokenmill.schemas import Quota, Split, UsageError
 
-from support import build_from, hub, make_texts, sources_in, texts_of, write
+from support import build_from, hub, sources_in, texts_of, write
 
 pytestmark = pytest.mark.slow
 
@@ -45,14 +45,6 @@ def test_edits_of_a_held_out_text_stay_out_of_train_in_a_source_that_it_moved_to
     write(tmp_path / "moved/a.jsonl", [row | {"text": f"{row['text']}, edited"} for row in rows])
     refresh(out)
     assert texts_of(Dataset.open(out)) == ["train, edited"]
-
-
-def test_a_new_budget_gets_a_note_that_it_does_not_resample(tmp_path):
-    (source,) = sources_in(tmp_path, web=(make_texts(20), {"token_budget": 500}))
-    build_from("-", tmp_path / "out", sources=(source,))
-    raised = {"sources": [Source(name="web", paths=source.paths, token_budget=900)]}
-    (note,) = refresh(tmp_path / "out", settings=raised, dry_run=True).notes
-    assert "applies to new and changed files only" in note
 
 
 def test_diff_says_that_lossy_validation_flatters_its_tokenizer(tmp_path, cli):

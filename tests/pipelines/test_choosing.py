@@ -115,15 +115,22 @@ def test_new_code_reuses_no_part_and_stops_a_refresh(cli, code, tmp_path):
     assert texts_of(Dataset.open(out)) == ["*** a", "*** b"]
 
     code.write_text(f"# A comment changes nothing.\n{SCRUB}")
-    assert build(recipe).status == refresh(out).status == "unchanged"
+    allowed = {"allow_code": ["scrubbing"]}
+    assert build(recipe).status == refresh(out, **allowed).status == "unchanged"
     code.write_text(SCRUB.replace("***", "---"))
     write(tmp_path / "in" / "c.jsonl", ["secret c"])
-    for call in (lambda: refresh(out), lambda: refresh(out, settings=recipe), lambda: verify(out, sources=True)):
+    calls = (
+        lambda: refresh(out, **allowed),
+        lambda: refresh(out, settings=recipe),
+        lambda: verify(out, sources=True, **allowed),
+    )
+    for call in calls:
         with pytest.raises(UsageError, match="the code of python:scrubbing:scrub has changed"):
             call()
-    assert "applies to new and changed files" in cli("refresh", out, "--accept-new-code", "--workers=1")[2]
-    assert texts_of(Dataset.open(out)) == ["*** a", "*** b", "--- c"]
-    assert len(verify(out, runner, sources=True).problems) == 2
+    said = cli("refresh", out, "--accept-new-code", "--allow-code", "scrubbing", "--workers=1")[1]
+    assert "leaving train: 2 documents (2 text changed)" in said
+    assert texts_of(Dataset.open(out)) == ["--- a", "--- b", "--- c"]
+    assert verify(out, runner, sources=True, **allowed).problems == []
 
 
 @pytest.mark.slow
@@ -155,5 +162,5 @@ def test_a_refresh_follows_fields_and_keeps_the_hf_export_in_one_schema(tmp_path
     folder = tmp_path / "hf" / "versions" / "000002"
     loaded = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "cache"))["train"]
     assert list(loaded["fields"]) == [*[{"score": 5, "url": None}] * 3, {"score": 1.5, "url": "u"}]
-    newest = max((out / "train").glob("*.documents.parquet"))
+    newest = max((out / "train").glob("*.v2.documents.parquet"))
     assert str(pq.read_schema(newest).field("fields").type) == "struct<score: double, url: string>"

@@ -46,7 +46,8 @@ def test_an_edit_leaves_train_when_its_id_comes_to_be_held_out_and_the_dry_run_s
     dataset = build_texts(tmp_path, rows, source={"id_field": "id"}, validation=Quota(first=1))
     write(tmp_path / "in" / "b.jsonl", [{"text": "held", "id": 2}])
     assert (
-        "train loses 1 document of corpus/a.jsonl, row 2 (id held out)" in cli("refresh", dataset.root, "--dry-run")[1]
+        "train loses 1 document of corpus/a.jsonl, row 2 (held_out_copy)"
+        in cli("refresh", dataset.root, "--dry-run")[1]
     )
     assert refresh(dataset.root).manifest.counts.dropped == {"held_out_copy": 2}
     assert texts_of(Dataset.open(dataset.root)) == ["other"]

@@ -58,8 +58,9 @@ def test_a_new_file_alone_is_tokenized_and_its_copy_of_validation_is_dropped(bui
     write(corpus / "0.jsonl", ["fresh", HELD[0]])
     status, stdout, _ = cli("refresh", out, "--dry-run")
     assert (status, digests(out)) == (0, before)
-    assert "added 1: corpus/0.jsonl" in stdout and "at most 0 train shards" in stdout
+    assert "added 1: corpus/0.jsonl" in stdout and "rewrites or removes 0 train shards" in stdout
 
+    tokenized.clear()
     assert refresh(str(out)).added == ["corpus/0.jsonl"]
     new = Dataset.open(out)
     assert tokenized == ["fresh", HELD[0]]
@@ -71,18 +72,21 @@ def test_a_new_file_alone_is_tokenized_and_its_copy_of_validation_is_dropped(bui
     assert "added 1: corpus/0.jsonl" in stdout and "validation: both score the same bytes" in stdout
 
 
-def test_an_edit_of_the_same_size_and_time_rewrites_only_its_shards_in_their_place(built):
+def test_an_edit_of_the_same_size_and_time_tokenizes_and_moves_only_the_edited_row(built, tokenized):
     corpus, out = built
     old, status = Dataset.open(out), os.stat(corpus / "b.jsonl")
     edited = [*FILES["b"][:-1], FILES["b"][-1].replace("doc", "DOC")]
     os.utime(write(corpus / "b.jsonl", edited), ns=(status.st_atime_ns, status.st_mtime_ns))
-    planned, outcome = refresh(str(out), dry_run=True), refresh(str(out))
+    planned = refresh(str(out), dry_run=True)
+    tokenized.clear()
+    outcome = refresh(str(out))
+    assert list(filter(None, tokenized)) == edited[-1:]
     new = Dataset.open(out)
-    staying = [[text for text in shard if text not in FILES["b"]] for shard in shard_texts(old)]
-    assert shard_texts(new) == [*filter(None, staying), *model.shards(trained(edited), 1000)]
+    staying = [[text for text in shard if text != FILES["b"][-1]] for shard in shard_texts(old)]
+    assert shard_texts(new) == [*filter(None, staying), edited[-1:]]
     untouched = {stem for stem, now, was in zip(stems(old), staying, shard_texts(old), strict=True) if now == was}
     assert untouched and untouched == set(stems(old)) & set(stems(new))
-    assert planned.rewritten_shards >= outcome.rewritten_shards == len(stems(old)) - len(untouched)
+    assert planned.rewritten_shards == outcome.rewritten_shards == len(stems(old)) - len(untouched)
     assert texts_of(old) == texts_of(Dataset.open(out, 1)) == trained(ALL)
     assert_sound(out, sources=True)
 
@@ -123,11 +127,12 @@ def test_a_refresh_that_would_lose_too_much_stops(built, damage, message):
     assert Dataset.open(out).manifest.version == 1
 
 
-def test_a_renamed_file_loses_nothing(built):
+def test_a_renamed_file_keeps_its_documents_in_their_place(built, tokenized):
     corpus, out = built
     (corpus / "a.jsonl").rename(corpus / "z.jsonl")
     assert refresh(str(out)).manifest.counts.carried == 0
-    assert texts_of(Dataset.open(out)) == trained(FILES["b"] + FILES["c"] + FILES["a"])
+    assert texts_of(Dataset.open(out)) == trained(ALL)
+    assert (Dataset.open(out)["train"][0].file, any(tokenized)) == ("z.jsonl", False)
 
 
 def test_a_recipe_may_add_sources_and_not_change_settings(built, cli):

@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 from tokenmill.pipelines import Runner, build, export, gc, refresh, verify
-from tokenmill.pipelines.takedowns import read_entries
+from tokenmill.pipelines.planning.takedowns import read_entries
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Export, Quota, Recipe
 from tokenmill.schemas.errors import InputError, UsageError
@@ -65,8 +65,8 @@ def test_documents_leave_every_split_and_stay_out(tmp_path, cli):
     edits = rows(b="Not found", c="Private, edited", z="Secret", y=f"> {HELD}", later="Awaited", x="Not found")
     write(tmp_path / "in" / "b.jsonl", edits)
     counts = refresh(out).manifest.counts
-    assert splits(out) == {"train": ["Not found", "Stays"], "validation": ["Also held out"]}
-    assert (counts.dropped["excluded"], counts.dropped["near_copy"]) == (8, 1)
+    assert splits(out) == {"train": ["Stays"], "validation": ["Also held out"]}
+    assert (counts.dropped["excluded"], counts.dropped["near_copy"]) == (9, 1)
     write(tmp_path / "in" / "renamed.jsonl", [first[0], *first[2:]])
     with pytest.raises(InputError, match="would remove all 1 documents"):
         refresh(out, drop_carried=True)

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tokenmill.transforms.select import shuffle
-from tokenmill.transforms.select.shuffle import Shuffle
+from tokenmill.transforms.write import shuffle
+from tokenmill.transforms.write.shuffle import Shuffle
 
 import model
 from support import assert_sound, build_texts, make_texts, shard_texts, sources_in, texts_of
@@ -13,7 +13,8 @@ from support import assert_sound, build_texts, make_texts, shard_texts, sources_
 def test_the_order_is_the_same_through_any_number_of_levels(tmp_path, monkeypatch, levels):
     monkeypatch.setattr("tokenmill.formats.batching.BATCH_ROWS", 9)
     monkeypatch.setattr(
-        "tokenmill.pipelines.graph.Shuffle", lambda space, _, eos: Shuffle(space, levels, eos=eos, bucket_tokens=1500)
+        "tokenmill.transforms.write.ordering.Shuffle",
+        lambda space, _, eos: Shuffle(space, levels, eos=eos, bucket_tokens=1500),
     )
     gathered, gather = [], shuffle.Gather
     monkeypatch.setattr(shuffle, "Gather", lambda refs, eos: gathered.append(refs) or gather(refs, eos))

@@ -24,7 +24,9 @@ def CheckOptionalFields(parts: PCollection[Part], sources: list[str]) -> PCollec
 
 
 def _absent(part: Part, sources: list[str]) -> Iterator[Absent]:
-    for tally in (part.origin.tallies or ()) if part.origin.source in sources else ():
+    if not part.origin or part.origin.source not in sources:
+        return
+    for tally in part.origin.tallies or ():
         if tally.parsed:
             yield {part.origin.source: {field: f"{tally.url} {message}" for field, message in tally.absent.items()}}
 
@@ -38,9 +40,14 @@ def _absent_in_all(found: list[Absent]) -> Absent:
 
 
 def _checked(part: Part, absent: list[Absent]) -> Part:
-    for source, fields in sorted(absent[0].items()) if absent else ():
-        for field, message in fields.items():
-            raise InputError(f'no row of source "{source}" has the field "{field}". {message}')
+    missing = [
+        f'no row of source "{source}" has the field "{field}". {message}'
+        for merged in absent
+        for source, fields in sorted(merged.items())
+        for field, message in fields.items()
+    ]
+    if missing:
+        raise InputError(missing[0])
     return part
 
 
@@ -55,7 +62,7 @@ def _fields_type(part: Part) -> Iterator[dict[bytes, str]]:
     table, status = rows_of(part)
     if FIELDS in table.column_names:
         file = table["file"][int(status.argmin())].as_py()
-        yield {encode_type(table[FIELDS].type): f"{part.origin.source}/{file}"}
+        yield {encode_type(table[FIELDS].type): f"{part.batch.source}/{file}"}
 
 
 def _first_places(found: list[dict[bytes, str]]) -> dict[bytes, str]:

@@ -16,7 +16,7 @@ from tokenmill.schemas.reasons import Status
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.count_bytes import CountBytes
-from tokenmill.stages.registry import REASONS, status_of
+from tokenmill.stages.registry import REASONS, STATUSES, status_of
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.tokenize import Encode
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -117,7 +117,7 @@ def _documents(batch: Any) -> Iterator[TokenizedText]:
     offsets, mask, status = batch.offsets, batch.text_mask, status_of(batch)
     if mask is None:
         mask = boundary_mask(offsets, batch.boundaries == 2) if batch.boundaries else np.ones(offsets[-1], bool)
-    status[(status == Status.TRAIN) & (np.diff(offsets) == batch.boundaries)] = Status.NO_TOKENS
+    status[(status == Status.TRAIN) & (np.diff(offsets) == batch.boundaries)] = STATUSES["no_tokens"]
     for row, code in enumerate(status.tolist()):
         if code != Status.TRAIN:
             beam.metrics.Metrics.counter("tokenmill", f"dropped_{REASONS[code].name}").inc()

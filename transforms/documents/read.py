@@ -17,8 +17,8 @@ from tokenmill.transforms.documents.apply import of_batches
 
 
 @transform
-def ReadPlan(pipeline: Any, workspace: Workspace, name: str = "units") -> PCollection[Unit]:
-    return pipeline | beam.Impulse() | beam.FlatMap(lambda _: plans.read_units(workspace, name)) | beam.Reshuffle()
+def ReadPlan(pipeline: Any, workspace: Workspace) -> PCollection[Unit]:
+    return pipeline | beam.Impulse() | beam.FlatMap(lambda _: plans.read_units(workspace)) | beam.Reshuffle()
 
 
 @transform

@@ -1,94 +1,132 @@
 """Fill budgets: of a source's train documents in the order of a seeded key, keep as many as fit its token budget.
 
-A histogram of tokens over key ranges finds the range in which the budget runs out, so that only that range's
-keys, one in 16,384, meet in one worker.
+`selection/budgets.py` has the rule. This module brings the rows to it, and its decisions back to their parts.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
 
-from tokenmill.schemas.keys import Array, Purpose, bucket_of, seeded_keys, summed
+from tokenmill.schemas.keys import Array, Purpose, bucket_of, groups, seeded_keys
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import column
+from tokenmill.selection.budgets import BID, UNLIMITED, Closings, summarized, sweep, winners
+from tokenmill.selection.duplicates import COPY, copies_of, in_order, text_numbers
+from tokenmill.selection.job import Job
+from tokenmill.storage import files
+from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.select.step import ApplyDrops, Drop, Selection
 
-_RANGES = 1 << 14
-Cutoff = tuple[int, int, int]
-"""The key and part position of the first document that does not fit, and the tokens left for that key in that part."""
+
+@dataclass(frozen=True, kw_only=True)
+class Budgets:
+    reason: str
+    """The reason for a row that does not fit."""
+    sizes: list[int]
+    of_source: Array
+    """The index in `sizes` of each source's budget."""
+    keeps_stored: Array
+    """For each source, whether the documents that the parent has take their turn before all others."""
+    shares_texts: bool
+    """Whether a text that does not fit one budget goes on to its copy in the next source."""
+    purpose: Purpose
+    seed: int
+
+    def keys(self, copies: Array) -> Array:
+        return seeded_keys(copies["identity"], self.purpose, self.seed)
+
+
+def is_needed(job: Job) -> bool:
+    return bool(job.recipe.budgets)
+
+
+def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
+    job = selection.job
+    names = [source.name for source in job.recipe.sources]
+    budgets = Budgets(
+        reason="over_budget",
+        sizes=[min(job.recipe.budgets.get(name, UNLIMITED), UNLIMITED) for name in names],
+        of_source=np.arange(len(names)),
+        keeps_stored=np.array([name in job.plan.unchanged_budgets for name in names]),
+        shares_texts=job.recipe.dedup and len(names) > 1,
+        purpose=Purpose.SAMPLE,
+        seed=job.recipe.sample_seed,
+    )
+    return parts | FillBudgets(budgets, job)
 
 
 @transform
-def FillBudgets(
-    parts: PCollection[Part], budgets: dict[str, int], seed: int, spent: PCollection[tuple[str, int]] | None
-) -> PCollection[Part]:
-    """Mark what is over its source's budget. `spent` has the tokens that a parent version keeps of each source."""
-    last_ranges = (
-        parts
-        | beam.FlatMap(_histogram, budgets, seed)
-        | beam.CombinePerKey(sum)
-        | beam.FlatMap(_last_range, budgets, {} if spent is None else beam.pvalue.AsDict(spent))
-    )
-    contenders = parts | beam.FlatMap(_contenders, seed, beam.pvalue.AsDict(last_ranges))
-    cutoffs = contenders | beam.GroupByKey() | beam.Map(_cutoff)
-    return parts | beam.Map(_mark, seed, beam.pvalue.AsDict(cutoffs))
+def FillBudgets(parts: PCollection[Part], budgets: Budgets, job: Job) -> PCollection[Part]:
+    workspace, buckets = job.workspace, job.hash_buckets
+    by_key = parts | beam.FlatMap(_by_key, budgets, workspace, buckets) | beam.GroupByKey()
+    summaries = by_key | beam.FlatMap(_save_stretches, budgets, workspace, buckets)
+    closings = parts.pipeline | beam.Impulse() | beam.Map(_sweep, beam.pvalue.AsIter(summaries), budgets, workspace)
+    drops = summaries | beam.FlatMap(_drops, beam.pvalue.AsSingleton(closings), budgets, workspace)
+    return parts | ApplyDrops(drops)
 
 
-def _sample(part: Part, seed: int) -> tuple[Array, Array, Array]:
-    """The rows, keys and token counts of a part's train documents."""
+def _by_key(part: Part, budgets: Budgets, workspace: Workspace, buckets: int) -> Iterator[tuple[int, bytes]]:
     table, status = rows_of(part)
-    rows = np.flatnonzero(status == Status.TRAIN)
-    return rows, seeded_keys(column(table, "hash")[rows], Purpose.SAMPLE, seed), column(table, "tokens")[rows]
+    copies = copies_of(part, table, np.flatnonzero(status == Status.TRAIN), plans.read_plan(workspace))
+    if not budgets.shares_texts:
+        is_limited = np.array(budgets.sizes)[budgets.of_source] < UNLIMITED
+        copies = copies[is_limited[copies["source"]]]
+    for bucket, rows in groups(bucket_of(budgets.keys(copies), buckets)):
+        yield bucket, copies[rows].tobytes()
 
 
-def _histogram(part: Part, budgets: dict[str, int], seed: int) -> Iterator[tuple[str, Any]]:
-    if part.origin.source in budgets:
-        _, keys, tokens = _sample(part, seed)
-        yield part.origin.source, np.bincount(bucket_of(keys, _RANGES), tokens, _RANGES).astype(np.int64)
+def _url(workspace: Workspace, budgets: Budgets, stretch: int) -> str:
+    return workspace.own(f"buckets/{budgets.reason}-{stretch}")
 
 
-def _last_range(
-    total: tuple[str, Any], budgets: dict[str, int], spent: dict[str, int]
-) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The range in which a source's budget runs out, if it does, and the tokens left at its start."""
-    source, histogram = total[0], np.asarray(total[1])
-    budget = max(budgets[source] - spent.get(source, 0), 0)
-    last = int(np.searchsorted(np.cumsum(histogram), budget, side="right"))
-    if last < _RANGES:
-        yield source, (last, budget - int(histogram[:last].sum()))
+def _load(workspace: Workspace, budgets: Budgets, stretch: int) -> Array:
+    return np.frombuffer(files.read(_url(workspace, budgets, stretch)), BID)
 
 
-def _contenders(
-    part: Part, seed: int, last_ranges: dict[str, tuple[int, int]]
-) -> Iterator[tuple[tuple[str, int], Any]]:
-    if part.origin.source in last_ranges:
-        last, left = last_ranges[part.origin.source]
-        _, keys, tokens = _sample(part, seed)
-        # A text's copies travel as one sum, since there may be millions of them.
-        sums = summed([np.column_stack([keys, tokens.astype(np.uint64)])[bucket_of(keys, _RANGES) == last]])
-        for key, total in sums.tolist():
-            yield (part.origin.source, left), (key, part.origin.position, total)
+def _save_stretches(
+    group: tuple[int, Iterable[bytes]], budgets: Budgets, workspace: Workspace, buckets: int
+) -> Iterator[tuple[int, Any]]:
+    """Sort one range of keys, write its bids to the workspace, and yield their summary.
+
+    A range makes two stretches. The documents that keep their place are in one that comes before all others.
+    """
+    bucket, records = group
+    copies = np.frombuffer(b"".join(records), COPY)
+    copies = copies[in_order(copies, budgets.keys(copies))]
+    bids = np.zeros(len(copies), BID)
+    bids["turn"] = text_numbers(copies) if budgets.shares_texts else np.arange(len(copies))
+    bids["budget"] = budgets.of_source[copies["source"]]
+    for name in ("tokens", "position", "index"):
+        bids[name] = copies[name]
+    keeps_place = ~copies["is_new"] & budgets.keeps_stored[copies["source"]]
+    goes_first = keeps_place[np.searchsorted(bids["turn"], bids["turn"])]
+    for stretch, own in ((bucket, bids[goes_first]), (buckets + bucket, bids[~goes_first])):
+        if len(own):
+            files.write(_url(workspace, budgets, stretch), own.tobytes(), workspace.scratch, durable=False)
+            yield stretch, summarized(own)
+    workspace.beat()
 
 
-def _cutoff(group: tuple[tuple[str, int], Iterable[tuple[int, int, int]]]) -> tuple[str, Cutoff]:
-    (source, left), contenders = group[0], sorted(group[1])
-    before = np.cumsum([0, *(tokens for *_, tokens in contenders)])
-    fitting = int(np.searchsorted(before[1:], left, side="right"))
-    return source, (*contenders[fitting][:2], left - int(before[fitting]))
+def _sweep(_: object, summaries: Iterable[tuple[int, Any]], budgets: Budgets, workspace: Workspace) -> Closings:
+    return sweep(budgets.sizes, dict(summaries), lambda stretch: _load(workspace, budgets, stretch))
 
 
-def _mark(part: Part, seed: int, cutoffs: dict[str, Cutoff]) -> Part:
-    if part.origin.source not in cutoffs:
-        return part
-    key, position, left = cutoffs[part.origin.source]
-    rows, keys, tokens = _sample(part, seed)
-    same = keys == np.uint64(key)
-    later = np.cumsum(tokens * same) > left if part.origin.position == position else part.origin.position > position
-    _, status = rows_of(part)
-    status[rows[(keys > np.uint64(key)) | (same & later)]] = Status.OVER_BUDGET
-    return replace(part, status=status)
+def _drops(
+    summary: tuple[int, Any], closings: Closings, budgets: Budgets, workspace: Workspace
+) -> Iterator[tuple[int, Any]]:
+    """A copy that comes after its text's winner is a duplicate. Any other that has not won did not fit."""
+    stretch = summary[0]
+    bids = _load(workspace, budgets, stretch)
+    has_won = np.zeros(len(bids), bool)
+    has_won[winners(bids, closings.are_open(stretch, bids))] = True
+    won_before = np.cumsum(has_won) - has_won
+    follows_winner = won_before > won_before[np.searchsorted(bids["turn"], bids["turn"])]
+    for reason, losing in (("duplicate", bids[follows_winner]), (budgets.reason, bids[~has_won & ~follows_winner])):
+        for position, rows in groups(losing["position"]):
+            yield position, Drop(losing["index"][rows], reason)

@@ -1,89 +1,52 @@
-"""Deduplicate: of the train documents with one hash, keep the one already in the dataset, else the first."""
+"""Deduplicate: of the train documents with one identity, keep the one that the dataset has, or else the first."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from operator import attrgetter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
 
-from tokenmill.schemas.keys import HASH, Array, bucket_of, groups, halves
+from tokenmill.schemas.keys import Array, bucket_of, groups, halves
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import column
+from tokenmill.selection.duplicates import COPY, are_duplicates, copies_of
+from tokenmill.selection.job import Job
+from tokenmill.selection.rows import dropping
+from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
-from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.grouping import GroupAll
-
-# The copies of a text sort by `file`, `batch` and `index`. A copy that train already has is in file KEPT.
-COPY = np.dtype([("hash", HASH), ("source", "<u4"), ("file", "<i4"), ("batch", "<i8"), ("index", "<i8")])
-KEPT = -1
-
-Bucket = tuple[int, bytes]
-"""A range of hashes, and some COPY records in it."""
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection
+from tokenmill.transforms.select.step import ApplyDrops, Drop, Selection
 
 
-def bucketed(hashes: Array, buckets: int, **fields: Array | int) -> Iterator[Bucket]:
-    """Copies, as raw records under the bucket of their hash."""
-    copies = np.zeros(len(hashes), COPY)
-    copies["hash"], copies["file"] = hashes, KEPT
-    for name, values in fields.items():
-        copies[name] = values
-    for bucket, rows in groups(bucket_of(halves(hashes)[0], buckets)):
-        yield bucket, copies[rows].tobytes()
+def is_needed(job: Job) -> bool:
+    return job.recipe.dedup
 
 
-def ranked(records: Iterable[bytes]) -> tuple[Array, Array]:
-    """A bucket's copies in order, and which of them are the first of their text."""
-    copies = np.frombuffer(b"".join(records), COPY)
-    high, low = halves(copies["hash"])
-    copies = copies[np.lexsort((copies["index"], copies["batch"], copies["file"], low, high))]
-    return copies, np.concatenate([[True], copies["hash"][1:] != copies["hash"][:-1]])[: len(copies)]
+def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
+    workspace, buckets = selection.job.workspace, selection.job.hash_buckets
+    outputs = parts | beam.FlatMap(_within_part, workspace, buckets).with_outputs("copies", main="parts")
+    drops = outputs.copies | beam.GroupByKey() | beam.FlatMap(_within_bucket, workspace)
+    return outputs.parts | ApplyDrops(drops)
 
 
-@transform
-def Deduplicate(parts: PCollection[Part], buckets: int, existing: Sequence[PCollection[Bucket]]) -> PCollection[Part]:
-    """Mark the duplicates. `existing` holds the texts that train already has."""
-    copies = parts | beam.FlatMap(_copies, buckets)
-    repeats = (copies, *existing) | GroupAll() | beam.FlatMap(_repeats)
-    return (parts | beam.WithKeys(attrgetter("origin.position")), repeats) | beam.CoGroupByKey() | beam.MapTuple(_mark)
+def _has_budget(workspace: Workspace) -> Array:
+    return np.array([source.token_budget is not None for source in plans.read_plan(workspace).recipe.sources])
 
 
-def first_rows(hashes: Array, chosen: Array) -> Array:
-    """Of the chosen rows, the first that has each text."""
-    rows = np.flatnonzero(chosen)
-    firsts: Array = rows[np.unique(hashes[rows], return_index=True)[1]]
-    return firsts
-
-
-def _copies(part: Part, buckets: int) -> Iterator[Bucket]:
-    """A part sends each text once, so that a text with millions of copies does not fill one worker's memory."""
+def _within_part(part: Part, workspace: Workspace, buckets: int) -> Iterator[Any]:
+    """Drop a part's own repeats first, so that a text with millions of copies does not fill one worker's memory."""
     table, status = rows_of(part)
-    rows = first_rows(column(table, "hash"), status == Status.TRAIN)
-    files = part.file_numbers(table)[rows]
-    return bucketed(column(table, "hash")[rows], buckets, file=files, batch=part.origin.position, index=rows)
+    copies = copies_of(part, table, np.flatnonzero(status == Status.TRAIN), plans.read_plan(workspace))
+    repeats = are_duplicates(copies, _has_budget(workspace))
+    yield dropping(part, copies["index"][repeats], "duplicate")
+    copies = copies[~repeats]
+    for bucket, rows in groups(bucket_of(halves(copies["identity"])[0], buckets)):
+        yield beam.pvalue.TaggedOutput("copies", (bucket, copies[rows].tobytes()))
 
 
-def kept_copies(part: Part, buckets: int) -> Iterator[Bucket]:
-    """The texts that later sources must not add again: all that got this far, unless they are over budget."""
-    table, status = rows_of(part)
-    return bucketed(column(table, "hash")[np.isin(status, (Status.TRAIN, Status.NO_TOKENS, Status.LOSSY))], buckets)
-
-
-def _repeats(bucket: tuple[int, Iterable[bytes]]) -> Iterator[tuple[int, bytes]]:
-    """For each part, by its position, the rows that repeat an earlier copy."""
-    copies, first = ranked(bucket[1])
-    repeats = copies[~first & (copies["file"] >= 0)]
-    for position, rows in groups(repeats["batch"]):
-        yield position, repeats["index"][rows].astype("<u4").tobytes()
-
-
-def _mark(_: int, joined: Any) -> Part:
-    (part,), repeats = joined
-    table, status = rows_of(part)
-    firsts = first_rows(column(table, "hash"), status == Status.TRAIN)
-    status[status == Status.TRAIN] = Status.DUPLICATE
-    status[firsts] = Status.TRAIN
-    status[np.frombuffer(b"".join(repeats), "<u4")] = Status.DUPLICATE
-    return replace(part, status=status)
+def _within_bucket(bucket: tuple[int, Iterable[bytes]], workspace: Workspace) -> Iterator[tuple[int, Any]]:
+    copies = np.frombuffer(b"".join(bucket[1]), COPY)
+    repeats = copies[are_duplicates(copies, _has_budget(workspace))]
+    for position, rows in groups(repeats["position"]):
+        yield position, Drop(repeats["index"][rows], "duplicate")

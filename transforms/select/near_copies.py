@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,24 +11,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.overlap import SplitOverlap
 from tokenmill.schemas.part import Extent, Part
 from tokenmill.schemas.protected import SHINGLES, TEXTS, distinct_texts, with_words
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.recipe import Recipe
-from tokenmill.schemas.tables import arrow, column, parquet_bytes, table_of
-from tokenmill.storage.dataset import history
+from tokenmill.schemas.tables import arrow, column, parquet_bytes, strings, table_of
+from tokenmill.selection.held_out import HeldOut
+from tokenmill.selection.job import Job
+from tokenmill.selection.rows import dropping
 from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of, words_of_part
 from tokenmill.storage.work.segments import load_table, save_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
-from tokenmill.transforms.select.hold_out import HeldOut
-from tokenmill.transforms.select.shingle_tables import gather_texts, matcher_of, save_texts
+from tokenmill.transforms.select.shingle_tables import as_places, gather_texts, matcher_of, save_texts
+from tokenmill.transforms.select.step import Selection
 
 if TYPE_CHECKING:
     from tokenmill.overlap.measure import Meter
@@ -46,15 +47,21 @@ class Protected:
     """Whether the user named any. No quota has then searched for their near copies."""
 
 
-@transform
-def ProtectTexts(
-    parts: PCollection[Part], held_out: PCollection[HeldOut], recipe: Recipe, workspace: Workspace, known: Extent
-) -> PCollection[Protected]:
-    """Gather the shingles of the newly held-out texts, those that the parent stores, and the `known` ones."""
+def is_needed(job: Job) -> bool:
+    return job.known_texts is not None
+
+
+def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
+    """Search the parts that have words. The others were searched for the same texts by an earlier run."""
+    job, workspace = selection.job, selection.job.workspace
     saved: Any = []
-    if workspace.version == 1 and recipe.near_copies == "drop":
-        saved = beam.pvalue.AsIter(parts | beam.FlatMap(_save_held_out, beam.pvalue.AsSingleton(held_out), workspace))
-    return parts.pipeline | beam.Impulse() | beam.Map(_protect, saved, known, recipe, workspace)
+    if not job.plan.parent and job.recipe.near_copies == "drop":
+        saved = beam.pvalue.AsIter(parts | beam.FlatMap(_save_held_out, selection.side("held_out"), workspace))
+    protected = parts.pipeline | beam.Impulse() | beam.Map(_protect, saved, job.known_texts, workspace)
+    selection.results["protected"] = protected
+    outputs = parts | beam.FlatMap(_mark, selection.side("protected")).with_outputs("counts", main="parts")
+    selection.results["near_copies"] = outputs.counts | Merge(_summed)
+    return outputs.parts
 
 
 def _save_held_out(part: Part, held_out: HeldOut, workspace: Workspace) -> Iterator[tuple[int, Extent]]:
@@ -64,38 +71,33 @@ def _save_held_out(part: Part, held_out: HeldOut, workspace: Workspace) -> Itera
         yield save_texts(part, rows, columns, workspace, "held-out")
 
 
-def _protect(_: object, saved: Iterable[Any], known: Extent, recipe: Recipe, workspace: Workspace) -> Protected:
-    file = history.parent_of(workspace).ledger.shingles if workspace.version > 1 else None
-    stored = read_listed_table(workspace.root, file, SHINGLES) if file else SHINGLES.empty_table()
-    # A text that a benchmark once had stays out, for as long as the recipe names that benchmark.
-    named = pc.field("source").isin(pa.array([source.name for source in recipe.decontaminate], pa.string()))
-    staying = stored.filter(pc.field("split").is_valid() | named)
+def _protect(_: object, saved: Iterable[Any], known: Extent, workspace: Workspace) -> Protected:
+    """Gather the newly held-out texts, those that the parent or the donor stores, and the `known` ones."""
+    plan = plans.read_plan(workspace)
+    recipe, stored, file = plan.recipe, SHINGLES.empty_table(), None
+    if plan.holder:
+        root, holder = plans.read_holder(workspace)
+        if file := holder.ledger.shingles:
+            stored = read_listed_table(root, file, SHINGLES)
+    stays = pc.field("split").is_null() & pc.field("source").isin(strings(plan.stored_benchmarks))
+    staying = stored.filter(stays | pc.field("split").is_valid() if plan.parent else stays)
     inherited = table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(staying))), staying)
     read, given = gather_texts(saved).sort_by("key"), load_table(known)
     # A donor has given all its held-out texts, but perhaps only as a lossy tokenizer spells them.
-    new = [with_words(given, read)] if recipe.validation_from else [read, given]
+    new = [with_words(given, read)] if plan.donor else [read, given]
     texts = distinct_texts(pa.concat_tables([*new, inherited]))
     is_held_out = pc.field("split").is_valid()
     texts = pa.concat_tables([texts.filter(is_held_out), texts.filter(~is_held_out)])
     active = whole = save_table(texts, workspace.own("texts/all"), workspace.scratch)
     if recipe.near_copies == "keep":
         active = save_table(texts.filter(~is_held_out), workspace.own("texts/active"), workspace.scratch)
-    is_stored = file and stored.equals(table_of(SHINGLES, {}, texts))
+    is_stored = file and plan.inherits_files and stored.equals(table_of(SHINGLES, {}, texts))
     return Protected(active, None if is_stored else whole, bool(column(texts, "named").any()))
 
 
 def publish_shingles(texts: Extent, workspace: Workspace) -> File:
     data = parquet_bytes(table_of(SHINGLES, {}, load_table(texts)), plain=True)
     return workspace.publish("ledger/shingles-{}.parquet", data)
-
-
-@transform
-def MarkNearCopies(
-    parts: PCollection[Part], protected: PCollection[Protected]
-) -> tuple[PCollection[Part], PCollection[Counter[bytes]]]:
-    """Mark the near copies, and count them for the hash of each text."""
-    outputs = parts | beam.FlatMap(_mark, beam.pvalue.AsSingleton(protected)).with_outputs("counts", main="parts")
-    return outputs.parts, outputs.counts | Merge(_summed)
 
 
 def _summed(counters: list[Counter[bytes]]) -> Counter[bytes]:
@@ -134,42 +136,22 @@ def named(text: dict[str, Any]) -> str:
 
 
 def _mark(part: Part, protected: Protected) -> Iterator[Any]:
+    if not part.words:
+        yield part
+        return
     table, status = rows_of(part)
     trains = np.flatnonzero(status == Status.TRAIN)
     if part.suspects is not None and not protected.has_named:
         trains = part.suspects[status[part.suspects] == Status.TRAIN]
-    pairs, counts = _matches(protected.active, words_of_part(part), column(table, "hash"), trains)
+    pairs, counts = _matches(protected.active, words_of_part(part), column(table, "identity"), trains)
     if len(pairs):
         rows, matched = pairs.T
-        is_held_out = matcher_of(protected.active)[0]["split"].take(matched).is_valid().to_numpy()
-        status[rows] = np.where(is_held_out, Status.NEAR_COPY, Status.CONTAMINATED)
-        part = replace(part, status=status, causes=spread(_causes(protected.active, matched), rows, len(table)))
+        texts = matcher_of(protected.active)[0].select(["hash", "split"]).take(matched)
+        is_held_out, causes = texts["split"].is_valid().to_numpy(), _causes(protected.active, matched)
+        for reason, own in (("near_copy", is_held_out), ("contaminated", ~is_held_out)):
+            part = dropping(part, rows[own], reason, cause=causes.filter(own), displaced_by=texts["hash"].filter(own))
         yield beam.pvalue.TaggedOutput("counts", counts)
     yield part
-
-
-def spread(values: pa.Array, rows: Array, count: int) -> pa.Array:
-    """An array of `count` with these values at these rows, and nulls elsewhere."""
-    places = np.full(count, -1)
-    places[rows] = np.arange(len(rows))
-    return values.take(pa.array(places, mask=places < 0))
-
-
-@transform
-def FindContaminated(
-    batches: PCollection[TextBatch], added: Extent
-) -> tuple[PCollection[tuple[bytes, str]], PCollection[Counter[bytes]]]:
-    """In files that a refresh does not tokenize: the hash of each text that holds an `added` one, and which one."""
-    outputs = batches | beam.FlatMap(_contaminated, added).with_outputs("counts", main="found")
-    return outputs.found, outputs.counts | Merge(_summed)
-
-
-def _contaminated(batch: TextBatch, added: Extent) -> Iterator[Any]:
-    assert batch.words
-    pairs, counts = _matches(added, batch.words, batch.identities, np.flatnonzero(batch.text_bytes))
-    hashes = arrow(batch.identities[pairs[:, 0]], _HASH).to_pylist()
-    yield from dict(zip(hashes, _causes(added, pairs[:, 1]).to_pylist(), strict=True)).items()
-    yield beam.pvalue.TaggedOutput("counts", counts)
 
 
 @transform
@@ -195,7 +177,7 @@ def _measure(part: Part, protected: Protected) -> Any:
 
     (table, status), no_matches = rows_of(part), np.empty((0, 2), np.int64)
     trains = np.flatnonzero(status == Status.TRAIN)
-    return meter_of(protected.active).measure(Words(*words_of_part(part)), trains, table, no_matches)
+    return meter_of(protected.active).measure(Words(*words_of_part(part)), trains, as_places(table), no_matches)
 
 
 def _figures(findings: Any, protected: Protected) -> dict[str, SplitOverlap]:

@@ -1,7 +1,7 @@
 """Choose the texts that fill a held-out quota: those with the lowest keys, but for any with too many copies.
 
 Every copy of a held-out text has to leave train, so a common text would take much of train with it. Copies are counted
-for the texts of the quota's window, and one worker then walks through it.
+for the pool of all texts in a round's windows, and one worker then walks through each window.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,21 +17,22 @@ from tokenmill.schemas.ids import id_hashes
 from tokenmill.schemas.keys import Array, places_of, summed
 from tokenmill.schemas.manifest import QuotaResult
 from tokenmill.schemas.part import Extent, Part
-from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import Split
 from tokenmill.schemas.tables import column
+from tokenmill.selection.job import Job
 from tokenmill.storage.work.parts import words_of_part
 from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.shingle_tables import gather_texts, matcher_of, save_texts
-from tokenmill.transforms.select.windows import FindWindow, Taken, Window, described, free_rows, quota_size
+from tokenmill.transforms.select.windows import FindWindows, Round, Taken, Window, described, free_rows, quota_size
 
 # These numbers are part of the format: see docs/reference/format.md.
 MOST_COPIES = 100
 MOST_LOST_SHARE = 0.05
 SEARCHED_FACTOR, SEARCHED_SPARE_BYTES = 2, 4_000_000
+_NOT_COUNTED = -1
 
 
 @dataclass(frozen=True)
@@ -44,68 +45,8 @@ class Choice:
     """None if no text was passed over."""
 
 
-@transform
-def ChooseKeys(
-    parts: PCollection[Part], recipe: Recipe, split: Split, taken: Any, workspace: Workspace, fanout: int
-) -> tuple[PCollection[Choice], PCollection[Part]]:
-    """The quota's Choice, unless it has no source, and the parts with their `suspects`.
-
-    `taken` gives what earlier quotas hold.
-    """
-
-    def counts(name: str, find: Any, *arguments: object) -> Any:
-        found = parts | f"Find {name}" >> beam.FlatMap(find, recipe.split_seed, taken, windows, *arguments)
-        return beam.pvalue.AsList(found | f"Merge {name}" >> Merge(summed, fanout))
-
-    window = parts | FindWindow(recipe, split, taken, fanout)
-    windows, by_id = beam.pvalue.AsList(window), []
-    by_text = counts("texts", _count_texts)
-    if recipe.sources_with_ids:
-        by_id = counts("rows of ids", _count_ids, counts("ids", _ids, by_text))
-    if recipe.near_copies == "keep":
-        return window | beam.Map(_choose, split, by_text, by_id), parts
-
-    name = f"candidates-{recipe.held_out().index(split)}"
-    searched = beam.pvalue.AsList(window | beam.Map(_worth_searching, split, by_text, by_id))
-    saved = parts | beam.FlatMap(_save_candidates, recipe.split_seed, taken, searched, workspace, name)
-    candidates = beam.pvalue.AsList(window | beam.Map(_uncommon, beam.pvalue.AsIter(saved), workspace, name))
-    search = beam.FlatMap(_count_near_copies, recipe.split_seed, taken, windows, candidates)
-    found = parts | search.with_outputs("counts", main="parts")
-    near = beam.pvalue.AsList(found.counts | "Merge near copies" >> Merge(summed, fanout))
-    return window | beam.Map(_choose, split, by_text, by_id, searched, candidates, near), found.parts
-
-
-def _count_texts(part: Part, seed: int, taken: Taken, windows: list[Window]) -> Iterator[Any]:
-    """Rows of: a text's place in the window, and how many rows have it."""
-    for window in (window for window in windows if len(window.keys)):
-        places = window.index(free_rows(part, seed, taken)[2])
-        yield np.column_stack(np.unique(places[places < len(window.keys)], return_counts=True))
-
-
-def _with_ids(part: Part, seed: int, taken: Taken, window: Window) -> tuple[Array, Array]:
-    """For the free rows that have an id: its hash, and their text's place in the window."""
-    table, rows, keys = free_rows(part, seed, taken)
-    ids = table["id"].take(rows)
-    return id_hashes(part.origin.source, ids.drop_null()), window.index(keys[pc.is_valid(ids).to_numpy()])
-
-
-def _ids(part: Part, seed: int, taken: Taken, windows: list[Window], by_text: list[Any]) -> Iterator[Any]:
-    """The ids of the window's texts. Those of a text that is too common anyway could be countless, and are left out."""
-    for counts in by_text:
-        ids, places = _with_ids(part, seed, taken, windows[0])
-        wanted = np.append(counts[:, 1] <= MOST_COPIES + 1, False)
-        yield np.column_stack(np.unique(ids[wanted[places]], return_counts=True))
-
-
-def _count_ids(part: Part, seed: int, taken: Taken, windows: list[Window], wanted: list[Any]) -> Iterator[Any]:
-    """Rows of: a text's place in the window, one of those ids, and how many rows have both."""
-    for known in wanted:
-        ids, places = _with_ids(part, seed, taken, windows[0])
-        yield summed([np.column_stack([places, ids, np.ones_like(ids)])[np.isin(ids, known[:, 0])]])
-
-
-class _Copies:
-    """How many rows train loses with each text of the window: those with the same text, or with one of its ids."""
+class Copies:
+    """How many rows train loses with each text of the pool: those with the same text, or with one of its ids."""
 
     def __init__(self, by_texts: list[Array], by_ids: list[Array]) -> None:
         by_text = by_texts[0] if by_texts else np.empty((0, 2), np.int64)
@@ -115,46 +56,137 @@ class _Copies:
         self._rows_of_id = np.bincount(self._ids, counts).astype(np.int64)
         others = np.bincount(places, self._rows_of_id[self._ids] - counts, len(by_text) + 1)[:-1]
         self.of_text = by_text[:, 1] - 1 + others.astype(np.int64)
-        self._lost = np.zeros(len(self._rows_of_id), bool)
 
-    def further_loss(self, place: int) -> int:
-        """Without the rows that have already been lost with the texts taken so far."""
-        ids = self._ids[self._firsts[place] : self._firsts[place + 1]]
-        return int(self.of_text[place] - (self._rows_of_id[ids[self._lost[ids]]].sum() if len(ids) else 0))
+    def ids_of(self, place: int) -> list[int]:
+        """Return numbers that stand for the ids under which a text was read."""
+        ids: list[int] = self._ids[self._firsts[place] : self._firsts[place + 1]].tolist()
+        return ids
 
-    def take(self, place: int) -> None:
-        self._lost[self._ids[self._firsts[place] : self._firsts[place + 1]]] = True
-
-
-def _worth_searching(window: Window, split: Split, by_text: list[Any], by_id: list[Any]) -> Any:
-    """The keys of the texts whose near copies are counted: in order of choice, twice the quota and some more."""
-    copies, order = _Copies(by_text, by_id).of_text, np.lexsort((window.keys, window.groups))
-    # The texts that are too common come last, and only a number that the user gave can take them.
-    order = order[np.argsort(np.maximum(copies[order], MOST_COPIES), kind="stable")]
-    order = order if split.given else order[copies[order] <= MOST_COPIES]
-    wanted = min(SEARCHED_FACTOR * quota_size(split, window.documents), 2**62)
-    count = int(np.searchsorted(np.cumsum(window.sizes(split)[order]), wanted)) + 1
-    count += int(np.searchsorted(np.cumsum(window.source_bytes[order[count:]]), SEARCHED_SPARE_BYTES, "right"))
-    return np.sort(window.keys[order if _has_groups(window) else order[:count]])
+    def further_loss(self, place: int, lost_ids: set[int]) -> int:
+        """Return a text's copies, without the rows that have already been lost with these ids."""
+        return int(self.of_text[place] - sum(self._rows_of_id[each] for each in self.ids_of(place) if each in lost_ids))
 
 
-def _has_groups(window: Window) -> bool:
-    return not np.array_equal(window.keys, window.groups)
+@dataclass(frozen=True)
+class Counts:
+    """All that a round's quotas choose by."""
+
+    windows: dict[int, Window]
+    pool: Array
+    """The sorted keys of all the windows' texts. A text's place is its index here."""
+    copies: Copies
+    near: Array
+    """Each text's number of near copies, or _NOT_COUNTED. Past MOST_COPIES it may be too low."""
+
+
+@transform
+def CountCopies(
+    parts: PCollection[Part], round_: Round, number: int, taken: Any, job: Job
+) -> tuple[PCollection[Counts], PCollection[Part]]:
+    """Give a round's Counts, and the parts with their `suspects`. `taken` gives what earlier rounds hold."""
+    seed, workspace = round_.seed, job.workspace
+    found = parts | FindWindows(round_, taken, job.fanout)
+    windows = beam.pvalue.AsList(found)
+    start = parts.pipeline | beam.Impulse()
+    pool = beam.pvalue.AsSingleton(start | beam.Map(lambda _, found: _pool(found), windows))
+
+    def counts(name: str, find: Any, *arguments: object) -> Any:
+        found = parts | f"Find {name}" >> beam.FlatMap(find, seed, taken, pool, *arguments)
+        return beam.pvalue.AsList(found | f"Merge {name}" >> Merge(summed, job.fanout))
+
+    by_text, by_id = counts("texts", _count_texts), []
+    if job.recipe.sources_with_ids:
+        by_id = counts("rows of ids", _count_ids, counts("ids", _ids, by_text))
+    exact = start | beam.Map(_exact_counts, windows, by_text, by_id)
+    if job.recipe.near_copies == "keep":
+        return exact, parts
+
+    name = f"candidates-{number}"
+    searched = beam.pvalue.AsSingleton(exact | beam.Map(_worth_searching, round_))
+    saved = parts | beam.FlatMap(_save_candidates, seed, taken, searched, workspace, name)
+    candidates = beam.pvalue.AsSingleton(start | beam.Map(_uncommon, beam.pvalue.AsIter(saved), workspace, name))
+    outputs = parts | beam.FlatMap(_count_near_copies, seed, taken, pool, candidates).with_outputs(
+        "counts", main="parts"
+    )
+    near = beam.pvalue.AsList(outputs.counts | "Merge near copies" >> Merge(summed, job.fanout))
+    return exact | beam.Map(_with_near_copies, searched, candidates, near), outputs.parts
+
+
+def _pool(found: list[dict[int, Window]]) -> Any:
+    keys = [window.keys for windows in found for window in windows.values()]
+    return np.unique(np.concatenate([np.empty(0, np.uint64), *keys]))
+
+
+def _exact_counts(_: object, found: list[dict[int, Window]], by_text: list[Any], by_id: list[Any]) -> Counts:
+    pool = _pool(found)
+    return Counts(found[0] if found else {}, pool, Copies(by_text, by_id), np.zeros(len(pool), np.int64))
+
+
+def _count_texts(part: Part, seed: int, taken: Taken, pool: Any) -> Iterator[Any]:
+    """Yield rows of a text's place in the pool, and how many rows have that text."""
+    if len(pool):
+        places = places_of(free_rows(part, seed, taken)[2], pool)
+        yield np.column_stack(np.unique(places[places < len(pool)], return_counts=True))
+
+
+def _with_ids(part: Part, seed: int, taken: Taken, pool: Array) -> tuple[Array, Array]:
+    """For the free rows that have an id, return its hash and their text's place in the pool."""
+    table, rows, keys = free_rows(part, seed, taken)
+    ids = table["id"].take(rows)
+    return id_hashes(part.batch.source, ids.drop_null()), places_of(keys[pc.is_valid(ids).to_numpy()], pool)
+
+
+def _ids(part: Part, seed: int, taken: Taken, pool: Any, by_text: list[Any]) -> Iterator[Any]:
+    """Yield the ids of the pool's texts. A text that is too common anyway could have countless ids, and is left out."""
+    for counts in by_text:
+        ids, places = _with_ids(part, seed, taken, pool)
+        wanted = np.append(counts[:, 1] <= MOST_COPIES + 1, False)
+        yield np.column_stack(np.unique(ids[wanted[places]], return_counts=True))
+
+
+def _count_ids(part: Part, seed: int, taken: Taken, pool: Any, wanted: list[Any]) -> Iterator[Any]:
+    """Yield rows of a text's place in the pool, one of the wanted ids, and how many rows have both."""
+    for known in wanted:
+        ids, places = _with_ids(part, seed, taken, pool)
+        yield summed([np.column_stack([places, ids, np.ones_like(ids)])[np.isin(ids, known[:, 0])]])
+
+
+def _worth_searching(counts: Counts, round_: Round) -> Any:
+    """Return the keys of the texts whose near copies are counted.
+
+    For each quota, those are twice its size and some more, in its order of choice. Texts that an earlier quota of the
+    round might take do not count towards that.
+    """
+    searched = np.zeros(len(counts.pool), bool)
+    for number, window in sorted(counts.windows.items()):
+        quota, places = round_.quotas[number], places_of(window.keys, counts.pool)
+        copies, order = counts.copies.of_text[places], np.lexsort((window.keys, window.groups))
+        # The texts that are too common come last, and only a number that the user gave can take them.
+        order = order[np.argsort(np.maximum(copies[order], MOST_COPIES), kind="stable")]
+        if not quota.given:
+            order = order[copies[order] <= MOST_COPIES]
+        if not window.has_groups:
+            order = order[~searched[places[order]]]
+            wanted = min(SEARCHED_FACTOR * quota_size(quota, window.documents), 2**62)
+            count = int(np.searchsorted(np.cumsum(window.sizes(quota)[order]), wanted)) + 1
+            count += int(np.searchsorted(np.cumsum(window.source_bytes[order[count:]]), SEARCHED_SPARE_BYTES, "right"))
+            order = order[:count]
+        searched[places[order]] = True
+    return counts.pool[searched]
 
 
 def _save_candidates(
-    part: Part, seed: int, taken: Taken, searched: list[Any], workspace: Workspace, name: str
+    part: Part, seed: int, taken: Taken, searched: Any, workspace: Workspace, name: str
 ) -> Iterator[tuple[int, Extent]]:
-    for wanted in searched:
-        _, rows, keys = free_rows(part, seed, taken)
-        chosen = np.flatnonzero(places_of(keys, wanted) < len(wanted))
-        distinct, first = np.unique(keys[chosen], return_index=True)
-        if len(distinct):
-            columns = {"key": distinct, "named": np.zeros(len(distinct), bool)}
-            yield save_texts(part, rows[chosen[first]], columns, workspace, name)
+    _, rows, keys = free_rows(part, seed, taken)
+    chosen = np.flatnonzero(places_of(keys, searched) < len(searched))
+    distinct, first = np.unique(keys[chosen], return_index=True)
+    if len(distinct):
+        columns = {"key": distinct, "named": np.zeros(len(distinct), bool)}
+        yield save_texts(part, rows[chosen[first]], columns, workspace, name)
 
 
-def _uncommon(_: Window, saved: Iterable[Any], workspace: Workspace, name: str) -> tuple[Extent, Any]:
+def _uncommon(_: object, saved: Iterable[Any], workspace: Workspace, name: str) -> tuple[Extent, Any]:
     """The candidates that are left without those that are common even among themselves: their table and their keys."""
     from tokenmill.overlap.matcher import Matcher
 
@@ -165,90 +197,82 @@ def _uncommon(_: Window, saved: Iterable[Any], workspace: Workspace, name: str) 
     return save_table(texts, workspace.own(f"texts/{name}/all"), workspace.scratch), column(texts, "key")
 
 
-def _count_near_copies(part: Part, seed: int, taken: Taken, windows: list[Window], candidates: Any) -> Iterator[Any]:
-    """The part, and rows of: a text's place in the window, and how many rows with another text are its near copies."""
+def _count_near_copies(part: Part, seed: int, taken: Taken, pool: Any, candidates: Any) -> Iterator[Any]:
+    """Yield the part, and rows of a text's place in the pool and how many rows with another text are near copies."""
     from tokenmill.overlap.words import Words
 
-    for extent, text_keys in candidates:
-        table, rows, keys = free_rows(part, seed, taken)
-        key_of_row = np.zeros(len(table), np.uint64)
-        key_of_row[rows] = keys
-        found, texts = matcher_of(extent)[1].find(Words(*words_of_part(part)), rows).T
-        matched, counts = np.unique(texts[key_of_row[found] != text_keys[texts]], return_counts=True)
-        yield beam.pvalue.TaggedOutput("counts", np.column_stack([windows[0].index(text_keys[matched]), counts]))
-        part = replace(part, suspects=np.union1d(found, found if part.suspects is None else part.suspects))
-    yield part
+    extent, text_keys = candidates
+    table, rows, keys = free_rows(part, seed, taken)
+    key_of_row = np.zeros(len(table), np.uint64)
+    key_of_row[rows] = keys
+    found, texts = matcher_of(extent)[1].find(Words(*words_of_part(part)), rows).T
+    matched, counts = np.unique(texts[key_of_row[found] != text_keys[texts]], return_counts=True)
+    yield beam.pvalue.TaggedOutput("counts", np.column_stack([places_of(text_keys[matched], pool), counts]))
+    yield replace(part, suspects=np.union1d(found, found if part.suspects is None else part.suspects))
 
 
-def _near_copies(window: Window, searched: Any, candidates: Any, counts: Any) -> Array:
-    """Each text's number of near copies, or -1 if they were not counted. Past MOST_COPIES it may be too low."""
-    near = np.full(len(window.keys), 0 if searched is None else -1)
-    if searched and len(window.keys):
-        near[window.index(searched[0])] = MOST_COPIES + 1
-        near[window.index(candidates[0][1])] = 0
-        near[counts[0][:, 0]] = counts[0][:, 1]
-    return near
+def _with_near_copies(counts: Counts, searched: Any, candidates: Any, found: list[Any]) -> Counts:
+    near = np.full(len(counts.pool), _NOT_COUNTED)
+    # A searched text that is no candidate any more is common even among the searched ones.
+    near[places_of(searched, counts.pool)] = MOST_COPIES + 1
+    near[places_of(candidates[1], counts.pool)] = 0
+    for rows in found:
+        near[rows[:, 0]] = rows[:, 1]
+    return replace(counts, near=near)
 
 
-def _choose(
-    window: Window,
-    split: Split,
-    by_text: Any,
-    by_id: Any,
-    searched: Any = None,
-    candidates: Any = None,
-    counts: Any = None,
-) -> Choice:
-    copies, near, sizes = (
-        _Copies(by_text, by_id),
-        _near_copies(window, searched, candidates, counts),
-        window.sizes(split),
-    )
-    all_copies = copies.of_text + near.clip(0)
-    # The default never takes all texts.
-    wanted = min(
-        quota_size(split, window.documents), 2**63 if split.given or _has_groups(window) else len(window.keys) - 1
-    )
+def choose(window: Window, quota: Split, counts: Counts) -> Choice:
+    """Walk through a window in the order of its keys, and take texts until the quota is full."""
+    places, sizes = places_of(window.keys, counts.pool), window.sizes(quota)
+    near = counts.near[places]
+    all_copies = counts.copies.of_text[places] + near.clip(0)
+    wanted = quota_size(quota, window.documents)
+    if not (quota.given or window.has_groups):
+        wanted = min(wanted, len(window.keys) - 1)  # The default never takes all texts.
     most_lost = max(MOST_COPIES, MOST_LOST_SHARE * window.documents)
+
     taken: list[int] = []
     common: list[int] = []
     costly: list[int] = []
+    lost_ids: set[int] = set()
     size = lost = 0
-    for place in np.lexsort((window.keys, window.groups)).tolist():
-        is_common, in_last_group = (
-            all_copies[place] > MOST_COPIES,
-            taken and window.groups[taken[-1]] == window.groups[place],
-        )
-        if (size >= wanted and not in_last_group and (taken or not is_common)) or (near[place] < 0 and not is_common):
+    for text in np.lexsort((window.keys, window.groups)).tolist():
+        is_common = all_copies[text] > MOST_COPIES
+        in_last_group = taken and window.groups[taken[-1]] == window.groups[text]
+        is_full = size >= wanted and not in_last_group and (taken or not is_common)
+        if is_full or (near[text] == _NOT_COUNTED and not is_common):
             break
         if is_common:
-            common.append(place)
-        elif lost + (loss := copies.further_loss(place) + int(near[place])) > most_lost:
-            costly.append(place)
+            common.append(text)
+        elif lost + (loss := counts.copies.further_loss(places[text], lost_ids) + int(near[text])) > most_lost:
+            costly.append(text)
         else:
-            copies.take(place)
-            taken.append(place)
-            size, lost = size + int(sizes[place]), lost + loss
+            taken.append(text)
+            lost_ids.update(counts.copies.ids_of(places[text]))
+            size += int(sizes[text])
+            lost += loss
 
-    regular = len(taken)
-    for place in sorted(common + costly, key=lambda place: (all_copies[place], place)) if split.given else ():
-        if size < wanted and 0 <= near[place] <= MOST_COPIES:
-            taken.append(place)
-            size += int(sizes[place])
-    if (common or costly) and not taken and not split.given:
+    passed_over, regular = common + costly, len(taken)
+    if quota.given:
+        # A number that the user gave is filled from the texts that were passed over, fewest copies first.
+        for text in sorted(passed_over, key=lambda text: (all_copies[text], text)):
+            if size < wanted and 0 <= near[text] <= MOST_COPIES:
+                taken.append(text)
+                size += int(sizes[text])
+    elif passed_over and not taken:
         raise InputError(
-            f"no text can be held out for {described(split)}: each has more than {MOST_COPIES} copies, by text or by "
+            f"no text can be held out for {described(quota)}: each has more than {MOST_COPIES} copies, by text or by "
             "id, or near copies, which would all have to leave train. Check the texts and any --id-field. To go on, "
             "give --validation-docs 0, or --near-copies keep with --validation-docs N."
         )
     result = QuotaResult(
-        split=split.name,
-        source=split.source,
+        split=quota.name,
+        source=quota.source,
         wanted=max(wanted, 0),
         taken=size,
         too_common=len(common),
         too_costly=len(costly),
         taken_anyway=len(taken) - regular,
     )
-    groups = np.unique(window.groups[taken]) if _has_groups(window) else None
-    return Choice(window.keys[sorted(taken)], groups, result if common or costly else None)
+    groups = np.unique(window.groups[taken]) if window.has_groups else None
+    return Choice(window.keys[sorted(taken)], groups, result if passed_over else None)

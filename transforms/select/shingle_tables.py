@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from tokenmill.overlap.matcher import Matcher
 
 
+def as_places(rows: pa.Table) -> pa.Table:
+    """Return where rows were read, in the columns of TEXTS. That table's `hash` is a text's identity."""
+    return rows.select(["identity", "source", "file", "row"]).rename_columns({"identity": "hash"})
+
+
 def save_texts(
     part: Part, rows: Array, columns: Mapping[str, Any], workspace: Workspace, name: str
 ) -> tuple[int, Extent]:
@@ -25,10 +30,8 @@ def save_texts(
     from tokenmill.overlap.shingles import describe_texts
     from tokenmill.overlap.words import Words
 
-    texts = describe_texts(
-        Words(*words_of_part(part)), rows, columns, rows_of(part)[0].take(rows).drop_columns("excerpt")
-    )
-    position = part.origin.position
+    texts = describe_texts(Words(*words_of_part(part)), rows, columns, as_places(rows_of(part)[0]).take(rows))
+    position = part.position
     return position, save_table(texts, workspace.own(f"texts/{name}/{position}"), workspace.scratch)
 
 

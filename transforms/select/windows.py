@@ -1,16 +1,21 @@
-"""A quota's window: the texts with the lowest keys, among which it chooses. Only their keys and sizes travel."""
+"""A quota's window holds the texts with the lowest keys, among which it chooses. Only their keys and sizes travel.
 
+Quotas are filled in rounds, so that the graph does not grow with the number of sources. A round's windows are found
+side by side.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.keys import Array, Purpose, among, mix, places_of, seeded_keys, summed
+from tokenmill.schemas.keys import Array, Purpose, among, mix, seeded_keys, summed
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
@@ -20,6 +25,8 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 
+T = TypeVar("T")
+
 # These numbers are part of the format.
 DEFAULT_MOST = 50_000
 WINDOW_FACTOR, WINDOW_SPARE = 4, 100_000
@@ -27,14 +34,51 @@ WINDOW_GROUPS = 300_000
 
 
 @dataclass(frozen=True)
-class Taken:
-    """The sorted hashes of the texts and of the groups that earlier quotas hold."""
+class Round:
+    """Quotas that choose in turn, after one pass over the parts."""
 
-    hashes: Array
+    quotas: list[Split]
+    drawing: dict[str, list[int]]
+    """For each source, the indices of the quotas that draw from it."""
+    with_groups: set[int]
+    """The indices of the quotas that choose by key from any source with groups."""
+    seed: int
+
+    def of_part(self, part: Part, *, named: bool) -> list[tuple[int, Split]]:
+        """Return the quotas that draw from a part: either those that name their documents, or the others."""
+        own = ((number, self.quotas[number]) for number in self.drawing.get(part.batch.source, ()))
+        return [(number, quota) for number, quota in own if quota.is_named == named]
+
+
+def rounds_of(recipe: Recipe) -> list[Round]:
+    """Consecutive quotas that each draw from one source share a round. Any other has its own."""
+    grouped: list[list[Split]] = []
+    for quota in recipe.held_out():
+        if quota.source and grouped and grouped[-1][-1].source:
+            grouped[-1].append(quota)
+        else:
+            grouped.append([quota])
+    rounds = []
+    for quotas in grouped:
+        drawing, with_groups = defaultdict(list), set()
+        for number, quota in enumerate(quotas):
+            for source in recipe.sources_of(quota):
+                drawing[source.name].append(number)
+                if source.group_field and not quota.is_named:
+                    with_groups.add(number)
+        rounds.append(Round(quotas, dict(drawing), with_groups, recipe.split_seed))
+    return rounds
+
+
+@dataclass(frozen=True)
+class Taken:
+    """The sorted identities and groups of the documents that earlier rounds hold."""
+
+    identities: Array
     groups: Array
 
     def has(self, table: pa.Table) -> Array:
-        return among(column(table, "hash"), self.hashes) | np.isin(column(table, "group"), self.groups)
+        return among(column(table, "identity"), self.identities) | np.isin(column(table, "group"), self.groups)
 
 
 @dataclass(frozen=True)
@@ -47,9 +91,14 @@ class Window:
     documents: int
     """How many documents the quota draws from."""
 
-    def index(self, keys: Array) -> Array:
-        """Each key's place in the window, or the window's length if it is outside."""
-        return places_of(keys, self.keys)
+    def without(self, keys: Array, groups: Array) -> "Window":
+        """Return the window without the texts that have one of these keys, or are in one of these groups."""
+        free = ~np.isin(self.keys, keys) & ~np.isin(self.groups, groups)
+        return Window(self.keys[free], self.source_bytes[free], self.groups[free], self.documents - int((~free).sum()))
+
+    @property
+    def has_groups(self) -> bool:
+        return not np.array_equal(self.keys, self.groups)
 
     def sizes(self, split: Split) -> Array:
         """What each text adds to the quota."""
@@ -64,8 +113,8 @@ def quota_size(split: Split, documents: int) -> int:
 def free_rows(part: Part, seed: int, taken: Taken) -> tuple[pa.Table, Array, Array]:
     """A part's table, its rows that would train if no more were held out, and their keys."""
     table, status = rows_of(part)
-    rows = np.flatnonzero((status == Status.TRAIN) & ~taken.has(table) & (part.origin.split is None))
-    return table, rows, seeded_keys(column(table, "hash")[rows], Purpose.SPLIT, seed)
+    rows = np.flatnonzero((status == Status.TRAIN) & ~taken.has(table) & (part.batch.split is None))
+    return table, rows, seeded_keys(column(table, "identity")[rows], Purpose.SPLIT, seed)
 
 
 def group_keys(table: pa.Table, rows: Array, keys: Array, seed: int) -> Array:
@@ -75,24 +124,43 @@ def group_keys(table: pa.Table, rows: Array, keys: Array, seed: int) -> Array:
 
 
 @transform
-def FindWindow(parts: PCollection[Part], recipe: Recipe, split: Split, taken: Any, fanout: int) -> PCollection[Window]:
-    """The quota's Window, unless it has no source. With groups, it holds the whole of each group that it reaches."""
-    sources, groups = recipe.sources_of(split), None
-    drawn = (recipe.split_seed, taken, [source.name for source in sources])
-    if any(source.group_field for source in sources):
-        sizes = parts | beam.FlatMap(_group_sizes, *drawn, split) | "Merge groups" >> Merge(_lowest_groups, fanout)
-        groups = beam.pvalue.AsList(sizes | beam.Map(_eligible_groups, split))
-    merge = partial(_lowest, split=split if groups is None else None)
-    return parts | beam.FlatMap(_texts, *drawn, groups) | "Merge texts" >> Merge(merge, fanout)
+def FindWindows(parts: PCollection[Part], round_: Round, taken: Any, fanout: int) -> PCollection[dict[int, Window]]:
+    """Give the Window of each quota that chooses by key and has a part to draw from, by its index in the round.
+
+    With groups, a window holds the whole of each group that it reaches.
+    """
+    eligible = None
+    if round_.with_groups:
+        sizes = parts | beam.FlatMap(_group_sizes, round_, taken) | "Merge groups" >> Merge(_merge_groups, fanout)
+        eligible = beam.pvalue.AsList(sizes | beam.Map(_eligible_in_round, round_))
+    merge = partial(_merge_windows, round_=round_)
+    return parts | beam.FlatMap(_texts, round_, taken, eligible) | "Merge texts" >> Merge(merge, fanout)
 
 
-def _texts(part: Part, seed: int, taken: Taken, sources: list[str], eligible: Any) -> Iterator[Window]:
-    if part.origin.source in sources:
-        table, rows, keys = free_rows(part, seed, taken)
-        groups, chosen = group_keys(table, rows, keys, seed) if eligible else keys, ~column(table, "blank")[rows]
-        if eligible:
-            chosen &= np.isin(groups, eligible[0])
-        yield Window(keys[chosen], column(table, "source_bytes")[rows][chosen], groups[chosen], len(rows))
+def by_quota(found: list[dict[int, T]]) -> dict[int, list[T]]:
+    """Gather what several parts have found for each quota."""
+    gathered = defaultdict(list)
+    for each in found:
+        for number, value in each.items():
+            gathered[number].append(value)
+    return gathered
+
+
+def _texts(part: Part, round_: Round, taken: Taken, eligible: Any) -> Iterator[dict[int, Window]]:
+    for number, _ in round_.of_part(part, named=False):
+        table, rows, keys = free_rows(part, round_.seed, taken)
+        groups, chosen = keys, ~column(table, "blank")[rows]
+        if number in round_.with_groups:
+            groups = group_keys(table, rows, keys, round_.seed)
+            chosen &= np.isin(groups, eligible[0][number])
+        yield {number: Window(keys[chosen], column(table, "source_bytes")[rows][chosen], groups[chosen], len(rows))}
+
+
+def _merge_windows(found: list[dict[int, Window]], round_: Round) -> dict[int, Window]:
+    return {
+        number: _lowest(windows, None if number in round_.with_groups else round_.quotas[number])
+        for number, windows in by_quota(found).items()
+    }
 
 
 def _lowest(windows: list[Window], split: Split | None) -> Window:
@@ -109,22 +177,39 @@ def _lowest(windows: list[Window], split: Split | None) -> Window:
     return Window(keys[order], sizes[order], groups[order], sum(window.documents for window in windows))
 
 
-def _group_sizes(part: Part, seed: int, taken: Taken, sources: list[str], split: Split) -> Iterator[Any]:
-    if part.origin.source in sources:
-        table, rows, keys = free_rows(part, seed, taken)
-        sizes = column(table, "source_bytes")[rows] if split.bytes else np.ones(len(rows))
-        has_text = ~column(table, "blank")[rows]
-        yield np.column_stack([group_keys(table, rows, keys, seed), sizes.astype(np.uint64)])[has_text], len(rows)
+def _group_sizes(part: Part, round_: Round, taken: Taken) -> Iterator[dict[int, Any]]:
+    """For each quota with groups, yield rows of a group's key and its size, and the number of free documents."""
+    for number, quota in round_.of_part(part, named=False):
+        if number in round_.with_groups:
+            table, rows, keys = free_rows(part, round_.seed, taken)
+            sizes = column(table, "source_bytes")[rows] if quota.bytes else np.ones(len(rows))
+            groups = np.column_stack([group_keys(table, rows, keys, round_.seed), sizes.astype(np.uint64)])
+            yield {number: (groups[~column(table, "blank")[rows]], len(rows))}
 
 
-def _lowest_groups(found: list[tuple[Array, int]]) -> tuple[Array, int]:
-    return summed([groups for groups, _ in found])[:WINDOW_GROUPS], sum(documents for _, documents in found)
+def _merge_groups(found: list[dict[int, tuple[Array, int]]]) -> dict[int, tuple[Array, int]]:
+    return {
+        number: (summed([groups for groups, _ in own])[:WINDOW_GROUPS], sum(documents for _, documents in own))
+        for number, own in by_quota(found).items()
+    }
 
 
-def _eligible_groups(found: Any, split: Split) -> Any:
-    """The keys of enough groups to fill the quota several times. One that is larger than the whole quota is passed
-    over, unless all are."""
-    (keys, sizes), wanted = found[0].T, quota_size(split, found[1])
+def _eligible_in_round(found: dict[int, Any], round_: Round) -> dict[int, Any]:
+    """A quota looks past the groups that those before it might take, since sources can share groups."""
+    eligible: dict[int, Any] = {}
+    earlier = np.empty(0, np.uint64)
+    for number, (groups, documents) in sorted(found.items()):
+        eligible[number] = _eligible_groups(groups, documents, round_.quotas[number], earlier)
+        earlier = np.union1d(earlier, eligible[number])
+    return eligible
+
+
+def _eligible_groups(groups: Array, documents: int, split: Split, earlier: Array) -> Array:
+    """Return the keys of enough groups to fill the quota several times, not counting the `earlier` ones.
+
+    A group that is larger than the whole quota is passed over, unless all are.
+    """
+    (keys, sizes), wanted = groups.T, quota_size(split, documents)
     if len(keys) == 1:
         raise InputError(
             f"all documents of {described(split)} are in one group, so none can be held out. Check --group-field."
@@ -133,7 +218,10 @@ def _eligible_groups(found: Any, split: Split) -> Any:
     if sizes[fitting].sum() < wanted and len(keys):
         smallest = np.sort(sizes)
         fitting = sizes <= smallest[min(int(np.searchsorted(np.cumsum(smallest), wanted)), len(keys) - 1)]
-    return keys[fitting][: int(np.searchsorted(np.cumsum(sizes[fitting]), min(WINDOW_FACTOR * wanted, 2**62))) + 2]
+    keys, sizes = keys[fitting], sizes[fitting]
+    totals = np.cumsum(np.where(np.isin(keys, earlier), 0, sizes))
+    enough: Array = keys[: int(np.searchsorted(totals, min(WINDOW_FACTOR * wanted, 2**62))) + 2]
+    return enough
 
 
 def described(split: Split) -> str:

@@ -20,24 +20,31 @@ from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import DatasetError, InputError, counted
 from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
+from tokenmill.schemas.part import StoredShard
 from tokenmill.schemas.protected import SHINGLES
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import EXCLUSIONS, GROUPS, by_identity, column, parse_parquet, table_of
+from tokenmill.schemas.tables import (
+    DROPPED,
+    GROUPS,
+    HASH_TYPE,
+    arrow,
+    column,
+    conversation_rows,
+    with_identity,
+)
 from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.registry import STATUSES, status_of
 from tokenmill.stages.tokenize import Encode
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
-from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.work import plans
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.stored import StoredShard
+from tokenmill.transforms.stored import Page
 from tokenmill.transforms.verify.check import Target, exclusions_of, held_out_rows, manifest_of
-from tokenmill.transforms.write.dropped import Page
 
 if TYPE_CHECKING:
     from tokenmill.overlap.matcher import Matcher
@@ -45,8 +52,8 @@ if TYPE_CHECKING:
 # `near` is true for a near copy of a held-out text, and `barred` for a row that the version promises is not in train.
 _SOURCE = np.dtype(
     [
+        ("identity", HASH),
         ("hash", HASH),
-        ("text_hash", HASH),
         ("ids", "<u8"),
         ("mask", "<u8"),
         ("bytes", "<i8"),
@@ -64,8 +71,8 @@ _CLAIM = np.dtype(
         ("split", "<i2"),
         ("status", "u1"),
         ("exact", "?"),
+        ("identity", HASH),
         ("hash", HASH),
-        ("text_hash", HASH),
         ("ids", "<u8"),
         ("mask", "<u8"),
         ("meta", "<i8"),
@@ -74,7 +81,6 @@ _CLAIM = np.dtype(
         ("fields", "<u8"),
     ]
 )
-_NO_FILE = -1
 
 
 @transform
@@ -97,9 +103,9 @@ def AuditSources(
 
 def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, Any]]:
     rows = np.zeros(len(batch.utf8), _SOURCE)
-    rows["hash"], rows["bytes"], rows["status"] = batch.identities, batch.text_bytes, status_of(batch)
+    rows["identity"], rows["bytes"], rows["status"] = batch.identities, batch.text_bytes, status_of(batch)
     manifest = manifest_of(target)
-    rows["text_hash"] = batch.rendered.hashes if batch.rendered else batch.identities
+    rows["hash"] = batch.rendered.hashes if batch.rendered else batch.identities
     if ids and batch.rendered is not None:
         counted = Encode(tokenizer=_tokenizer(target), fast=False).apply(batch)
         counted = CountBytes(tokenizer=_tokenizer(target), unscored_span=manifest.settings.unscored_span).apply(counted)
@@ -121,8 +127,10 @@ def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, 
         rows["near"][found[is_held_out[texts]]] = True
         rows["barred"][found[~is_held_out[texts] | manifest.free_of_near_copies]] = True
     if exclusions := exclusions_of(target):
-        names = {"hash": batch.identities, "source": pa.repeat(batch.origin.source, len(rows)), "id": batch.ids}
-        rows["excluded"] = exclusions.matches(table_of(pa.schema(map(EXCLUSIONS.field, names)), names))
+        names = {"source": pa.repeat(batch.origin.source, len(rows)), "id": pa.array(batch.ids, pa.string())}
+        hashes = {"identity": rows["identity"], "hash": rows["hash"], "source_hash": batch.source_hashes}
+        names |= {name: arrow(values, HASH_TYPE) for name, values in hashes.items() if values is not None}
+        rows["excluded"] = exclusions.matches(pa.table(names))
     if batch.groups is not None:
         rows["barred"] |= np.isin(batch.groups, _held_out_groups(target))
     for (_, piece, _), of_file in zip(
@@ -165,8 +173,8 @@ def _tokenizer(target: Target) -> PinnedTokenizer:
 
 
 def _by_file(table: pa.Table, claims: Array, target: Target) -> Iterator[tuple[int, bytes]]:
-    claims["row"], claims["hash"] = column(table, "row"), column(table, "hash")
-    for number, rows in groups(plans.file_index(table, plans.read_inputs(target.workspace))):
+    claims["row"], claims["identity"] = column(table, "row"), column(table, "identity")
+    for number, rows in groups(plans.file_numbers(target.workspace, table)):
         yield number, claims[rows].tobytes()
 
 
@@ -175,9 +183,7 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
     manifest, codec = manifest_of(target), _tokenizer(target).load()
     codec = codec.with_controls if manifest.tokenizer.chat else codec
     chat = manifest.tokenizer.chat
-    written_bos = dict.fromkeys(
-        manifest.conversation_sources if chat and chat.writes_bos else (), manifest.tokenizer.bos_id
-    )
+    written_bos = manifest.tokenizer.bos_id if chat and chat.writes_bos else None
     # The ledger says where a held-out document is now. Its shard, which never changes, says where it was.
     held_out, first = None if split == TRAIN else held_out_rows(target, listed), 0
     try:
@@ -188,14 +194,15 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
             stops = offsets[1:] - manifest.has_eos
             # A library may crash on an id that it does not have. Such a document decodes without it, and so differs.
             known = ~np.append(codec.gaps, True).take(tokens, mode="clip")
-            places = zip(offsets, stops, table["source"].to_pylist(), strict=False)
+            places = zip(offsets, stops, conversation_rows(table), strict=False)
             decoded = [
-                _decoded(codec, tokens[a + 1 : b][known[a + 1 : b]], written_bos.get(name)) for a, b, name in places
+                _decoded(codec, tokens[a + 1 : b][known[a + 1 : b]], written_bos if is_chat else None)
+                for a, b, is_chat in places
             ]
             claims = np.zeros(len(table), _CLAIM)
             claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
             claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
-            claims["text_hash"], table = column(table, "hash"), by_identity(table)
+            claims["hash"], table = column(table, "hash"), with_identity(table)
             if manifest.tokenizer.chat and documents.text_mask is not None:
                 claims["mask"] = _hash_ids(documents.text_mask, offsets[:-1] + 1, stops)
             claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
@@ -222,32 +229,36 @@ def _decoded(codec: Codec, ids: Array, written_bos: int | None) -> bytes:
 
 
 def _dropped(page: Page, target: Target) -> Iterator[tuple[int, bytes]]:
-    table = parse_parquet(read_listed(target.root, page[1].file))
+    table = read_listed_table(target.root, page[1].file, DROPPED)
     claims = np.zeros(len(table), _CLAIM)
     claims["split"] = -1
     claims["status"] = pa.array(STATUSES.values()).take(pc.index_in(table["reason"], pa.array(STATUSES.keys())))
     return _by_file(table, claims, target)
 
 
+def _function_of(source: str, target: Target) -> str | None:
+    return next((each.apply for each in manifest_of(target).settings.sources if each.name == source), None)
+
+
 def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool) -> Verdict:
     number, found = joined
     source = np.frombuffer(b"".join(data for _, data in sorted(found["source"], key=itemgetter(0))), _SOURCE)
     claims = np.frombuffer(b"".join([*found["stored"], *found["dropped"]]), _CLAIM)
-    file = None if number == _NO_FILE else plans.input_file(target.workspace, number)
+    file = None if number == plans.NO_FILE else plans.input_file(target.workspace, number)
 
     exists = (claims["row"] >= 0) & (claims["row"] < len(source))
     rows = np.append(source, np.zeros(1, _SOURCE))[np.where(exists, claims["row"], -1)]
     times_claimed = np.bincount(claims["row"][exists], minlength=len(source))
-    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.EXCLUDED)
-    same_row = exists & np.where(had_text, rows["hash"] == claims["hash"], rows["status"] == claims["status"])
+    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.FIRST_OF_SELECTION)
+    same_row = exists & np.where(had_text, rows["identity"] == claims["identity"], rows["status"] == claims["status"])
     same_count = claims["meta"] == rows["bytes"]
-    same_decoding = claims["decoded_hash"] == rows["text_hash"]
+    same_decoding = claims["decoded_hash"] == rows["hash"]
 
     verdict, splits = Verdict(), list(manifest_of(target).splits)
     stored = claims["split"] >= 0
     lossy = stored & same_row & same_count & ~same_decoding & ~claims["exact"]
     other_ids = stored & same_row & (claims["ids"] != rows["ids"]) & ids
-    other_text = stored & same_row & (claims["text_hash"] != rows["text_hash"])
+    other_text = stored & same_row & (claims["hash"] != rows["hash"])
     other_mask = stored & same_row & (rows["mask"] != 0) & (claims["mask"] != rows["mask"])
     bad = stored & ~(same_row & same_count & same_decoding) | other_ids | other_mask
     for split, of_split in groups(claims["split"]):
@@ -268,6 +279,9 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
     in_train = claims["split"] == (splits.index(TRAIN) if TRAIN in splits else -2)
     # A held-out document keeps the fields that it had in the first version.
     follows_source = in_train | (stored & (target.version == 1))
+    differing = "in the dataset, and absent or different in the source"
+    if file and (function := _function_of(file.source, target)):
+        differing = f"for which {function} gives another result than the dataset has, or that the source no longer has"
     faults = {
         "with other kept fields than the source has": claims["row"][
             follows_source & same_row & (claims["fields"] != rows["fields"])
@@ -276,13 +290,13 @@ def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool
             in_train & same_row & rows["barred"]
         ],
         "dropped as near_copy, without most of a held-out text": claims["row"][
-            (claims["status"] == Status.NEAR_COPY) & same_row & ~rows["near"]
+            (claims["status"] == STATUSES["near_copy"]) & same_row & ~rows["near"]
         ],
         "dropped as excluded, without a hash or id that was taken down": claims["row"][
-            (claims["status"] == Status.EXCLUDED) & same_row & ~rows["excluded"]
+            (claims["status"] == STATUSES["excluded"]) & same_row & ~rows["excluded"]
         ],
         "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
-        "in the dataset, and absent or different in the source": claims["row"][~same_row],
+        differing: claims["row"][~same_row],
         "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
         "with other ids than the tokenizer's own library gives": claims["row"][other_ids],
         "with another text than the chat template gives": claims["row"][other_text],

@@ -15,9 +15,10 @@ from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest, Shard, Summary
+from tokenmill.schemas.part import StoredShard
 from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, by_identity, column, summarize
+from tokenmill.schemas.tables import HELD_OUT, VOCABULARY, column, summarize, with_identity
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_exclusions, read_listed_table
@@ -32,7 +33,6 @@ from tokenmill.storage.urls import join
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import GroupAll
-from tokenmill.transforms.stored import StoredShard
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.accounting.checking import Checker
@@ -55,7 +55,7 @@ def manifest_of(target: Target) -> Manifest:
 def held_out_of(target: Target) -> tuple[pa.Table, Array]:
     """The ledger's held-out documents that the version stores, and the sorted hashes of all there ever were."""
     table = read_listed_table(target.root, manifest_of(target).ledger.held_out, HELD_OUT)
-    return table.filter(pc.not_equal(table["state"], "withdrawn")), np.sort(column(table, "hash"))
+    return table.filter(pc.not_equal(table["state"], "withdrawn")), np.sort(column(table, "identity"))
 
 
 @lru_cache(1)
@@ -127,12 +127,12 @@ def _table_faults(listed: StoredShard, table: pa.Table, target: Target) -> Itera
         yield f"does not add up to the manifest's {', '.join(wrong)}"
     if hashlib.sha256(hashes.tobytes()).hexdigest() != shard.hashes_sha256:
         yield "does not have the hashes that the manifest digests"
-    table = by_identity(table)
-    hashes = column(table, "hash")
+    table = with_identity(table)
+    hashes = column(table, "identity")
     if (excluded := exclusions_of(target).matches(table)).any():
         yield f"has {excluded.sum():,} documents that were taken down, the first as document {excluded.argmax()}"
     if split != TRAIN:
-        if not np.array_equal(hashes, column(held_out_rows(target, listed), "hash")):
+        if not np.array_equal(hashes, column(held_out_rows(target, listed), "identity")):
             yield "does not have the held-out texts that the ledger lists"
     elif (leaked := among(hashes, held_out_of(target)[1])).any():
         yield f"has {leaked.sum():,} held-out texts in train, the first as document {leaked.argmax()}"

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.overlap.stored import shard_words
-from tokenmill.schemas.part import Extent
+from tokenmill.schemas.part import Extent, StoredShard
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import column
@@ -19,7 +19,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.near_copies import merged_findings, meter_of
 from tokenmill.transforms.select.shingle_tables import matcher_of
-from tokenmill.transforms.stored import ListShards, StoredShard
+from tokenmill.transforms.stored import ListShards
 
 
 @transform

@@ -1,9 +1,8 @@
 """Commit: assemble the manifest from what workers wrote, check that nothing vanished, and create the version."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -12,12 +11,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.formats.batching import bad_row_error
-from tokenmill.schemas.errors import InputError, JobError, MissingFileError, counted
-from tokenmill.schemas.keys import Array
+from tokenmill.schemas.changes import Report
+from tokenmill.schemas.errors import JobError, MissingFileError
+from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import (
     CONVERSATIONS,
+    ID_PREFIXES,
     MIXTURE,
     PHASES,
     SHARD_PAGES,
@@ -34,48 +34,48 @@ from tokenmill.schemas.manifest import (
 )
 from tokenmill.schemas.markup import marker_pairs
 from tokenmill.schemas.overlap import SplitOverlap
-from tokenmill.schemas.plan import JobSpec
+from tokenmill.schemas.plan import Plan
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, parquet_bytes, table_of
+from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, table_of
+from tokenmill.selection.held_out import HeldOut
 from tokenmill.stages.registry import in_order
 from tokenmill.storage import files
 from tokenmill.storage.dataset import history
-from tokenmill.storage.dataset.versions import read_listed, shards_of
+from tokenmill.storage.dataset.lineage import lineage_after
+from tokenmill.storage.dataset.listed_tables import ledger_bytes
+from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.urls import join
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
-from tokenmill.transforms.refresh.loss_guard import guard_against_loss
-from tokenmill.transforms.select.hold_out import HeldOut
+from tokenmill.transforms.review.review import Reviewed
 from tokenmill.transforms.select.near_copies import Protected, publish_shingles
+from tokenmill.transforms.stored import Page
 from tokenmill.transforms.write.clear import ClearWork
 from tokenmill.transforms.write.file_ledger import file_ledger
-from tokenmill.transforms.write.near_copy_guard import check_near_copies
-from tokenmill.transforms.write.partition import PartTally
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
+    """The side inputs of the commit. Most have a single element, or none if their step did not run."""
+
+    reviewed: Iterable[Reviewed]
     held_out: Iterable[HeldOut]
-    tallies: Iterable[PartTally]
     shards: Iterable[tuple[str, Shard]]
-    pages: Iterable[tuple[int, DroppedPage]]
+    in_train: Iterable[pa.Table]
+    new_pages: Iterable[Page]
+    old_pages: Iterable[Page] = ()
+    removed: Iterable[tuple[int, File]] = ()
+    exclusions: Iterable[Exclusions] = ()
     protected: Iterable[Protected] = ()
-    near_copies: Iterable[Counter[bytes]] = ()
-    contaminated: Iterable[Counter[bytes]] = ()
     overlap: Iterable[dict[str, SplitOverlap]] = ()
     fields: Iterable[bytes] = ()
-    inherited_pages: Iterable[tuple[int, DroppedPage]] = ()
-    retired: Iterable[tuple[str, int]] = ()
-    evicted: Iterable[Array] = ()
-    old_bytes: Iterable[Array] = ()
-    old_excluded: Iterable[Array] = ()
 
 
 @transform
 def Commit(results: dict[str, PCollection[Any]], workspace: Workspace, runner: str) -> PCollection[int]:
     """Takes the collections that `Results` names, and gives the number of the version once it is committed."""
-    sides = {name: beam.pvalue.AsIter(collection) for name, collection in results.items()}
+    sides = {each.name: beam.pvalue.AsIter(results[each.name]) for each in fields(Results) if each.name in results}
     committed = results["shards"].pipeline | beam.Impulse() | beam.FlatMap(_commit, workspace, **sides)
     return committed | ClearWork(workspace, runner)
 
@@ -91,93 +91,113 @@ def _commit(_: object, workspace: Workspace, **results: Any) -> Iterator[int]:
 
 
 def commit(workspace: Workspace, results: Results) -> None:
-    spec = plans.read_spec(workspace)
-    parent = history.parent_of(workspace) if workspace.version > 1 else None
-    (held_out,) = results.held_out
-    shards = _shards(workspace, parent, results, held_out)
-    splits = {name: SplitEntry.of(listed) for name, listed in shards.items()}
-    pages = [page for _, page in sorted((*results.inherited_pages, *results.pages), key=itemgetter(0))]
-
-    tallies = sorted(results.tallies, key=attrgetter("position"))
-    inputs = file_ledger(workspace, spec, tallies, history.next_shard_number(workspace.root, parent), results.evicted)
-    read = int(column(inputs, "rows").sum()) if len(plans.read_inputs(workspace)) else sum(t.rows for t in tallies)
-    counts = _counts(read, held_out, splits, pages)
-    shingles = parent.ledger.shingles if parent else None
-    for protected in results.protected:
-        matches = sum((*results.near_copies, *results.contaminated), Counter[bytes]())
-        check_near_copies(matches, read, protected, shards, workspace, spec)
-        shingles = publish_shingles(protected.to_store, workspace) if protected.to_store else shingles
-    _check_usable(workspace, spec, counts, splits, pages)
-    if parent:
-        guard_against_loss(
-            workspace, inputs, tallies, results.old_bytes, results.old_excluded, spec.max_removed, parent
+    plan = plans.read_plan(workspace)
+    (reviewed,), (held_out,) = results.reviewed, results.held_out
+    parent = plans.read_holder(workspace)[1] if plan.parent else None
+    # A subset is a dataset of its own, so its parent is no earlier version of it.
+    earlier = parent if plan.inherits_files else None
+    exclusions = next(iter(results.exclusions), Exclusions())
+    shards = _by_split(results.shards, held_out)
+    splits = {name: _paged(workspace, name, SplitEntry.of(listed)) for name, listed in shards.items()}
+    inputs = file_ledger(reviewed.files, results.in_train)
+    ledger = _publish_ledger(workspace, results, inputs, exclusions)
+    read = int(column(inputs, "rows").sum()) if len(reviewed.files) else reviewed.rows
+    digest = fingerprint(shards.items())
+    subsets = parent.subsets if parent else []
+    lineage = []
+    if earlier and plan.keeps_lineage:
+        lineage = lineage_after(
+            workspace.root, earlier, [file for _, file in sorted(results.removed, key=itemgetter(0))]
         )
 
-    paged = {name: _paged(workspace, name, split) for name, split in splits.items()}
-    features = {
-        SHARD_PAGES: any(split.shard_pages for split in paged.values()),
-        CONVERSATIONS: bool(spec.tokenizer.chat),
-        SPAN_PAIRS: len(marker_pairs(spec.recipe["unscored_span"])) > 1,
-        PHASES: bool(spec.recipe["phases"]),
-        MIXTURE: any((each["weight"], each["repeats"]) != (None, None) for each in spec.recipe["sources"]),
-    }
-    skipped = table_of(SKIPPED, {name: [row[at] for row in spec.skipped] for at, name in enumerate(SKIPPED.names)})
-    groups = table_of(GROUPS, {"group": held_out.groups})
-    exclusions = plans.read_exclusions(workspace).table
     manifest = Manifest(
-        required_features=[feature for feature, used in features.items() if used],
+        required_features=_features(plan, splits, exclusions),
         version=workspace.version,
-        parent=parent.version if parent else None,
-        fingerprint=(digest := fingerprint(shards.items())),
-        first_fingerprint=parent.first_fingerprint if parent else digest,
-        recipe=spec.recipe,
-        revisions=spec.revisions,
-        tokenizer=spec.tokenizer,
-        counts=counts,
-        splits=paged,
+        parent=earlier.version if earlier else None,
+        fingerprint=digest,
+        first_fingerprint=earlier.first_fingerprint if earlier else digest,
+        recipe=plan.recipe.deciding(),
+        revisions=plan.revisions,
+        tokenizer=plan.tokenizer,
+        counts=_counts(read, held_out, splits, ledger.dropped, reviewed.report),
+        splits=splits,
+        ledger=ledger,
         quotas=held_out.quotas,
-        free_of_near_copies=spec.recipe["near_copies"] == "drop" and (not parent or parent.free_of_near_copies),
+        free_of_near_copies=plan.is_free_of_near_copies,
         overlap=next(iter(results.overlap), {}),
         fields_schema=next(iter(results.fields), None),
-        ledger=Ledger(
-            files=workspace.publish("ledger/files-{}.parquet", parquet_bytes(inputs.drop_columns("stamp"))),
-            held_out=workspace.publish(
-                "ledger/held_out-{}.parquet", parquet_bytes(table_of(HELD_OUT, {}, held_out.table))
-            ),
-            held_out_ids=workspace.publish("ledger/held_out_ids-{}.parquet", parquet_bytes(held_out.ids.table)),
-            dropped=pages,
-            skipped=_publish_any(workspace, "skipped", skipped),
-            shingles=shingles,
-            held_out_groups=_publish_any(workspace, "held_out_groups", groups),
-            exclusions=_publish_any(workspace, "exclusions", exclusions),
-        ),
+        lineage=lineage,
+        index=plan.index,
+        subsets=[*subsets, plan.subset] if plan.subset else subsets,
+        next_shard=max(plan.first_shard, *(shard.number + 1 for shard in shards.get(TRAIN, ())), 0),
+        lengths=reviewed.report.lengths,
+        remarks=reviewed.report.remarks,
     )
-    for file in [] if parent else spec.tokenizer.stored_files:
-        data = read_listed(workspace.own("pinned"), file)
-        if not files.create(join(workspace.root, file.path), data, workspace.scratch):
-            raise history.conflict(workspace)
-    history.remember_stamps(workspace.root, inputs)
-    history.create_version(workspace, manifest, spec.environment | {"committed": time.time()}, spec.operating)
+    for file in plan.tokenizer.stored_files:
+        if not earlier or file not in earlier.tokenizer.stored_files:
+            data = read_listed(plan.tokenizer_root, file)
+            if not files.create(join(workspace.root, file.path), data, workspace.scratch):
+                raise history.conflict(workspace)
+    if plan.options.reads_sources:
+        history.remember_stamps(workspace.root, inputs)
+    record = msgspec.structs.replace(plan.record, report=reviewed.report)
+    history.create_version(workspace, manifest, record, plan.recipe.operating())
 
 
-def _publish_any(workspace: Workspace, name: str, table: pa.Table) -> File | None:
-    """Write a table of the ledger, unless it is empty."""
-    return workspace.publish(f"ledger/{name}-{{}}.parquet", parquet_bytes(table)) if len(table) else None
+def _features(plan: Plan, splits: dict[str, SplitEntry], exclusions: Exclusions) -> list[str]:
+    """Return what a reader must know of, if it is not to misread this version."""
+    recipe = plan.recipe
+    is_used = {
+        SHARD_PAGES: any(split.shard_pages for split in splits.values()),
+        CONVERSATIONS: bool(plan.tokenizer.chat),
+        SPAN_PAIRS: len(marker_pairs(recipe.unscored_span)) > 1,
+        MIXTURE: any((source.weight, source.repeats) != (None, None) for source in recipe.sources),
+        PHASES: bool(recipe.phases),
+        ID_PREFIXES: bool(exclusions.prefixes),
+    }
+    return [feature for feature, used in is_used.items() if used]
 
 
-def _shards(workspace: Workspace, parent: Manifest | None, results: Results, held: HeldOut) -> dict[str, list[Shard]]:
-    inherited = parent.splits if parent else {}
-    numbered = {(name, s.number): s for name, split in inherited.items() for s in shards_of(workspace.root, split)}
-    for name, number in results.retired:
-        del numbered[name, number]
-    numbered |= {(name, shard.number): shard for name, shard in results.shards}
-    shards: dict[str, list[Shard]] = {name: [] for name in (TRAIN, *held.table["split"].unique().to_pylist())}
-    for name, number in sorted(numbered):
-        shards[name].append(numbered[name, number])
-    return {name: listed for name, listed in shards.items() if listed}
+def _publish_ledger(workspace: Workspace, results: Results, inputs: pa.Table, exclusions: Exclusions) -> Ledger:
+    plan, (held_out,) = plans.read_plan(workspace), results.held_out
+
+    def publish(name: str, table: pa.Table) -> File:
+        return workspace.publish(f"ledger/{name}-{{}}.parquet", ledger_bytes(table))
+
+    def publish_any(name: str, table: pa.Table) -> File | None:
+        return publish(name, table) if len(table) else None
+
+    shingles = None
+    for protected in results.protected:
+        if protected.to_store:
+            shingles = publish_shingles(protected.to_store, workspace)
+        else:
+            shingles = plans.read_holder(workspace)[1].ledger.shingles
+    skipped = pa.Table.from_pylist([dict(zip(SKIPPED.names, row, strict=True)) for row in plan.skipped], SKIPPED)
+    pages = [*sorted(results.old_pages, key=itemgetter(0)), *sorted(results.new_pages, key=itemgetter(0))]
+    return Ledger(
+        files=publish("files", inputs.drop_columns("stamp")),
+        held_out=publish("held_out", table_of(HELD_OUT, {}, held_out.table)),
+        held_out_ids=publish("held_out_ids", held_out.ids.table),
+        dropped=[page for _, page in pages],
+        skipped=publish_any("skipped", skipped),
+        shingles=shingles,
+        held_out_groups=publish_any("held_out_groups", table_of(GROUPS, {"group": held_out.groups})),
+        exclusions=publish_any("exclusions", exclusions.table),
+    )
 
 
-def _counts(read: int, held_out: HeldOut, splits: dict[str, SplitEntry], pages: list[DroppedPage]) -> Counts:
+def _by_split(shards: Iterable[tuple[str, Shard]], held_out: HeldOut) -> dict[str, list[Shard]]:
+    """Return the shards of each split that has any, with train first."""
+    listed: dict[str, list[Shard]] = {name: [] for name in (TRAIN, *held_out.table["split"].unique().to_pylist())}
+    for name, shard in shards:
+        listed[name].append(shard)
+    return {name: sorted(own, key=attrgetter("number")) for name, own in listed.items() if own}
+
+
+def _counts(
+    read: int, held_out: HeldOut, splits: dict[str, SplitEntry], pages: list[DroppedPage], report: Report
+) -> Counts:
     dropped = sum((Counter(page.dropped) for page in pages), Counter[str]())
     counts = Counts(
         read=read,
@@ -188,24 +208,9 @@ def _counts(read: int, held_out: HeldOut, splits: dict[str, SplitEntry], pages: 
         dropped=in_order(dropped),
     )
     # The readers counted one side of this, and the writers of the shards and the ledger the other.
-    if counts.read + counts.carried != counts.kept + dropped.total():
+    if counts.read + counts.carried != counts.kept + dropped.total() or counts.dropped != report.dropped:
         raise JobError(f"rows were lost or repeated on the way, so nothing was committed: {counts}.")
     return counts
-
-
-def _check_usable(
-    workspace: Workspace, spec: JobSpec, counts: Counts, splits: dict[str, SplitEntry], pages: list[DroppedPage]
-) -> None:
-    allowed = spec.operating["max_bad_rows"]
-    if counts.dropped.get("bad_row", 0) > allowed:
-        rejects = [page.rejects for page in pages if page.rejects]
-        last = msgspec.json.decode(read_listed(workspace.root, rejects[-1]).splitlines()[-1])
-        where = f"line {last['line']}" if last["line"] else f"row {last['row']}"
-        raise bad_row_error(f'{last["file"]} in source "{last["source"]}", {where}', last["cause"], allowed)
-    if not counts.kept or (spec.needs_train and TRAIN not in splits):
-        outcomes = counts.dropped | {name: split.documents for name, split in splits.items()}
-        detail = ", ".join(f"{count:,} {name}" for name, count in outcomes.items()) or "the files are empty"
-        raise InputError(f"no document is left for train, of {counted(counts.read, 'row')} read ({detail}).")
 
 
 def _paged(workspace: Workspace, name: str, split: SplitEntry) -> SplitEntry:

@@ -1,7 +1,6 @@
 """Record drops: every dropped row goes into the ledger, and bad rows into a rejects file as well."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 import apache_beam as beam
@@ -10,77 +9,92 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import DroppedPage
-from tokenmill.schemas.part import Segment
+from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import DROPPED, column, parquet_bytes, table_of
-from tokenmill.stages.registry import REASONS, in_order
-from tokenmill.storage.work.segments import read_table
+from tokenmill.schemas.tables import DROPPED, column, padded
+from tokenmill.selection.rows import detail, identities_or_nulls
+from tokenmill.stages.registry import REASONS, STATUSES, in_order
+from tokenmill.storage.dataset.listed_tables import ledger_bytes, read_listed_table
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import PrefixSums, prefix_sums
+from tokenmill.transforms.stored import Page
 
 PAGE_ROWS = 1_000_000
 # A bad row has a cause and an excerpt, and takes as much memory as this many other rows.
 _BAD_ROW_WEIGHT = 20
 _NAMES = pa.array([REASONS[code].name if code in REASONS else None for code in range(256)])
+# The columns to which a step of selection can give values.
+_DETAILS = ("cause", "displaced_by")
 
-Page = tuple[int, DroppedPage]
-"""A page of the ledger, with a number that sorts it among the others."""
 
-
-@dataclass(frozen=True)
-class Drops:
-    """The dropped rows of a part or a shard, which themselves stay in storage, or those of a small table."""
-
-    position: int
-    segment: Segment | pa.Table
-    status: Array
-    causes: pa.Array | None = None
-
-    def table(self) -> pa.Table:
-        rows = np.flatnonzero(self.status >= Status.BAD_ROW)
-        whole = read_table(self.segment) if isinstance(self.segment, Segment) else self.segment
-        table, status = whole.take(rows), self.status[rows]
-        columns = {name: pa.nulls(len(rows)) for name in DROPPED.names if name not in table.column_names}
-        columns["reason"] = _NAMES.take(status)
-        columns["id"] = table["id"].fill_null("")
-        if "text_bytes" in table.column_names:
-            columns["hash"] = table["hash"].take(pa.array(np.arange(len(rows)), mask=column(table, "text_bytes") == 0))
-        if self.causes is not None:
-            of_bad_rows = columns["cause"] if "cause" in columns else table["cause"]
-            columns["cause"] = pc.coalesce(self.causes.take(rows).cast(pa.string()), of_bad_rows.cast(pa.string()))
-        return table_of(DROPPED, columns, table)
+def dropped_rows(part: Part, workspace: Workspace) -> pa.Table:
+    """Return a part's dropped rows as a table of DROPPED."""
+    table, status = rows_of(part)
+    rows = np.flatnonzero(status >= Status.BAD_ROW)
+    dropped = padded(DROPPED, {"identity": identities_or_nulls(table)}, table).take(rows)
+    status_before = column(table, "earlier" if "earlier" in table.column_names else "status")[rows]
+    status = status[rows]
+    columns = {"reason": _NAMES.take(status), "id": dropped["id"].fill_null("")}
+    for name in _DETAILS:
+        # What was said about a row under another reason no longer holds.
+        said_before = pc.if_else(status == status_before, dropped[name], None)
+        columns[name] = pc.coalesce(detail(part, DROPPED.field(name), len(table)).take(rows), said_before)
+    columns["displaced_by"] = pc.if_else(status == STATUSES["duplicate"], dropped["identity"], columns["displaced_by"])
+    is_measured = (status >= Status.FIRST_OF_SELECTION) & (column(dropped, "tokens") > 0)
+    columns |= {name: pc.if_else(is_measured, dropped[name], None) for name in ("tokens", "exact")}
+    if plans.read_exclusions(workspace):
+        # A bad row could hold a text that was taken down, and nothing could tell.
+        columns["excerpt"] = pa.nulls(len(rows))
+        columns["cause"] = pc.if_else(status == Status.BAD_ROW, None, columns["cause"])
+    return padded(DROPPED, columns, dropped)
 
 
 @transform
-def RecordDrops(drops: PCollection[Drops], workspace: Workspace) -> PCollection[Page]:
-    """Write the dropped rows in input order, as pages of about PAGE_ROWS."""
-    paged = drops | beam.Map(_by_page, prefix_sums(drops, "rows", _weight))
+def RecordDrops(parts: PCollection[Part], workspace: Workspace) -> PCollection[Page]:
+    """Write these parts' dropped rows in the parts' order, as new pages of about PAGE_ROWS."""
+    paged = parts | beam.Map(_by_page, prefix_sums(parts, "rows", _weight))
     return paged | beam.GroupByKey() | beam.Map(_write, workspace)
 
 
-def _weight(drops: Drops) -> int:
-    dropped, bad = np.count_nonzero(drops.status > Status.BAD_ROW), np.count_nonzero(drops.status == Status.BAD_ROW)
-    return int(dropped + _BAD_ROW_WEIGHT * bad)
+def _weight(part: Part) -> int:
+    _, status = rows_of(part)
+    return int(np.count_nonzero(status > Status.BAD_ROW) + _BAD_ROW_WEIGHT * np.count_nonzero(status == Status.BAD_ROW))
 
 
-def _by_page(drops: Drops, rows: PrefixSums) -> tuple[int, Drops]:
-    return rows.before(drops.position) // PAGE_ROWS, drops
+def _by_page(part: Part, rows: PrefixSums) -> tuple[int, Part]:
+    return rows.before(part.position) // PAGE_ROWS, part
 
 
-def _write(page: tuple[int, Iterable[Drops]], workspace: Workspace) -> Page:
-    tables = [drops.table() for drops in sorted(page[1], key=attrgetter("position"))]
+def _write(page: tuple[int, Iterable[Part]], workspace: Workspace) -> Page:
+    tables = [dropped_rows(part, workspace) for part in sorted(page[1], key=attrgetter("position"))]
     return page[0], write_page(workspace, pa.concat_tables(tables))
 
 
+def update_page(part: Part, workspace: Workspace) -> Iterator[Page]:
+    """Yield one of the parent's pages as it is, or rewritten with the rows that are still dropped, if any are."""
+    assert part.page
+    table = dropped_rows(part, workspace)
+    if not len(table):
+        return
+    is_same = plans.read_plan(workspace).inherits_files and len(table) == sum(part.page.dropped.values())
+    if is_same and table.equals(read_listed_table(plans.read_holder(workspace)[0], part.page.file, DROPPED)):
+        yield part.number, part.page
+    else:
+        yield part.number, write_page(workspace, table)
+
+
 def write_page(workspace: Workspace, table: pa.Table) -> DroppedPage:
-    bad = table.filter(pc.equal(table["reason"], "bad_row")).drop_columns(["hash", "reason", "id"])
+    bad = table.filter(pc.equal(table["reason"], "bad_row")).select(
+        ["source", "file", "row", "line", "cause", "excerpt"]
+    )
     rejects = b"".join(msgspec.json.Encoder().encode_lines(batch.to_pylist()) for batch in bad.to_batches(4096))
     counts = {item["values"]: item["counts"] for item in pc.value_counts(table["reason"]).to_pylist()}
     return DroppedPage(
         dropped=in_order(counts),
-        file=workspace.publish("ledger/dropped-{}.parquet", parquet_bytes(table)),
+        file=workspace.publish("ledger/dropped-{}.parquet", ledger_bytes(table)),
         rejects=workspace.publish("ledger/rejects-{}.jsonl", rejects) if rejects else None,
     )

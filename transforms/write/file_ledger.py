@@ -1,63 +1,51 @@
-"""The ledger's table of input files, from the plan and the parts' tallies."""
+"""The ledger's table of input files. What it says about train is counted in the shards as they were written."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tokenmill.schemas.keys import Array
-from tokenmill.schemas.plan import JobSpec
-from tokenmill.schemas.tables import FILES, table_of
-from tokenmill.storage.input_stream import add_digests
+from tokenmill.schemas.manifest import Shard
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import DOCUMENTS, FILES, column, spread, table_of
+from tokenmill.selection.job import Job
+from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
-from tokenmill.transforms.write.partition import PartTally
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
 
-_NONE = 2**62
+_MERGED_BY = {"train_documents": "sum", "first_shard": "min", "last_shard": "max"}
+IN_TRAIN = pa.schema([("number", pa.int64()), *map(FILES.field, _MERGED_BY)])
 
 
-def file_ledger(
-    workspace: Workspace, spec: JobSpec, tallies: Sequence[PartTally], first_number: int, evicted: Iterable[Array]
-) -> pa.Table:
-    """One row for each file read by this run or taken over, with its stamp.
+@transform
+def CountFiles(shards: PCollection[tuple[str, Shard]], job: Job) -> PCollection[pa.Table]:
+    """Give one table of IN_TRAIN, unless there is no train split."""
+    return shards | beam.FlatMap(_count, job.workspace) | Merge(_merged, job.fanout)
 
-    `tallies` are in input order. `evicted` has the file number of each document that left an unchanged file.
-    """
-    inputs = plans.read_inputs(workspace)
-    known = pc.is_valid(inputs["rows"]).to_numpy().copy()
-    rows, documents, first, last = (
-        inputs[name].fill_null(absent).to_numpy().copy()
-        for name, absent in (("rows", 0), ("train_documents", 0), ("first_shard", _NONE), ("last_shard", -1))
-    )
-    digests = inputs["digest"].to_pylist()
-    pieces = [piece for tally in tallies for piece in tally.pieces]
-    for piece in pieces:
-        before = digests[piece.number]
-        digests[piece.number] = add_digests(before, piece.digest) if before and piece.digest else piece.digest
-    read = np.array([piece.number for piece in pieces], np.int64)
-    np.add.at(rows, read, np.array([piece.rows for piece in pieces], np.int64))
-    known[read] = True
 
-    if len(inputs) and tallies:
-        by_file = np.concatenate([tally.by_file for tally in tallies])
-        numbers, counts, tokens = by_file[by_file[:, 1] > 0, :3].T
-        ends, size = np.cumsum(tokens), spec.recipe["shard_tokens"]
-        starts = ends - tokens
-        if spec.recipe["shuffle_seed"] is not None:
-            starts[:], ends[:] = 0, tokens.sum()
-        np.add.at(documents, numbers, counts)
-        np.minimum.at(first, numbers, first_number + starts // size)
-        np.maximum.at(last, numbers, first_number + (ends - 1) // size)
+def _count(listed: tuple[str, Shard], workspace: Workspace) -> Iterator[Any]:
+    split, shard = listed
+    if split == TRAIN:
+        table = read_listed_table(workspace.root, shard.files.documents, DOCUMENTS, "source", "file")
+        numbers = plans.file_numbers(workspace, table)
+        numbers, counts = np.unique(numbers[numbers != plans.NO_FILE], return_counts=True)
+        in_shard = np.full(len(numbers), shard.number)
+        yield pa.table([numbers, counts, in_shard, in_shard], schema=IN_TRAIN)
 
-    for numbers in evicted:
-        np.subtract.at(documents, numbers, 1)
 
-    columns = {
-        "digest": digests,
-        "rows": rows,
-        "train_documents": documents,
-        "first_shard": pa.array(first, mask=last < 0),
-        "last_shard": pa.array(last, mask=last < 0),
-    }
-    return table_of(pa.schema([*FILES, ("stamp", pa.string())]), columns, inputs).filter(known)
+def _merged(tables: list[pa.Table]) -> pa.Table:
+    merged = pa.concat_tables(tables).group_by("number", use_threads=False).aggregate(list(_MERGED_BY.items()))
+    return table_of(IN_TRAIN, {name: merged[f"{name}_{how}"] for name, how in _MERGED_BY.items()}, merged)
+
+
+def file_ledger(inputs: pa.Table, in_train: Iterable[pa.Table]) -> pa.Table:
+    """Return a row of FILES, with its stamp, for each of the inputs that this run has read or taken over."""
+    counted = next(iter(in_train), IN_TRAIN.empty_table())
+    columns = {name: spread(counted[name], column(counted, "number"), len(inputs)) for name in _MERGED_BY}
+    columns["train_documents"] = columns["train_documents"].fill_null(0)
+    ledger = table_of(pa.schema([*FILES, ("stamp", pa.string())]), columns, inputs)
+    return ledger.filter(inputs["rows"].is_valid())

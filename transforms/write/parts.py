@@ -10,14 +10,16 @@ import apache_beam as beam
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.formats.batching import check_fields
 from tokenmill.schemas.batch import BadRow, CountedBatch
 from tokenmill.schemas.errors import JobError
 from tokenmill.schemas.fields import FIELDS
-from tokenmill.schemas.part import ROWS, Part
+from tokenmill.schemas.part import REMARK, ROWS, Extent, Part
 from tokenmill.schemas.plan import PieceTally, Unit
-from tokenmill.schemas.tables import TEXT_HASH, WORD_LENGTHS, arrow, table_of
+from tokenmill.schemas.tables import IDENTITY, SOURCE_HASH, VARIANT, WORD_LENGTHS, arrow, spread, strings, table_of
+from tokenmill.selection.cache import Claims
 from tokenmill.stages.registry import status_of
 from tokenmill.storage.files import backend
 from tokenmill.storage.work.parts import finished_part, write_part
@@ -55,7 +57,7 @@ def part_table(batch: CountedBatch) -> pa.Table:
         "text_bytes": batch.text_bytes,
         "source_bytes": batch.rendered.source_bytes if batch.rendered else batch.text_bytes,
         "exact": batch.exact,
-        "hash": batch.identities,
+        "hash": batch.rendered.hashes if batch.rendered else batch.identities,
         "source": pa.repeat(batch.origin.source, count),
         "file": pa.array(names, pa.string()).take(file_of_row),
         "row": batch.rows if batch.files else pa.nulls(count),
@@ -74,15 +76,19 @@ def part_table(batch: CountedBatch) -> pa.Table:
     for name in BadRow._fields:
         values = [None, *map(attrgetter(name), batch.bad.values())]
         columns[name] = pa.array(values, ROWS.field(name).type).take(bad_of_row)
+    if batch.causes:
+        causes = spread(strings(batch.causes.values()), np.array(list(batch.causes)), count)
+        columns["cause"] = pc.coalesce(columns["cause"], causes)
     table = table_of(ROWS, columns)
-    for field, given in (
-        (
-            TEXT_HASH,
-            batch.rendered.hashes if batch.rendered else batch.identities if batch.beside_conversations else None,
-        ),
-        (WORD_LENGTHS, batch.word_lengths),
-    ):
-        table = table if given is None else table.append_column(field, arrow(given, field.type))
+    optional = {
+        IDENTITY: batch.identities if batch.rendered else None,
+        SOURCE_HASH: batch.source_hashes,
+        VARIANT: batch.variants,
+        WORD_LENGTHS: batch.word_lengths,
+    } | {pa.field(REMARK + name, pa.int64()): counts for name, counts in batch.remarks.items()}
+    for field, given in optional.items():
+        if given is not None:
+            table = table.append_column(field, arrow(given, field.type))
     return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 
 
@@ -96,50 +102,60 @@ def SkipFinished(units: PCollection[Unit], workspace: Workspace) -> tuple[PColle
 def _skip_finished(unit: Unit, workspace: Workspace) -> Iterator[Any]:
     sequence = 0
     while part := finished_part(workspace, unit.name, sequence):
-        workspace.beat(reused_bytes=part.origin.input_bytes)
+        workspace.beat(reused_bytes=part.batch.input_bytes)
         yield beam.pvalue.TaggedOutput("finished", renumbered(part, unit))
-        if part.origin.tallies is not None:
+        if part.batch.tallies is not None:
             return
         sequence += 1
     yield msgspec.structs.replace(unit, finished=sequence)
 
 
 def renumbered(part: Part, unit: Unit) -> Part:
-    """A finished part in its place in this run's input order, which files added or removed since have changed."""
-    origin, numbers = part.origin, [piece.number for piece in unit.pieces]
-    tallies = origin.tallies and [
-        msgspec.structs.replace(tally, number=number) for tally, number in zip(origin.tallies, numbers, strict=False)
+    """Put a finished part in its place in this run's input order. Files may have come or gone since it was made."""
+    numbers = [piece.number for piece in unit.pieces]
+    tallies = part.batch.tallies and [
+        msgspec.structs.replace(tally, number=number)
+        for tally, number in zip(part.batch.tallies, numbers, strict=False)
     ]
-    return replace(part, origin=msgspec.structs.replace(origin, unit=unit.number, files=numbers, tallies=tallies))
+    return Part.read(msgspec.structs.replace(part.batch, unit=unit.number, files=numbers, tallies=tallies), part.tokens)
 
 
 @transform
-def NumberRows(parts: tuple[PCollection[Part], ...]) -> PCollection[Part]:
-    """Tell each part where in its file its rows begin, and spread the parts over all workers."""
+def NumberRows(parts: tuple[PCollection[Part], ...], workspace: Workspace, stored: Any = None) -> PCollection[Part]:
+    """Tell each part where in its file its rows begin, and which of them the parent stores.
+
+    `stored` is a side input with the tables that `selection/cache.py` has saved.
+    """
     keyed = [each | f"By file {index}" >> beam.Map(_by_file) for index, each in enumerate(parts)]
-    return tuple(keyed) | GroupAll() | beam.FlatMap(_number_rows) | beam.Reshuffle()
+    return tuple(keyed) | GroupAll() | beam.FlatMap(_number_rows, workspace, stored)
 
 
 def _by_file(part: Part) -> tuple[int, Part]:
-    origin = part.origin
+    origin = part.batch
     return origin.files[0] if origin.files else origin.unit, part
 
 
-def _number_rows(group: tuple[int, Iterable[Part]]) -> list[Part]:
+def _number_rows(
+    group: tuple[int, Iterable[Part]], workspace: Workspace, stored: dict[int, Extent] | None
+) -> list[Part]:
     numbered: list[Part] = []
     tallies: list[PieceTally] = []
     rows = lines = 0
-    for _, grouped in groupby(sorted(group[1], key=attrgetter("origin.position")), attrgetter("origin.unit")):
+    for _, grouped in groupby(sorted(group[1], key=attrgetter("position")), attrgetter("origin.unit")):
         parts = list(grouped)
-        last = parts[-1].origin
+        last = parts[-1].batch
         if last.tallies is None or last.sequence != len(parts) - 1:
             raise JobError(f"the runner lost or repeated a part of unit {last.name}. Run the same command again.")
         numbered += [
-            replace(part, segment=msgspec.structs.replace(part.segment, first_row=rows, first_line=lines))
+            replace(part, segment=msgspec.structs.replace(part.tokens, first_row=rows, first_line=lines))
             for part in parts
         ]
-        for tally in last.tallies[:1]:
-            rows, lines = rows + tally.rows, lines + tally.lines
-            tallies.append(tally)
+        # Only a unit with a single piece is followed by another of the same file.
+        if last.tallies:
+            tallies.append(last.tallies[0])
+            rows += last.tallies[0].rows
+            lines += last.tallies[0].lines
     check_fields(tallies)
+    if stored and group[0] in stored:
+        return list(map(Claims(stored[group[0]], workspace).matched, numbered))
     return numbered

@@ -7,13 +7,17 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
+import pyarrow as pa
 
 from tokenmill.schemas import ragged
-from tokenmill.schemas.fields import decode_type
+from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import DocumentRefs
+from tokenmill.schemas.plan import Plan
 from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import DOCUMENTS, GROUP, IDENTITY, SOURCE_HASH, VARIANT, WORD_COUNT
 from tokenmill.storage.dataset.shard_writer import write_shard
+from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import GroupAll, PrefixSums, prefix_sums
@@ -58,22 +62,35 @@ def _assign_held_out(group: tuple[str, Iterable[DocumentRefs]], shard_tokens: in
 
 @transform
 def WriteShards(
-    assigned: tuple[PCollection[Assigned], ...],
-    workspace: Workspace,
-    eos: bool,
-    fields: PCollection[bytes] | None = None,
+    assigned: tuple[PCollection[Assigned], ...], workspace: Workspace, fields: Any
 ) -> PCollection[tuple[str, Shard]]:
     """One worker writes each shard, and gives its entry for the manifest with its split.
 
-    `fields` holds the type of the kept fields, if there are any.
+    `fields` is a side input with the type of the kept fields, or None if there are none.
     """
-    side = None if fields is None else beam.pvalue.AsSingleton(fields)
-    return assigned | GroupAll() | beam.Map(_write, workspace, eos, side)
+    return assigned | GroupAll() | beam.Map(_write, workspace, fields)
+
+
+def documents_schema(plan: Plan, fields: bytes | None) -> pa.Schema:
+    """Return the schema of the tables that a run writes for its shards."""
+    sources = plan.recipe.sources
+    is_needed = {
+        IDENTITY: plan.tokenizer.chat,
+        WORD_COUNT: plan.tokenizer.words,
+        VARIANT: plan.tokenizer.chat,
+        GROUP: any(source.group_field for source in sources),
+        SOURCE_HASH: any(source.apply for source in sources),
+    }
+    optional = [field for field, needed in is_needed.items() if needed]
+    if fields:
+        optional.append(pa.field(FIELDS, decode_type(fields)))
+    return pa.schema([*DOCUMENTS, *optional])
 
 
 def _write(
-    group: tuple[tuple[str, int], Iterable[DocumentRefs]], workspace: Workspace, eos: bool, fields: bytes | None
+    group: tuple[tuple[str, int], Iterable[DocumentRefs]], workspace: Workspace, fields: bytes | None
 ) -> tuple[str, Shard]:
     (split, number), chunks = group[0], sorted(group[1], key=attrgetter("position"))
     bounded = [piece for refs in chunks for _, piece in refs.cut(ragged.offsets_of(refs.tokens)[:-1] // _LOADED_TOKENS)]
-    return split, write_shard(workspace, split, number, bounded, eos, decode_type(fields) if fields else None)
+    plan = plans.read_plan(workspace)
+    return split, write_shard(workspace, split, number, bounded, plan.recipe.eos, documents_schema(plan, fields))

@@ -21,6 +21,7 @@ from tokenmill.cli.commands import (
     refresh,
     report,
     show,
+    subset,
     trace,
     verify,
 )
@@ -28,7 +29,7 @@ from tokenmill.schemas.errors import Terminated, TokenmillError, UsageError
 from tokenmill.schemas.manifest import FORMAT_VERSION
 from tokenmill.schemas.threads import limit_threads
 
-_COMMANDS = (build, refresh, verify, overlap, export, inspect, show, trace, report, check_tokenizer)
+_COMMANDS = (build, refresh, subset, verify, overlap, export, inspect, show, trace, report, check_tokenizer)
 
 
 class _Version(argparse.Action):

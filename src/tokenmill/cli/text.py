@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from tokenmill.schemas.conversation import describe_remark
 from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.manifest import Manifest, QuotaResult, Totals
 from tokenmill.schemas.overlap import SplitOverlap
@@ -63,6 +64,12 @@ def summary(manifest: Manifest) -> list[str]:
         lines.append(f"scored tokens: {', '.join(scored)}")
     if words := manifest.tokenizer.words:
         lines.append(f"words of at most {counted(words.max_bytes, 'byte')}, by the rule {words.rule}")
+    if lengths := manifest.lengths:
+        lines.append(
+            f"tokens in a train document: median {lengths['50']:,}, 90th percentile {lengths['90']:,}, "
+            f"99th {lengths['99']:,}, longest {lengths['100']:,}"
+        )
+    lines += [describe_remark(name, count) for name, count in manifest.remarks.items()]
     lines += overlap(manifest.overlap)
     lines += [*map(_quota, manifest.quotas), *_budgets(manifest)]
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]

@@ -13,7 +13,7 @@ from tokenmill.schemas.markup import parse_template
 from tokenmill.schemas.protected import SHINGLES, TEXTS, as_texts, with_words
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import by_identity, column
+from tokenmill.schemas.tables import column, with_identity
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard
 from tokenmill.storage.dataset.versions import shards_of
@@ -32,7 +32,8 @@ def shard_words(root: str, shard: Shard, recipe: Recipe, codec: Codec) -> Iterat
         ids = documents.tokens.clip(max=len(codec.vocabulary.pieces) - 1)
         places = zip(offsets[:-1] + 1, offsets[1:] - recipe.eos, documents.table["source"].to_pylist(), strict=True)
         texts = [_without(literals.get(source, []), codec.text_of(ids[start:stop])) for start, stop, source in places]
-        yield by_identity(documents.table), words_of(texts)
+        table = with_identity(documents.table).drop_columns("hash").rename_columns({"identity": "hash"})
+        yield table, words_of(texts)
 
 
 def _without(literals: list[bytes], text: bytes) -> bytes:

@@ -9,8 +9,9 @@ import numpy as np
 
 from tokenmill.schemas.batch import RawBatch, TextBatch
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.reasons import CORE_REASONS, Status
+from tokenmill.schemas.reasons import BAD_ROW, Status
 from tokenmill.schemas.recipe import OPERATING, Recipe
+from tokenmill.schemas.steps import STEPS
 from tokenmill.stages.apply import Apply
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
@@ -26,11 +27,24 @@ from tokenmill.stages.word_streams import SplitWords
 from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-TOKEN_STAGES: tuple[type[Stage], ...] = (Render, Encode, CountBytes, SplitWords, AddBoundaries)
-_STAGES: tuple[type[Stage], ...] = (Clean, OpenConversations, Where, Apply, *TOKEN_STAGES)
+_STAGES: tuple[type[Stage], ...] = (
+    Clean,
+    OpenConversations,
+    Where,
+    Apply,
+    Render,
+    Encode,
+    CountBytes,
+    SplitWords,
+    AddBoundaries,
+)
 _DECLARED = [reason for stage in _STAGES for reason in stage.reasons]
 
-REASONS = dict(sorted((CORE_REASONS | dict(enumerate(_DECLARED, Status.BAD_ROW + 1))).items()))
+_SELECTING = [reason for reasons in STEPS.values() for reason in reasons]
+
+REASONS = dict(enumerate([BAD_ROW, *_DECLARED], Status.BAD_ROW)) | dict(
+    enumerate(_SELECTING, Status.FIRST_OF_SELECTION)
+)
 """Every reason for a drop, by its status, in the order in which they apply."""
 STATUSES = {reason.name: status for status, reason in REASONS.items()}
 DELIBERATE = [status for status, reason in REASONS.items() if reason.deliberate]
@@ -38,19 +52,23 @@ assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 
 
 def text_stages(recipe: Recipe, *, words: bool = False, to_train: bool = True) -> list[Stage]:
-    """The stages that need no tokenizer, which `verify --sources` runs again. `words` is for finding near copies."""
+    """Return the stages that need no tokenizer, which `verify --sources` runs again. `words` finds near copies."""
     sources, clean = recipe.sources, Clean.of(msgspec.structs.asdict(recipe))
-    chats = tuple(recipe.conversation_sources)
-    opening = OpenConversations(sources=chats, nul=recipe.nul, score=recipe.score, to_train=to_train)
-    choosing = [
-        each for each in (Where.for_sources(sources), Apply.for_sources(sources, clean, opening)) if each.sources
-    ]
-    stages: list[Stage] = [clean, *[opening] * bool(chats), *choosing]
-    if (keeping := KeepFields.for_sources(sources)).sources:
-        stages.append(keeping)
-    if group_fields := {source.name: source.group_field for source in recipe.sources if source.group_field}:
+    opening = OpenConversations(
+        sources=tuple(recipe.conversation_sources), nul=recipe.nul, score=recipe.score, to_train=to_train
+    )
+    optional = (
+        opening,
+        Where.for_sources(sources),
+        Apply.for_sources(sources, clean, opening),
+        KeepFields.for_sources(sources),
+    )
+    stages: list[Stage] = [clean, *(stage for stage in optional if stage.sources)]
+    if group_fields := {source.name: source.group_field for source in sources if source.group_field}:
         stages.append(FindGroups(group_fields=group_fields))
-    return [*stages, FindWords.for_sources(recipe.sources)] if words else stages
+    if words:
+        stages.append(FindWords.for_sources(sources))
+    return stages
 
 
 def render_stage(recipe: Recipe, tokenizer: PinnedTokenizer, max_bad_rows: int) -> Render:
@@ -59,20 +77,20 @@ def render_stage(recipe: Recipe, tokenizer: PinnedTokenizer, max_bad_rows: int) 
     return Render.of(msgspec.structs.asdict(recipe) | own)
 
 
-def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> list[Stage]:
+def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> tuple[list[Stage], list[Stage]]:
+    """Return the stages that give each row its final text, and those that turn that into tokens."""
     settings = msgspec.structs.asdict(recipe) | {
         "tokenizer": tokenizer,
         "fast": recipe.engine == "auto",
         "marking_templates": recipe.marking_templates,
     }
-    return [
-        *text_stages(recipe, words=words),
-        *([render_stage(recipe, tokenizer, recipe.max_bad_rows)] if tokenizer.entry.chat else []),
-        Encode.of(settings),
-        CountBytes.of(settings),
-        *([SplitWords.of(settings)] if tokenizer.entry.words else []),
-        AddBoundaries.of(settings),
-    ]
+    texts = text_stages(recipe, words=words)
+    if tokenizer.entry.chat:
+        texts.append(render_stage(recipe, tokenizer, recipe.max_bad_rows))
+    tokens: list[Stage] = [Encode.of(settings), CountBytes.of(settings)]
+    if tokenizer.entry.words:
+        tokens.append(SplitWords.of(settings))
+    return texts, [*tokens, AddBoundaries.of(settings)]
 
 
 def apply_all(stages: Iterable[Stage], batch: RawBatch) -> TextBatch:

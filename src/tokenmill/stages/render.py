@@ -40,7 +40,7 @@ class Render(Stage, frozen=True, kw_only=True):
 
     def apply(self, batch: TextBatch) -> TextBatch:
         if batch.conversations is None:
-            return batch.replace(beside_conversations=True)
+            return batch
         source = self.sources[batch.origin.source]
         conversations = {row: each for row, each in enumerate(batch.conversations) if each and batch.texts[row]}
         _check_repeated_prompts(batch, source, conversations)

@@ -1,25 +1,23 @@
 """tokenmill build."""
 
 import argparse
-import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.cli import flags, text
+from tokenmill.cli.lasting_flags import add_allow_code, add_benchmarks, add_decontaminate, add_takedowns, takedowns_of
+from tokenmill.cli.outcomes import report
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import UsageError, counted
-from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.recipe import SELECTING, Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.source import STREAM, Source
 from tokenmill.schemas.splits import Quota
 from tokenmill.schemas.token_settings import TokenSettings
 from tokenmill.storage import files, urls
-
-if TYPE_CHECKING:
-    from tokenmill.pipelines import Outcome
 
 SOURCE_FLAGS = [
     name
@@ -50,32 +48,17 @@ def register(commands: flags.Commands) -> None:
     flags.add_settings(reading, Source, SOURCE_FLAGS)
     flags.add_settings(reading, Recipe, ("max_bad_rows", "max_document_bytes"))
     tokens = parser.add_argument_group("tokens, conversations and word streams")
-    flags.add_settings(tokens, Recipe, (*_TOKEN_FLAGS, "nul", "lossy", "engine"))
+    flags.add_settings(tokens, Recipe, (*_TOKEN_FLAGS, "nul", "engine"))
     splits = parser.add_argument_group(
         "splits and shards", "By default, validation is 1% of the documents, at most 50,000."
     )
     flags.add_settings(splits, Quota, Quota.__struct_fields__, prefix="validation_")
     flags.add_settings(splits, Recipe, ("validation_from",))
-    flags.add_settings(
-        splits, Recipe, ("near_copies", "split_seed", "sample_seed", "shuffle_seed", "dedup", "shard_tokens")
-    )
+    flags.add_settings(splits, Recipe, ("split_seed", *SELECTING, "shard_tokens"))
     add_decontaminate(splits)
+    add_takedowns(splits)
+    add_allow_code(parser)
     add_runner(parser)
-
-
-def add_decontaminate(parser: Any) -> None:
-    summary = "Keep the texts of this file, folder or glob out of train. Repeatable. A --recipe can name their fields."
-    parser.add_argument("--decontaminate", action="append", default=[], metavar="PATH", help=summary)
-
-
-def with_decontaminate(tables: list[dict[str, Any]], paths: Sequence[str]) -> list[dict[str, Any]]:
-    """A recipe's `decontaminate` tables, and one more for each of these paths that none has, named after it."""
-    for url in map(urls.absolute, paths):
-        if not any(url in table.get("paths", ()) for table in tables):
-            stem, taken = urls.base_name(files.fixed_part(url)), [table["name"] for table in tables]
-            names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-            tables = [*tables, {"name": next(name for name in names if name not in taken), "paths": [url]}]
-    return tables
 
 
 def sources_of(inputs: Sequence[str], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -106,7 +89,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
         raise UsageError(f"build needs {' and '.join(missing)}. See tokenmill build --help.")
     if quota := flags.given(arguments, Quota):
         settings["validation"] = quota
-    settings["decontaminate"] = with_decontaminate(settings.get("decontaminate", []), arguments.decontaminate)
+    add_benchmarks(settings, arguments.decontaminate)
     reading = flags.given(arguments, Source)
     if "sources" not in settings:
         settings["sources"] = sources_of(arguments.inputs, reading)
@@ -120,37 +103,19 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
 def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import build
 
-    recipe = recipe_of(arguments)
+    recipe, takedowns = recipe_of(arguments), takedowns_of(arguments)
     if arguments.dry_run:
-        _dry_run(recipe, arguments.json)
+        _dry_run(recipe, arguments.allow_code, arguments.json)
         return
     with Progress("tokenizing") as progress:
-        outcome = build(recipe, runner_of(arguments), watcher=progress)
+        outcome = build(recipe, runner_of(arguments), allow_code=arguments.allow_code, watcher=progress, **takedowns)
     report(outcome, time.monotonic() - progress.began, arguments.json)
 
 
-def report(outcome: "Outcome", seconds: float, as_json: bool) -> None:
-    manifest = outcome.manifest
-    text.note(*outcome.notes)
-    if as_json:
-        fields = {name: value for name, value in vars(outcome).items() if name != "manifest"}
-        text.print_json(fields | {name: getattr(manifest, name, None) for name in ("version", "fingerprint", "counts")})
-    elif outcome.status == "submitted" or not manifest:
-        text.say(f"submitted job {outcome.job_id or ''}, which will commit to {outcome.root} by itself")
-    elif outcome.status == "unchanged":
-        text.say(f"{outcome.root} is up to date at version {manifest.version}: nothing to do")
-    elif outcome.status == "committed":
-        speed = f"{text.size(outcome.input_bytes)} in {seconds:.1f} s, {outcome.input_bytes / 1e6 / seconds:,.1f} MB/s"
-        if any(source.limit_docs for source in manifest.settings.sources):
-            speed = f"{seconds:.1f} s"  # Only some of the files' bytes were read.
-        text.say(f"committed version {manifest.version} of {outcome.root} ({speed})")
-        text.say(*text.summary(manifest), *text.warnings(manifest))
-
-
-def _dry_run(recipe: Recipe, as_json: bool) -> None:
+def _dry_run(recipe: Recipe, allow_code: list[str], as_json: bool) -> None:
     from tokenmill.pipelines.jobs.estimate import estimate
 
-    found = estimate(recipe)
+    found = estimate(recipe, allow_code)
     text.note(*found.notes)
     if as_json:
         text.print_json(found)
@@ -161,7 +126,8 @@ def _dry_run(recipe: Recipe, as_json: bool) -> None:
         for file in source.files[:10]:
             facts = (file.format, file.compression, text.size(file.size), file.split and f"for {file.split}")
             text.say(f"  {file.url}  {', '.join(filter(None, facts))}")
-        text.say(*[f"  and {len(source.files) - 10:,} more, which --json lists"] * (len(source.files) > 10))
+        if len(source.files) > 10:
+            text.say(f"  and {len(source.files) - 10:,} more, which --json lists")
     for source in found.sources:
         if source.kept_share is not None:
             text.say(f"{source.name}: the filters keep about {source.kept_share:.1%} of the rows")

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 from tokenmill.cli import flags, text
 from tokenmill.schemas.errors import UsageError, listed, printable
+from tokenmill.schemas.manifest import Subset
 from tokenmill.storage import urls
+from tokenmill.storage.dataset.operating import recall_settings
 from tokenmill.storage.dataset.versions import read_manifest, root_and_version, versions
 
 if TYPE_CHECKING:
@@ -30,8 +32,11 @@ def info(arguments: argparse.Namespace) -> None:
         text.print_json(manifest)
         return
     entry = manifest.tokenizer
-    boundaries = f"BOS {entry.bos_id}" + " (synthetic)" * entry.synthetic_bos
-    boundaries += f", EOS {entry.eos_id}" * manifest.has_eos
+    boundaries = f"BOS {entry.bos_id}"
+    if entry.synthetic_bos:
+        boundaries += " (synthetic)"
+    if manifest.has_eos:
+        boundaries += f", EOS {entry.eos_id}"
     text.say(
         f"{root}: version {manifest.version} (of {listed(map(str, versions(root)[::-1]))}), "
         f"format {manifest.format_version}",
@@ -43,11 +48,23 @@ def info(arguments: argparse.Namespace) -> None:
             for name in ("where", "apply", "keep_field")
             if (value := getattr(source, name))
         ),
+        *map(_subset, manifest.subsets),
+        f"a refresh writes to {listed([root, *_export_folders(root)], 1000, 1000)}",
         f"fingerprint {manifest.fingerprint}",
         *(f"{name} text_fingerprint {split.text_fingerprint}" for name, split in manifest.splits.items()),
         *text.summary(manifest),
         *text.warnings(manifest),
     )
+
+
+def _subset(subset: Subset) -> str:
+    cuts = {"where": subset.where, "fraction": subset.fraction, "token budget": subset.token_budget}
+    given = ", ".join(f"{name} {value}" for name, value in cuts.items() if value is not None)
+    return f"a subset of {subset.of[:16]}" + (f": {given}" if given else "")
+
+
+def _export_folders(root: str) -> list[str]:
+    return [str(export.get("out")) for export in recall_settings(root).get("exports", ()) if isinstance(export, dict)]
 
 
 def _open(name: str) -> "Dataset":
@@ -75,10 +92,11 @@ def compare(arguments: argparse.Namespace) -> None:
         )
         for name, split in found.splits.items()
     ]
+    heading = f"{old.root}@{old.manifest.version} -> {new.root}@{new.manifest.version}"
+    text.say(f"{heading}: identical arrays" if found.identical else heading)
+    if not found.same_tokenizer:
+        text.say("the tokenizers differ")
     text.say(
-        f"{old.root}@{old.manifest.version} -> {new.root}@{new.manifest.version}"
-        + ": identical arrays" * found.identical,
-        *["the tokenizers differ"] * (not found.same_tokenizer),
         *found.settings,
         *(f"{how} {len(names):,}: {listed(names)}" for how, names in found.files.items() if names),
         *text.table(("split", "documents", "tokens", "scored bytes", "shared shards"), rows),

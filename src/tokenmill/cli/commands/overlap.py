@@ -6,6 +6,7 @@ import msgspec
 
 from tokenmill.cli import flags, text
 from tokenmill.cli.commands.build import READING_FLAGS, sources_of
+from tokenmill.cli.lasting_flags import add_allow_code
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.overlap import Place
@@ -21,6 +22,7 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument("--scratch", metavar="DIR", help="Where remote workers report. Default: the dataset's work/.")
     flags.add_settings(parser.add_argument_group("reading the texts of --against"), Source, READING_FLAGS)
     flags.add_json(parser)
+    add_allow_code(parser)
     add_runner(parser)
 
 
@@ -30,7 +32,9 @@ def command(arguments: argparse.Namespace) -> None:
     against = msgspec.convert(sources_of(arguments.against, flags.given(arguments, Source)), list[Source])
     options = {"against": against, "version": arguments.version, "scratch": arguments.scratch}
     with Progress("comparing") as progress:
-        figures = overlap(arguments.root, runner_of(arguments), watcher=progress, **options)
+        figures = overlap(
+            arguments.root, runner_of(arguments), allow_code=arguments.allow_code, watcher=progress, **options
+        )
     if arguments.json:
         text.print_json(figures)
         return

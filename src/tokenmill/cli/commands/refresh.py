@@ -2,22 +2,30 @@
 
 import argparse
 import time
+from typing import Any
 
 from tokenmill.cli import flags, text
-from tokenmill.cli.commands.build import add_decontaminate, report, with_decontaminate
+from tokenmill.cli.lasting_flags import add_allow_code, add_benchmarks, add_decontaminate, add_takedowns, takedowns_of
+from tokenmill.cli.outcomes import changes, report
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.errors import counted, listed
-from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.errors import UsageError, counted, listed
+from tokenmill.schemas.recipe import SELECTING, Recipe
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.source import Source
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest
+
+_SOURCE_FLAGS = ("where", "apply", "apply_files", "keep_field", "token_budget")
+_TOP_LEVEL_KEYS = (*SELECTING, "phases", "exports")
 
 
 def register(commands: flags.Commands) -> None:
     parser = flags.add_command(commands, "refresh", command, "Commit a new version from the sources as they are now.")
     flags.add_dataset(parser, version=False)
-    parser.add_argument("--recipe", metavar="FILE", help="A recipe that adds, moves or removes sources.")
-    parser.add_argument("--dry-run", action="store_true", help="Show what has changed, and what it would cost.")
+    parser.add_argument("--recipe", metavar="FILE", help="A recipe with other sources or settings. Flags go over it.")
+    parser.add_argument("--dry-run", action="store_true", help="Show what would enter and leave, and commit nothing.")
+    parser.add_argument("--no-sources", action="store_true", help="Do only what needs nothing but the dataset.")
     parser.add_argument(
         "--max-removed",
         type=float,
@@ -25,19 +33,31 @@ def register(commands: flags.Commands) -> None:
         metavar="PERCENT",
         help="Stop if train would lose more of its documents or bytes. Default: 5.",
     )
-    parser.add_argument(
-        "--exclude",
+    add_takedowns(parser)
+    parser.add_argument("--drop-carried", action="store_true", help="Remove held-out documents whose source is gone.")
+    changing = parser.add_argument_group("changing settings", "A source's setting applies to every source.")
+    flags.add_settings(changing, Source, _SOURCE_FLAGS)
+    flags.add_settings(changing, Recipe, (*SELECTING, "max_bad_rows", "max_document_bytes", "engine"))
+    add_decontaminate(changing)
+    changing.add_argument(
+        "--forget-benchmark",
         action="append",
         default=[],
-        metavar="FILE",
-        help="Take down the documents with these ids or text hashes, one a line, for good. Repeatable.",
+        metavar="NAME",
+        help="No longer keep this benchmark out of train.",
     )
-    parser.add_argument("--drop-carried", action="store_true", help="Remove held-out documents whose source is gone.")
-    flags.add_settings(parser, Recipe, ("near_copies", "max_bad_rows", "max_document_bytes", "engine"))
-    parser.add_argument(
-        "--accept-new-code", action="store_true", help="Go on although the code of --apply's function has changed."
+    changing.add_argument(
+        "--unset",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="Give a setting its default again, as in --unset dedup.",
     )
-    add_decontaminate(parser)
+    changing.add_argument("--resample", action="store_true", help="Give exactly the documents of a fresh build.")
+    changing.add_argument(
+        "--accept-new-code", action="store_true", help="Call --apply's function, as it is now, on all rows again."
+    )
+    add_allow_code(parser)
     flags.add_json(parser)
     add_runner(parser)
 
@@ -45,21 +65,16 @@ def register(commands: flags.Commands) -> None:
     flags.add_dataset(parser, version=False)
     parser.add_argument("--keep", type=int, required=True, metavar="N", help="How many of the newest versions to keep.")
     parser.add_argument("--dry-run", action="store_true", help="List what would be removed.")
+    parser.add_argument("--follow-links", action="store_true", help="Also remove files from folders that are links.")
     flags.add_json(parser)
 
 
 def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import refresh
-    from tokenmill.pipelines.recipes import read_settings
-    from tokenmill.pipelines.takedowns import read_entries
 
-    settings = (read_settings(arguments.recipe) if arguments.recipe else {}) | flags.given(arguments, Recipe)
-    if arguments.decontaminate:
-        tables = (read_manifest(urls.absolute(arguments.root)).recipe | settings).get("decontaminate", [])
-        settings["decontaminate"] = with_decontaminate(tables, arguments.decontaminate)
-    lists = {path: read_entries(path) for path in arguments.exclude}
-    text.note(*(f"{path} lists nothing to exclude." for path, lines in lists.items() if not "".join(lines).strip()))
-    with Progress("tokenizing") as progress:
+    settings, allowed = _settings_of(arguments)
+    takedowns = takedowns_of(arguments)
+    with Progress("reading") as progress:
         outcome = refresh(
             arguments.root,
             runner_of(arguments),
@@ -67,36 +82,78 @@ def command(arguments: argparse.Namespace) -> None:
             max_removed=arguments.max_removed,
             drop_carried=arguments.drop_carried,
             accept_new_code=arguments.accept_new_code,
-            exclude=[entry for lines in lists.values() for entry in lines],
+            forget_benchmarks=arguments.forget_benchmark,
+            resample=arguments.resample,
+            no_sources=arguments.no_sources,
+            allow_code=allowed,
             dry_run=arguments.dry_run,
             watcher=progress,
+            **takedowns,
         )
-    if outcome.status != "unchanged" and not arguments.json:
-        for how in ("added", "changed", "removed"):
-            if names := getattr(outcome, how):
-                text.say(f"{how} {len(names):,}: {listed(names, len(names) if arguments.dry_run else 20)}")
-        for each in outcome.removals:
-            rows = f", row{'s' * (len(each.rows) > 1)} {', '.join(map(str, each.rows))}" * bool(each.rows)
-            place = f"{each.source}/{each.file}{rows}"
-            text.say(f"{each.split} loses {counted(each.documents, 'document')} of {place} ({each.reason})")
-        cost = f"{counted(outcome.rewritten_shards, 'train shard')} ({text.size(outcome.rewritten_bytes)})"
-        if outcome.status == "committed":
-            text.say(f"rewrote or removed {cost}")
-        else:
-            text.say(f"a refresh reads {text.size(outcome.input_bytes)} and rewrites at most {cost}")
+    if not arguments.json:
+        text.say(*changes(outcome, arguments.dry_run))
     report(outcome, time.monotonic() - progress.began, arguments.json)
+
+
+def _settings_of(arguments: argparse.Namespace) -> tuple[dict[str, Any], set[str]]:
+    """Return the settings that the recipe and the flags give, and the modules that the user has named."""
+    from tokenmill.pipelines.planning import permissions
+    from tokenmill.pipelines.recipes import read_settings, stored_recipe
+
+    root = urls.absolute(arguments.root)
+    manifest = read_manifest(root)
+    stored = plain(stored_recipe(root, manifest))
+    settings = read_settings(arguments.recipe) if arguments.recipe else {}
+    for_sources = flags.given(arguments, Source)
+    allowed = permissions.allowed_modules(arguments.allow_code, [settings, for_sources])
+    if "tokenizer" in settings and "sources" in settings:
+        # A whole recipe lists all its tables. A single setting that it lacks may have come from a flag, and stays.
+        settings = {"decontaminate": [], "phases": []} | settings
+    settings |= flags.given(arguments, Recipe)
+
+    defaults = plain(Recipe(tokenizer="-", out="-")) | dict.fromkeys(_SOURCE_FLAGS)
+    for key in (each.replace("-", "_") for each in arguments.unset):
+        if key not in (*_TOP_LEVEL_KEYS, *_SOURCE_FLAGS):
+            raise UsageError(f'--unset takes one of {listed((*_TOP_LEVEL_KEYS, *_SOURCE_FLAGS), 20)}, not "{key}".')
+        if key in for_sources or key in flags.given(arguments, Recipe):
+            raise UsageError(f"{key} is both given and unset. Keep one of the two flags.")
+        (settings if key in _TOP_LEVEL_KEYS else for_sources)[key] = defaults[key]
+    if "tokenizer" in settings and "sources" in settings:
+        for key in (key for key in SELECTING if key not in settings and stored[key] != defaults[key]):
+            text.note(f"the recipe does not set {key}, so it stays {stored[key]}. To change that, give --unset {key}.")
+
+    if for_sources:
+        settings["sources"] = [
+            _with_flags(source, for_sources) for source in settings.get("sources", stored["sources"])
+        ]
+    add_benchmarks(settings, arguments.decontaminate, stored["decontaminate"])
+    return settings, allowed
+
+
+def _with_flags(source: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """--keep-field adds to the fields that a source keeps. The other flags replace its setting."""
+    changed = source | given
+    if given.get("keep_field"):
+        changed["keep_field"] = [*(source.get("keep_field") or ()), *given["keep_field"]]
+    if "apply" in given and given["apply"] != source.get("apply"):
+        changed["apply_files"] = given.get("apply_files")
+    return changed
 
 
 def collect(arguments: argparse.Namespace) -> None:
     from tokenmill.storage.dataset.gc import gc
 
-    found = gc(arguments.root, arguments.keep, dry_run=arguments.dry_run)
+    found = gc(arguments.root, arguments.keep, dry_run=arguments.dry_run, follow_links=arguments.follow_links)
     if arguments.json:
         text.print_json(found)
         return
-    text.say(*found.removed_files if arguments.dry_run else ())
+    if arguments.dry_run:
+        text.say(*found.removed_files, *found.removed_copies)
+    verb = "would remove" if arguments.dry_run else "removed"
     text.say(
-        f"{'would remove' if arguments.dry_run else 'removed'} {counted(len(found.removed_versions), 'version')} and "
+        f"{verb} {counted(len(found.removed_versions), 'version')} and "
         f"{counted(len(found.removed_files), 'file')} ({text.size(found.removed_bytes)}); "
-        f"kept version{'s' * (len(found.kept_versions) > 1)} {listed(map(str, found.kept_versions))}"
+        f"kept version{'s' if len(found.kept_versions) > 1 else ''} {listed(map(str, found.kept_versions))}"
     )
+    if found.removed_copies:
+        text.say(f"{verb} {counted(len(found.removed_copies), 'file')} from this machine's loader caches")

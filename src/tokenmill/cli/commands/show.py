@@ -76,7 +76,7 @@ def _print_json(result: dict[str, Any]) -> None:
 
 def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
     from tokenmill.cli.excerpts import of_document, origin_of
-    from tokenmill.pipelines.lookup import WITHDRAWN, look_up
+    from tokenmill.pipelines.jobs.lookup import WITHDRAWN, look_up
     from tokenmill.stages.registry import REASONS
 
     rows = look_up(dataset.root, dataset.manifest, arguments.id, arguments.hash)
@@ -92,7 +92,7 @@ def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
         for row in shown
         if row["split"]
     ]
-    names = ("reason", "cause", "source", "file", "row", "id", "hash")
+    names = ("reason", "cause", "source", "file", "row", "id", "hash", "displaced_by")
     dropped = [{name: row[name] for name in names} for row in shown if not row["split"]]
     if arguments.json:
         documents = [{"split": split, **vars(excerpt)} for split, excerpt in stored]

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from tokenmill.cli import flags, text
+from tokenmill.cli.lasting_flags import add_allow_code
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import UsageError, counted, printable
@@ -26,6 +27,7 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument("--strict", action="store_true", help="Fail on documents that are recorded as lossy, too.")
     parser.add_argument("--scratch", metavar="DIR", help="Where remote workers report. Default: the dataset's work/.")
     flags.add_json(parser)
+    add_allow_code(parser)
     add_runner(parser)
 
 
@@ -44,7 +46,9 @@ def command(arguments: argparse.Namespace) -> int:
     if arguments.stdin:
         options["data"] = {_piped_source(arguments): sys.stdin.buffer}
     with Progress("verifying") as progress:
-        verdict = verify(arguments.root, runner_of(arguments), watcher=progress, **options)
+        verdict = verify(
+            arguments.root, runner_of(arguments), allow_code=arguments.allow_code, watcher=progress, **options
+        )
     if arguments.json:
         text.print_json(verdict)
         return int(not verdict.ok)

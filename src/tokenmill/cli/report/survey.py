@@ -11,7 +11,7 @@ from tokenmill.reader.lost_bytes import LossEstimator
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.overlap import Pair, Place
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import by_identity, column
+from tokenmill.schemas.tables import column, with_identity
 from tokenmill.storage.dataset.shard_reader import read_documents_table
 
 SURVEYED_SHARDS = 64
@@ -86,9 +86,9 @@ def _documents_at(dataset: Dataset, name: str, places: list[Place]) -> dict[str,
         return found
     wanted = np.array(sorted(bytes.fromhex(place.hash) for place in places), "S16")
     for number in _spread(dataset[name].entry.shard_count, SURVEYED_SHARDS):
-        table = by_identity(read_documents_table(dataset.root, dataset[name].shard(number).entry))
-        for row in np.flatnonzero(among(column(table, "hash"), wanted)).tolist():
-            found.setdefault(table["hash"][row].as_py().hex(), dataset[name].before(number, "documents") + row)
+        table = with_identity(read_documents_table(dataset.root, dataset[name].shard(number).entry))
+        for row in np.flatnonzero(among(column(table, "identity"), wanted)).tolist():
+            found.setdefault(table["identity"][row].as_py().hex(), dataset[name].before(number, "documents") + row)
     return found
 
 

@@ -7,12 +7,16 @@ for a version that exists, and is listed by no kept one, will never be listed ag
 import os
 import re
 import time
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
-from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.errors import DatasetError, UsageError, listed
+from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import fingerprint
 from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.local_copies import remove_copies
 from tokenmill.storage.dataset.versions import (
     last_whole_version,
     listed_files,
@@ -22,12 +26,13 @@ from tokenmill.storage.dataset.versions import (
     shards_of,
     versions,
 )
+from tokenmill.storage.urls import Entry
 from tokenmill.storage.work.workspace import FRESH_SECONDS, Workspace, heartbeats
 
 # Only files that tokenmill names so are ever removed. Whatever else a user keeps in the folder stays.
 _CONTENT = r"[0-9a-f]{16}(?:\.v(\d+))?"
 _DATA = re.compile(
-    r"ledger/(?:files|held_out|held_out_ids|held_out_groups|shingles|exclusions|dropped|rejects|skipped)"
+    r"ledger/(?:files|held_out|held_out_ids|held_out_groups|shingles|exclusions|dropped|rejects|skipped|removed)"
     rf"-{_CONTENT}\.(?:parquet|jsonl)"
     rf"|[^/]+/\d{{6,}}-{_CONTENT}\.(?:(?:tokens|byte_lengths|text_mask|word_lengths)\.npy|documents\.parquet)"
     rf"|[^/]+/shards-{_CONTENT}\.json"
@@ -44,26 +49,31 @@ class Collection:
     removed_versions: list[int]
     removed_files: list[str]
     removed_bytes: int
+    removed_copies: list[str]
+    """The copies of removed shards in this machine's loader caches, by their absolute paths."""
 
 
-def gc(root: str | os.PathLike[str], keep: int, *, dry_run: bool = False) -> Collection:
+def gc(root: str | os.PathLike[str], keep: int, *, dry_run: bool = False, follow_links: bool = False) -> Collection:
     """Remove all but the newest versions of a dataset, and the files that those do not need.
 
     Args:
         root: The dataset's folder, as a path or a URL.
         keep: How many versions to keep.
         dry_run: Only say what would be removed.
+        follow_links: Also remove files from those of the dataset's folders that are links to another place.
 
     Raises:
-        DatasetError: A version that would be kept is damaged. Nothing is removed then.
+        DatasetError: A version that would be kept is damaged, or a folder with files to remove is a link.
+            Nothing is removed then.
     """
     if keep < 1:
         raise UsageError("--keep must be at least 1: the current version always stays.")
     root = urls.absolute(root)
-    read_manifest(root)
+    manifest = read_manifest(root)
     known = versions(root)
     kept = known[-keep:]
-    needed = {path for version in kept for path in _needed(root, version)}
+    needed_files = [file for version in kept for file in _needed(root, version)]
+    needed = {file.path for file in needed_files}
 
     @cache
     def is_abandoned(version: int) -> bool:
@@ -78,8 +88,21 @@ def gc(root: str | os.PathLike[str], keep: int, *, dry_run: bool = False) -> Col
         match = _DATA.fullmatch(path)
         return bool(match and path not in needed and int(match[match.lastindex] if match.lastindex else 1) <= kept[-1])
 
-    found = {entry.url.removeprefix(f"{root}/"): entry for entry in files.walk(root, follow_links=False)}
-    garbage = {path: entry for path, entry in found.items() if is_garbage(path)}
+    def garbage_in(entries: list[Entry]) -> dict[str, Entry]:
+        found = {entry.url.removeprefix(f"{root}/"): entry for entry in entries}
+        return {path: entry for path, entry in found.items() if is_garbage(path)}
+
+    entries = files.walk(root, follow_links=False)
+    garbage = garbage_in(entries)
+    for folder in _linked_folders(root, known):
+        behind_link = garbage_in(files.walk(folder, follow_links=False))
+        if behind_link and not follow_links:
+            raise DatasetError(
+                f"{folder} is a link, and holds files that no kept version needs: {listed(behind_link, 3)}. "
+                "Nothing was removed, since a copy of this dataset could share that folder. If none does, give "
+                "--follow-links."
+            )
+        garbage |= behind_link
     if garbage and not dry_run:
         # The versions that stay must outlast a power cut before any other goes.
         files.sync_tree(root, [*needed, *(f"versions/{version:06d}.json" for version in kept)])
@@ -88,17 +111,45 @@ def gc(root: str | os.PathLike[str], keep: int, *, dry_run: bool = False) -> Col
             files.sync_tree(root, ["versions"])
         files.remove([garbage[path].url for path in garbage if _VERSION.fullmatch(path)])
         files.remove([garbage[path].url for path in garbage if not _VERSION.fullmatch(path)])
-    return Collection(kept, known[:-keep], list(garbage), sum(entry.size for entry in garbage.values()))
+    copies = remove_copies(manifest.first_fingerprint, {file.sha256 for file in needed_files}, dry_run=dry_run)
+    if keep == 1 and manifest.ledger.exclusions and not dry_run:
+        _check_no_work_left(root, [entry.url.removeprefix(f"{root}/") for entry in entries], garbage)
+    return Collection(kept, known[:-keep], list(garbage), sum(entry.size for entry in garbage.values()), copies)
 
 
-def _needed(root: str, version: int) -> list[str]:
+def _check_no_work_left(root: str, paths: list[str], removed: Container[str]) -> None:
+    """After a takedown, success must mean that the text is gone. A run's work holds all the rows that it has read."""
+    for path in paths:
+        if path not in removed and (
+            match := re.match(r"work/\d{6,}(?=/(parts|spool|runs/[^/]+/(texts|spool))/)", path)
+        ):
+            raise DatasetError(
+                f"the older versions are removed, but {root}/{match[0]} belongs to a run that may still be going, and "
+                f"can hold text that was taken down. Run gc again when that run has ended, or has been silent for "
+                f"{FRESH_SECONDS // 60} minutes."
+            )
+
+
+def _linked_folders(root: str, known: list[int]) -> list[str]:
+    """Return the dataset's folders that are links, as when train/ has been moved to a larger disk."""
+    if not files.backend(root).is_disk:
+        return []
+    names = {"ledger", "work", "versions"}
+    for version in known:
+        with suppress(DatasetError):  # A version that is to be removed may be damaged.
+            names.update(read_manifest(root, version).splits)
+    return [folder for name in sorted(names) if os.path.islink(folder := urls.join(root, name))]
+
+
+def _needed(root: str, version: int) -> list[File]:
     """A damaged manifest could make data look like garbage, and an older version may be the last whole one."""
     manifest = read_manifest(root, version)
-    paths = [file.path for file in listed_files(root, manifest)]
+    needed = listed_files(root, manifest)
+    paths = [file.path for file in needed]
     shards = [(name, list(shards_of(root, split))) for name, split in manifest.splits.items()]
     if missing_files(root, manifest) or len(set(paths)) != len(paths) or fingerprint(shards) != manifest.fingerprint:
         raise DatasetError(
             f"version {version} of {root} is damaged, so nothing was removed. Run `tokenmill verify`."
             + last_whole_version(root, version)
         )
-    return paths
+    return needed

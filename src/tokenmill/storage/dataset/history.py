@@ -1,26 +1,23 @@
 """Adding a version to a dataset, and the notes in runs/ that one run leaves for the next."""
 
 import hashlib
+import time
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from tokenmill.schemas.errors import ConflictError, DatasetError, MissingFileError
+from tokenmill.schemas.changes import Report, RunRecord
+from tokenmill.schemas.errors import ConflictError, MissingFileError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import STAMPS, parquet_bytes, parse_parquet, table_of
 from tokenmill.storage import files
-from tokenmill.storage.dataset.versions import read_manifest, read_page, version_url, versions
+from tokenmill.storage.dataset.operating import manifest_sha256, recall_settings, settings_url
+from tokenmill.storage.dataset.versions import read_page, version_url, versions
 from tokenmill.storage.urls import base_name, join
 from tokenmill.storage.work.workspace import Workspace
-
-
-@lru_cache(1)
-def parent_of(workspace: Workspace) -> Manifest:
-    return read_manifest(workspace.root, workspace.version - 1)
 
 
 def conflict(workspace: Workspace) -> ConflictError:
@@ -34,15 +31,6 @@ def _record(workspace: Workspace) -> str:
     return join(workspace.root, f"runs/{workspace.version:06d}-{workspace.run}.json")
 
 
-def _sha256(root: str, version: int) -> str:
-    return hashlib.sha256(files.read(version_url(root, version))).hexdigest()
-
-
-def _settings_url(root: str, manifest_sha256: str) -> str:
-    """Settings belong to one manifest, so a run that loses a race cannot replace those of the winner."""
-    return join(root, f"runs/settings-{manifest_sha256[:16]}.json")
-
-
 def _write_json(url: str, value: object) -> None:
     files.write(url, msgspec.json.format(msgspec.json.encode(value)))
 
@@ -51,16 +39,25 @@ def committed(workspace: Workspace) -> bool:
     """Whether the version that this run aims at exists, with the manifest that this run made."""
     with suppress(MissingFileError):
         made = msgspec.json.decode(files.read(_record(workspace)))["manifest_sha256"]
-        return made == _sha256(workspace.root, workspace.version) and workspace.version in versions(workspace.root)
+        return made == manifest_sha256(workspace.root, workspace.version) and workspace.version in versions(
+            workspace.root
+        )
     return False
 
 
-def create_version(workspace: Workspace, manifest: Manifest, record: dict[str, Any], operating: dict[str, Any]) -> None:
+def report_of(workspace: Workspace) -> Report:
+    """Return the report of a run that has committed its version."""
+    report = msgspec.json.decode(files.read(_record(workspace)), type=RunRecord).report
+    assert report
+    return report
+
+
+def create_version(workspace: Workspace, manifest: Manifest, record: RunRecord, operating: dict[str, Any]) -> None:
     """Commit a manifest whose files are all written, with the run's record and the settings that it leaves out."""
     root, data = workspace.root, manifest.encode()
     sha256 = hashlib.sha256(data).hexdigest()
-    _write_json(_settings_url(root, sha256), operating)
-    _write_json(_record(workspace), record | {"manifest_sha256": sha256})
+    _write_json(settings_url(root, sha256), operating)
+    _write_json(_record(workspace), msgspec.structs.replace(record, committed=time.time(), manifest_sha256=sha256))
     # Each file was synced before it got its name, which leaves the names.
     files.sync_tree(root, ["runs", "ledger", "tokenizer", *manifest.splits])
     files.create(version_url(root, manifest.version), data, workspace.scratch)
@@ -97,7 +94,7 @@ def remember_stamps(root: str, inputs: pa.Table) -> None:
 def remember_settings(root: str, version: int, operating: dict[str, Any]) -> None:
     """Give a version that exists other limits and exports."""
     if operating != recall_settings(root):
-        _write_json(_settings_url(root, _sha256(root, version)), operating)
+        _write_json(settings_url(root, manifest_sha256(root, version)), operating)
         files.sync_tree(root, ["runs"])
 
 
@@ -117,22 +114,10 @@ def recall_libraries(root: str, version: int) -> dict[str, str]:
     return {}
 
 
-def recall_settings(root: str) -> dict[str, Any]:
-    """The current version's limits and exports. Datasets of release 0.1 have one file of them for all versions."""
-    for url in (_settings_url(root, _sha256(root, versions(root)[-1])), join(root, "runs/settings.json")):
-        try:
-            return msgspec.json.decode(files.read(url), type=dict[str, Any])
-        except MissingFileError:
-            continue
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise DatasetError(
-                f"{url} is damaged: {error}. Delete it, and give the limits and exports again with `refresh --recipe`."
-            ) from None
-    return {}
-
-
-def next_shard_number(root: str, parent: Manifest | None) -> int:
-    train = parent.splits.get(TRAIN) if parent else None
+def next_shard_number(root: str, parent: Manifest) -> int:
+    """Return a number above that of every train shard so far. Manifests of releases 0.1 and 0.2 do not state one."""
+    train = parent.splits.get(TRAIN)
     if not train:
-        return 0
-    return (read_page(root, train.shard_pages[-1]) if train.shard_pages else train.shards)[-1].number + 1
+        return parent.next_shard
+    last = (read_page(root, train.shard_pages[-1]) if train.shard_pages else train.shards)[-1]
+    return max(parent.next_shard, last.number + 1)

@@ -11,38 +11,70 @@ from tokenmill.schemas.tables import (
     DOCUMENTS,
     DROPPED,
     EXCLUSIONS,
+    GROUP,
+    HELD_OUT,
     IDENTITY,
+    SOURCE_HASH,
+    VARIANT,
     WORD_COUNT,
-    by_identity,
+    parquet_bytes,
     parse_parquet,
-    with_lost_bytes,
+    with_identity,
 )
 from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.urls import join
 
+# The columns that a shard's table has only in some datasets.
+OPTIONAL_COLUMNS = (IDENTITY, WORD_COUNT, GROUP, SOURCE_HASH, VARIANT)
+
 
 def read_listed_table(root: str, file: File, schema: pa.Schema, *columns: str) -> pa.Table:
-    """These columns, or all of the schema's, and those that only some datasets' shards have.
+    """Read these columns, or all of the schema's. A shard's table also gets its optional columns.
 
     Columns that a later release adds are left out.
     """
-    wanted = pa.schema(map(schema.field, columns or schema.names))
+    wanted = [schema.field(name) for name in columns or schema.names]
+    is_shard = schema.names[: len(DOCUMENTS)] == DOCUMENTS.names
+    optional = [field for field in OPTIONAL_COLUMNS if is_shard and field not in wanted]
+    names = [field.name for field in (*wanted, *optional)]
+    renamed = _stored_names(schema)
     try:
-        optional = [IDENTITY, WORD_COUNT] if "start" in schema.names else []
-        table = parse_parquet(read_listed(root, file), [*wanted.names, *(field.name for field in optional)])
-        wanted = pa.schema([*wanted, *(field for field in optional if field.name in table.column_names)])
-        # A refresh may have added kept fields since the table was written, or widened their types.
-        table = with_fields(table, wanted.field(FIELDS).type if FIELDS in wanted.names else None)
-        if schema is DROPPED and "id" not in table.column_names:
-            table = table.append_column(DROPPED.field("id"), pa.nulls(len(table), pa.string()))
-        return (with_lost_bytes(table) if "lost_bytes" in wanted.names else table).select(wanted.names).cast(wanted)
+        table = parse_parquet(read_listed(root, file), [renamed.get(name, name) for name in names])
+        table = table.rename_columns({stored: name for name, stored in renamed.items() if name in names})
+        wanted += [field for field in optional if field.name in table.column_names]
+        for field in wanted:
+            if field.name == FIELDS:
+                # A refresh may have added kept fields since the table was written, or widened their types.
+                table = with_fields(table, field.type)
+            elif field.name not in table.column_names and field.name in _later_columns(schema, is_shard):
+                table = table.append_column(field, pa.nulls(len(table), field.type))
+        return table.select([field.name for field in wanted]).cast(pa.schema(wanted))
     except (pa.ArrowException, OSError, KeyError, InputError) as error:
         raise DatasetError(f"{join(root, file.path)} is not the table that it is listed as: {error}") from None
 
 
+def _later_columns(schema: pa.Schema, is_shard: bool) -> tuple[str, ...]:
+    """The columns of a table that an earlier release did not write. They are read as nulls."""
+    if is_shard:
+        return ("lost_bytes",)
+    if schema == DROPPED:
+        return ("id", "displaced_by", "tokens", "text_bytes", "exact", "group", "source_hash", "variant")
+    return ("source_hash", "prefix")
+
+
+def _stored_names(schema: pa.Schema) -> dict[str, str]:
+    """The ledger's files name a row's identity `hash`, as they have since before there were conversations."""
+    return {IDENTITY.name: "hash"} if schema in (DROPPED, HELD_OUT) else {}
+
+
+def ledger_bytes(table: pa.Table) -> bytes:
+    """Encode one of the ledger's tables as `read_listed_table` reads it."""
+    return parquet_bytes(table.rename_columns(_stored_names(table.schema)))
+
+
 def read_identified(root: str, shard: Shard, *columns: str) -> pa.Table:
-    """These columns of a shard's table, and the `hash` by which the ledger knows each document."""
-    return by_identity(read_listed_table(root, shard.files.documents, DOCUMENTS, *dict.fromkeys((*columns, "hash"))))
+    """Read these columns of a shard's table, with each document's `hash` and `identity`."""
+    return with_identity(read_listed_table(root, shard.files.documents, DOCUMENTS, *dict.fromkeys((*columns, "hash"))))
 
 
 def read_exclusions(root: str, manifest: Manifest) -> Exclusions:

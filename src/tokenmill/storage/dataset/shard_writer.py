@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.document_sizes import packed_rows_of
-from tokenmill.schemas.fields import with_fields
+from tokenmill.schemas.fields import FIELDS, with_fields
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import Shard, ShardFiles, Summary
 from tokenmill.schemas.part import DocumentRefs
-from tokenmill.schemas.tables import WORD_LENGTHS, as_stored, column, summarize
+from tokenmill.schemas.tables import WORD_COUNT, WORD_LENGTHS, column, padded, summarize
 from tokenmill.storage.files import Draft
 from tokenmill.storage.urls import join
 from tokenmill.storage.work.gathering import Gather
@@ -35,15 +35,25 @@ def npy_header(dtype: np.dtype[np.generic], count: int) -> bytes:
     return header.getvalue()
 
 
+def as_stored(documents: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return a table of gathered documents with the columns that a shard stores."""
+    if FIELDS in schema.names:
+        documents = with_fields(documents, schema.field(FIELDS).type)
+    columns = {}
+    if WORD_LENGTHS.name in documents.column_names:
+        columns[WORD_COUNT.name] = pc.binary_length(documents[WORD_LENGTHS.name])
+    return padded(schema, columns, documents)
+
+
 def write_shard(
     workspace: Workspace,
     split: str,
     number: int,
     chunks: Sequence[DocumentRefs],
     eos: bool,
-    fields: pa.DataType | None = None,
+    schema: pa.Schema,
 ) -> Shard:
-    """Memory holds one refs at a time, whatever the size of the shard. `fields` is the type of that column."""
+    """Write a shard whose table has this schema. Memory holds one chunk at a time, whatever the size of the shard."""
     wide = (refs for refs in chunks if any(segment.byte_lengths.kind != "|u1" for segment in refs.segments))
     longest = max((int(Gather(refs, eos).array("byte_lengths").max()) for refs in wide), default=0)
     dtypes = {
@@ -51,14 +61,16 @@ def write_shard(
         "byte_lengths": ragged.narrowest(longest),
         "text_mask": np.dtype(bool),
     }
-    sample = with_fields(Gather(chunks[0][:1], eos).table, fields)
-    has_words = WORD_LENGTHS.name in sample.column_names
+    has_words = WORD_COUNT.name in schema.names
     size_columns = ["source", "tokens", "word_count"] if has_words else ["source", "tokens"]
-    summary, hashes, pending = Summary(), hashlib.sha256(), [as_stored(sample)[:0]]
+    summary, hashes = Summary(), hashlib.sha256()
+    pending: list[pa.Table] = []
     word_lengths: list[Array] = []
     document_sizes: list[pa.Table] = []
     with ExitStack() as stack:
-        names = (*dtypes, "documents", *[WORD_LENGTHS.name] * has_words)
+        names = [*dtypes, "documents"]
+        if has_words:
+            names.append(WORD_LENGTHS.name)
         drafts = {name: stack.enter_context(Draft(workspace.scratch, hashlib.sha256)) for name in names}
         # Hashing and writing release the GIL, so a few shards can still keep many cores busy.
         threads = stack.enter_context(ThreadPoolExecutor(len(dtypes)))
@@ -70,14 +82,14 @@ def write_shard(
                 drafts[name].write(piece.astype(dtypes[name], copy=False))
 
         tables, start = io.BytesIO(), 0
-        writer = pq.ParquetWriter(tables, pending[0].schema, compression="zstd", use_dictionary=["source", "file"])
+        writer = pq.ParquetWriter(tables, schema, compression="zstd", use_dictionary=["source", "file"])
         # With short documents, encoding their table takes as long as all the rest, so it goes on meanwhile.
         with writer, ThreadPoolExecutor(1) as encoder:
             encoded: Future[None] = encoder.submit(lambda: None)
             for refs in chunks:
                 gather = Gather(refs, eos)
                 appended = [threads.submit(append, name, gather) for name in dtypes]
-                rows = as_stored(with_fields(gather.table, fields))
+                rows = as_stored(gather.table, schema)
                 if has_words:
                     word_lengths += (ragged.flat(each, _BYTES) for each in gather.table[WORD_LENGTHS.name].chunks)
                 pending.append(rows.set_column(0, "start", pc.add(rows["start"], start)))

@@ -14,8 +14,9 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.fields import FIELDS, concat_with_fields
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import DocumentRefs
-from tokenmill.schemas.tables import DOCUMENTS, TEXT_HASH, WORD_LENGTHS, column, table_of
+from tokenmill.schemas.tables import DOCUMENTS, WORD_COUNT, WORD_LENGTHS, column, padded, table_of
 from tokenmill.storage import files
+from tokenmill.storage.dataset.listed_tables import OPTIONAL_COLUMNS
 from tokenmill.storage.work.segments import Documents, map_extent, read_table
 
 # Reading this many unwanted tokens between two documents costs less than another request.
@@ -23,10 +24,12 @@ _GAP_TOKENS = 1 << 16
 # Stretches that average this many tokens are worth handling one by one.
 _STRETCH_TOKENS = 1 << 11
 _CACHED_TOKENS = 1 << 18
+# While a job runs, a word stream's tables hold the lengths of the words in place of their number.
+_OPTIONAL = [WORD_LENGTHS if field == WORD_COUNT else field for field in OPTIONAL_COLUMNS]
 
 
 class Gather:
-    """Reads a refs's documents: one request for each table, and few for each array."""
+    """Reads the documents that a list of references points to, with one request for each table and few for an array."""
 
     def __init__(self, refs: DocumentRefs, eos: bool) -> None:
         self._segments, self._eos, self._url = refs.segments, eos, refs.segments[0].tokens.url
@@ -40,7 +43,7 @@ class Gather:
             range(len(rows)),
         )
         self._places = [(column(table, "start"), column(table, "tokens")) for table in tables]
-        table = concat_with_fields(tables)
+        table = concat_with_fields(_with_same_columns(tables))
         self.offsets = ragged.offsets_of(refs.tokens)
         self.table = table_of(
             table.schema, {"start": self.offsets[:-1]}, table if in_order else table.take(self._order)
@@ -48,7 +51,7 @@ class Gather:
 
     @cached_property
     def _table(self) -> Array:
-        """The lengths by id. A refs has one tokenizer, so all its segments that have this table have the same."""
+        """The byte length of each id. All segments that store this table store the same one."""
         return map_extent(next(segment.byte_lengths for segment in self._segments if segment.by_id))
 
     def _stored(self, name: str) -> tuple[list[Any], list[bool]]:
@@ -123,8 +126,18 @@ class Gather:
 
 
 def _stored_columns(table: pa.Table) -> pa.Table:
-    optional = (TEXT_HASH.name, WORD_LENGTHS.name, FIELDS)
+    optional = (*(field.name for field in _OPTIONAL), FIELDS)
     return table.select([*DOCUMENTS.names, *(name for name in optional if name in table.column_names)])
+
+
+def _with_same_columns(tables: list[pa.Table]) -> list[pa.Table]:
+    """Give each table the optional columns that any other has, as nulls. The kept fields stay last."""
+    present = [field for field in _OPTIONAL if any(field.name in table.column_names for table in tables)]
+    same = []
+    for table in tables:
+        kept = [table.schema.field(FIELDS)] if FIELDS in table.column_names else []
+        same.append(padded(pa.schema([*DOCUMENTS, *present, *kept]), {}, table))
+    return same
 
 
 def _joined(stretches: list[Array]) -> Array:

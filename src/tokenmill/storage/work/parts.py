@@ -14,7 +14,7 @@ from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.ragged import offsets_of
 from tokenmill.schemas.tables import column
 from tokenmill.storage import files
-from tokenmill.storage.work.segments import Documents, append_segment, read_extent, read_table
+from tokenmill.storage.work.segments import Documents, append_segment, load_table, read_extent, read_table
 from tokenmill.storage.work.workspace import Workspace
 
 
@@ -32,7 +32,7 @@ def write_part(workspace: Workspace, origin: Origin, documents: Documents, words
         footer = msgspec.msgpack.encode((origin, segment, draft.checksum))
         draft.write(footer + len(footer).to_bytes(4, "little"))
         draft.publish(url)
-    return Part(origin, segment)
+    return Part.read(origin, segment)
 
 
 def finished_part(workspace: Workspace, name: str, sequence: int) -> Part | None:
@@ -56,26 +56,31 @@ def finished_part(workspace: Workspace, name: str, sequence: int) -> Part | None
         for field, extent in msgspec.structs.asdict(segment).items()
         if isinstance(extent, Extent)
     }
-    return Part(origin, msgspec.structs.replace(segment, **moved))
+    return Part.read(origin, msgspec.structs.replace(segment, **moved))
 
 
-# Fused stages take the same part one after another.
-_downloaded_table = lru_cache(1)(read_table)
+def _load(place: Segment | Extent) -> pa.Table:
+    return read_table(place) if isinstance(place, Segment) else load_table(place)
 
 
-def _read_table(segment: Segment) -> pa.Table:
-    """On a disk the table is mapped, which costs little and must not outlast its file."""
-    return read_table(segment) if files.backend(segment.documents.url).is_disk else _downloaded_table(segment)
+# Fused steps take the same part one after another.
+_download = lru_cache(1)(_load)
+
+
+def table_of_part(part: Part) -> pa.Table:
+    """Return a part's table. On a disk it is mapped, which costs little and must not outlast its file."""
+    place = part.index or part.tokens
+    url = place.documents.url if isinstance(place, Segment) else place.url
+    return _load(place) if files.backend(url).is_disk else _download(place)
 
 
 def rows_of(part: Part) -> tuple[pa.Table, Array]:
-    """A part's table, and a copy of its rows' statuses so far."""
-    table = _read_table(part.segment)
+    """Return a part's table, and a copy of its rows' statuses so far."""
+    table = table_of_part(part)
     return table, (column(table, "status") if part.status is None else part.status).copy()
 
 
 def words_of_part(part: Part) -> tuple[Array, Array]:
-    """The hashes of a part's words, and the offsets that separate its rows."""
-    extent = part.segment.words
-    assert extent
-    return np.frombuffer(read_extent(extent), extent.kind), offsets_of(column(_read_table(part.segment), "words"))
+    """Return the hashes of a part's words, and the offsets that separate its rows."""
+    assert part.words
+    return np.frombuffer(read_extent(part.words), part.words.kind), offsets_of(column(table_of_part(part), "words"))

@@ -1,56 +1,90 @@
-"""A run's plan in the workspace: its spec, its units, and its input files beside those of the parent version."""
+"""A run's plan in the workspace: its settings, its units, and its input files beside those of the parent version."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from enum import StrEnum
 from functools import lru_cache
 from itertools import count
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.manifest import Shard
-from tokenmill.schemas.plan import InputFile, JobSpec, Unit
-from tokenmill.schemas.tables import FILES, parquet_bytes, parse_parquet
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.plan import InputFile, Plan, Unit, Version
+from tokenmill.schemas.tables import FILES, column, parquet_bytes, parse_parquet
 from tokenmill.storage import files
+from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.work.workspace import Workspace
 
-# Row n is file number n. A file that this run does not read has the parent ledger's values, and the others nulls.
-INPUTS = pa.schema([*FILES, ("stamp", pa.string()), ("input", pa.binary())])
+
+class FileState(StrEnum):
+    UNCHANGED = "unchanged"
+    """The file is not read, and its rows come from the parent's index."""
+    READ_AGAIN = "read again"
+    """The file's content is the same, but the index does not say what this run needs to know about its rows."""
+    CHANGED = "changed"
+    ADDED = "added"
+    REMOVED = "removed"
+
+
+# Row n describes file number n. The files that exist come first, in input order, and the removed ones after them.
+# `digest` and `rows` are the parent's. `successor` is the file in which this run may find the file's stored documents
+# again: itself if it is read, or one that looks like its new name. `unit_file` is the first file of the unit that
+# reads that successor.
+INPUTS = pa.schema(
+    [
+        *map(FILES.field, ("source", "file", "split", "size", "digest", "rows")),
+        ("stamp", pa.string()),
+        ("input", pa.binary()),
+        ("state", pa.string()),
+        ("successor", pa.int64()),
+        ("unit_file", pa.int64()),
+    ]
+)
+NO_FILE = -1
+"""The file number of a row that has no listed file, such as a text from a user's own pipeline."""
 _UNITS_PER_PAGE = 1000
 
 
-def write_plan(workspace: Workspace, spec: JobSpec, units: list[Unit], inputs: pa.Table, stale: pa.Table) -> None:
-    """`stale` is the parent ledger's rows for the files that have changed or gone."""
-    contents = {
-        "spec.json": msgspec.json.encode(spec),
-        "inputs.parquet": parquet_bytes(inputs),
-        "stale.parquet": parquet_bytes(stale),
-    }
-    for name, data in contents.items():
-        files.write(workspace.own(name), data, workspace.scratch, durable=False)
-    write_units(workspace, units)
+def _write(workspace: Workspace, name: str, data: bytes) -> None:
+    files.write(workspace.own(name), data, workspace.scratch, durable=False)
 
 
-def write_units(workspace: Workspace, units: list[Unit], name: str = "units") -> None:
+def write_plan(workspace: Workspace, plan: Plan, exclusions: Exclusions) -> None:
+    _write(workspace, "plan.json", msgspec.json.encode(plan))
+    _write(workspace, "exclusions.parquet", parquet_bytes(exclusions.table))
+
+
+def write_inputs(workspace: Workspace, inputs: pa.Table, units: list[Unit]) -> None:
+    _write(workspace, "inputs.parquet", parquet_bytes(inputs))
     # The local runner hands units out in order, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
     # An empty page ends the list, so that a page that has been deleted is missed.
     for page, start in enumerate(range(0, len(units) + _UNITS_PER_PAGE, _UNITS_PER_PAGE)):
-        data = msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE])
-        files.write(workspace.own(f"{name}/{page:06d}"), data, workspace.scratch, durable=False)
+        _write(workspace, f"units/{page:06d}", msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE]))
 
 
-def read_units(workspace: Workspace, name: str = "units") -> Iterator[Unit]:
+def read_units(workspace: Workspace) -> Iterator[Unit]:
     for page in count():
-        if not (units := msgspec.msgpack.decode(files.read(workspace.own(f"{name}/{page:06d}")), type=list[Unit])):
+        units = msgspec.msgpack.decode(files.read(workspace.own(f"units/{page:06d}")), type=list[Unit])
+        if not units:
             return
         yield from units
 
 
-def read_spec(workspace: Workspace) -> JobSpec:
-    return msgspec.json.decode(files.read(workspace.own("spec.json")), type=JobSpec)
+@lru_cache(1)
+def read_plan(workspace: Workspace) -> Plan:
+    return msgspec.json.decode(files.read(workspace.own("plan.json")), type=Plan)
+
+
+@lru_cache(1)
+def read_holder(workspace: Workspace) -> tuple[str, Manifest]:
+    """Return the folder and the manifest of the run's parent or, if it has none, of its donor."""
+    holder: Version | None = read_plan(workspace).holder
+    assert holder
+    return holder.root, read_manifest(holder.root, holder.number)
 
 
 @lru_cache(1)
@@ -59,16 +93,8 @@ def read_inputs(workspace: Workspace) -> pa.Table:
 
 
 @lru_cache(1)
-def read_stale(workspace: Workspace) -> pa.Table:
-    return parse_parquet(files.read(workspace.own("stale.parquet")))
-
-
-def write_exclusions(workspace: Workspace, exclusions: Exclusions) -> None:
-    files.write(workspace.own("exclusions.parquet"), parquet_bytes(exclusions.table), workspace.scratch, durable=False)
-
-
-@lru_cache(1)
 def read_exclusions(workspace: Workspace) -> Exclusions:
+    """Return the takedowns that are known before the selection: the stored ones, and the user's new entries."""
     return Exclusions(parse_parquet(files.read(workspace.own("exclusions.parquet"))))
 
 
@@ -76,31 +102,31 @@ def input_file(workspace: Workspace, number: int) -> InputFile:
     return msgspec.msgpack.decode(read_inputs(workspace)["input"][number].as_py(), type=InputFile)
 
 
-def encode_inputs(inputs: Iterable[InputFile]) -> list[bytes]:
-    return list(map(msgspec.msgpack.encode, inputs))
+@lru_cache(8)
+def files_in_state(workspace: Workspace, state: FileState) -> Array:
+    """Return a flag for each file number. The last one, which NO_FILE picks, counts such rows as unchanged."""
+    return np.append(column(read_inputs(workspace), "state") == state, state == FileState.UNCHANGED)
 
 
-def file_index(rows: pa.Table, within: pa.Table) -> Array:
-    """For each row, the index of its source and file in another table, or -1."""
+def numbers_by_name(table: pa.Table) -> dict[tuple[str, str], int]:
+    """Map the source and name of each file in a table of files to its row."""
+    names = zip(table["source"].to_pylist(), table["file"].to_pylist(), strict=True)
+    return {name: number for number, name in enumerate(names)}
 
-    def keys(table: pa.Table) -> pa.ChunkedArray:
-        return pc.binary_join_element_wise(table["source"], table["file"], "\0")
 
-    found: Array = pc.index_in(keys(rows), keys(within).combine_chunks()).fill_null(-1).to_numpy()
+@lru_cache(1)
+def _input_numbers(workspace: Workspace) -> dict[tuple[str, str], int]:
+    return numbers_by_name(read_inputs(workspace))
+
+
+def file_numbers(workspace: Workspace, rows: pa.Table) -> Array:
+    """Return the file number of each row, by its `source` and `file`."""
+    sources, names = (rows[name].combine_chunks().dictionary_encode("encode") for name in ("source", "file"))
+    source_names, file_names = sources.dictionary.to_pylist(), names.dictionary.to_pylist()
+    # A table has few distinct pairs of a source and a name, so only those are looked up.
+    pairs = pa.array(sources.indices.to_numpy().astype(np.int64) * len(file_names) + names.indices.to_numpy())
+    encoded, known = pairs.dictionary_encode(), _input_numbers(workspace)
+    distinct = (divmod(pair, len(file_names)) for pair in encoded.dictionary.to_pylist())
+    numbers = [known.get((source_names[source], file_names[name]), NO_FILE) for source, name in distinct]
+    found: Array = np.array(numbers, np.int64)[encoded.indices.to_numpy()]
     return found
-
-
-def is_stale(workspace: Workspace, rows: pa.Table) -> Array:
-    return file_index(rows, read_stale(workspace)) >= 0
-
-
-def in_range(ledger: pa.Table, shard: Shard) -> Array:
-    """Which of these input files may have documents in a train shard."""
-    number = shard.number
-    within = pc.and_(pc.less_equal(ledger["first_shard"], number), pc.greater_equal(ledger["last_shard"], number))
-    found: Array = within.fill_null(False).to_numpy()
-    return found
-
-
-def may_hold(ledger: pa.Table, shard: Shard) -> bool:
-    return bool(in_range(ledger, shard).any())

@@ -12,7 +12,7 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Extent, Segment
-from tokenmill.schemas.tables import WORD_COUNT, WORD_LENGTHS, by_identity, column, parse_parquet, with_lost_bytes
+from tokenmill.schemas.tables import WORD_COUNT, WORD_LENGTHS, column, parse_parquet, with_identity, with_lost_bytes
 from tokenmill.storage import files
 
 _IDS = 1 << 16
@@ -88,7 +88,7 @@ def read_table(segment: Segment) -> pa.Table:
         lengths = np.frombuffer(read_extent(segment.word_lengths), np.uint8)
         offsets = ragged.offsets_of(column(table, WORD_COUNT.name))
         table = table.append_column(WORD_LENGTHS, ragged.as_binary(lengths, offsets))
-    return by_identity(with_lost_bytes(table))
+    return with_identity(with_lost_bytes(table))
 
 
 def map_extent(extent: Extent) -> Array:

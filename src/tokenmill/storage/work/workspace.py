@@ -116,7 +116,7 @@ class Workspace(NamedTuple):
     @property
     def bulky_folders(self) -> list[str]:
         """The folders that may hold millions of files. Parts have one for each last digit of their unit's name."""
-        return [*(self.url(f"parts/{digit:x}") for digit in range(16)), self.own("buckets"), self.own("texts")]
+        return [*(self.url(f"parts/{digit:x}") for digit in range(16)), *map(self.own, ("buckets", "texts", "index"))]
 
     def clear_parts(self) -> None:
         """Remove the bulky folders one by one: a listing of them all would fill memory."""

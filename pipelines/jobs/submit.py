@@ -1,0 +1,113 @@
+"""Running a prepared build, refresh or subset, and telling what came of it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.planning.takedowns import unmatched_notes
+from tokenmill.schemas.changes import Removal, Report
+from tokenmill.schemas.errors import JobLeftRunning, TokenmillError
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.selection.job import Job
+from tokenmill.storage import files
+from tokenmill.storage.dataset import history
+from tokenmill.storage.dataset.versions import read_manifest, versions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What a job did or, in a dry run, would do."""
+
+    status: Literal["committed", "unchanged", "submitted", "planned"]
+    """`submitted` is a job that was not waited for, and `planned` a dry run."""
+    root: str
+    manifest: Manifest | None = None
+    """The current version, if there is one."""
+    settings: list[str] = field(default_factory=list)
+    """The settings that differ from the parent version's, in words."""
+    added: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    input_bytes: int = 0
+    """The size of the files that are read in full."""
+    entered: dict[str, int] = field(default_factory=dict)
+    """For each source, the documents that enter train."""
+    removals: list[Removal] = field(default_factory=list)
+    """The stored documents that leave a split."""
+    dropped: dict[str, int] = field(default_factory=dict)
+    """For each reason, the rows that the new version drops."""
+    rewritten_shards: int = 0
+    rewritten_bytes: int = 0
+    unmatched: list[str] = field(default_factory=list)
+    """The ids, prefixes and hashes to exclude that no row has."""
+    writes_to: list[str] = field(default_factory=list)
+    """Every folder that a refresh writes to."""
+    notes: list[str] = field(default_factory=list)
+    job_id: str | None = None
+    is_exporting: bool = False
+    """Whether nothing had changed, but a job was submitted for exports that are behind."""
+
+
+class Submitted(NamedTuple):
+    """A committed job has a report and a manifest, a dry run only a report, and a job that is still running neither."""
+
+    report: Report | None = None
+    manifest: Manifest | None = None
+    job_id: str | None = None
+
+
+def with_report(outcome: Outcome, submitted: Submitted) -> Outcome:
+    """Add what a job has found out to what the launcher knew before it."""
+    report = submitted.report
+    if not report:
+        return replace(outcome, status="submitted", job_id=submitted.job_id)
+    return replace(
+        outcome,
+        status="committed" if submitted.manifest else "planned",
+        manifest=submitted.manifest or outcome.manifest,
+        entered=report.entered,
+        removals=report.removals,
+        dropped=report.dropped,
+        rewritten_shards=report.rewritten_shards,
+        rewritten_bytes=report.rewritten_bytes,
+        unmatched=report.unmatched,
+        notes=[*outcome.notes, *report.notes, *unmatched_notes(report.unmatched)],
+    )
+
+
+def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> Submitted:
+    workspace, is_dry_run = job.workspace, job.plan.options.dry_run
+
+    def construct(pipeline: object) -> None:
+        from tokenmill.pipelines.graph import version_graph
+
+        committed = version_graph(pipeline, job)
+        # A Dataflow job may outlive its launcher. Any other's launcher updates the exports when the job has ended.
+        if launcher.runner.name == "dataflow" and job.recipe.exports and not is_dry_run:
+            from tokenmill.pipelines.exporting.graph import UpdateExports
+
+            committed | UpdateExports(workspace.root, workspace.version, job.recipe.exports, workspace.run)
+
+    try:
+        with watching(workspace, job.input_bytes, watcher):
+            job_id = launcher.run(construct)
+    except TokenmillError as error:
+        if (
+            is_dry_run
+            or isinstance(error, JobLeftRunning)
+            or workspace.version > max(versions(workspace.root), default=0)
+        ):
+            raise
+        # The run that commits a version clears the work towards it, which makes any other run fail.
+        if not history.committed(workspace):
+            workspace.clear()
+            raise history.conflict(workspace) from None
+        raise type(error)(f"version {workspace.version} is committed, but the job then failed: {error}") from error
+    if is_dry_run:
+        return Submitted(msgspec.json.decode(files.read(workspace.own("report.json")), type=Report))
+    if not launcher.runner.wait:
+        return Submitted(job_id=job_id)
+    history.tidy(workspace.root, workspace.version)
+    return Submitted(history.report_of(workspace), read_manifest(workspace.root, workspace.version))

@@ -1,0 +1,1 @@
+"""What the launcher works out before there is a graph."""

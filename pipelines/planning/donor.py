@@ -1,0 +1,87 @@
+"""For `validation_from`: the dataset whose lasting facts a build takes over, which is called its donor."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.pipelines.planning.changed_recipe import with_lasting
+from tokenmill.pipelines.planning.permissions import reading_code, tokenizer_code
+from tokenmill.pipelines.recipes import stored_recipe
+from tokenmill.schemas.errors import UsageError, listed
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.protected import SHINGLES, as_texts
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.recipe_parsing import parse_recipe
+from tokenmill.schemas.settings import plain
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import HELD_OUT_IDS
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.versions import read_manifest, root_and_version
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+
+@dataclass(frozen=True)
+class Donor:
+    root: str
+    manifest: Manifest
+
+    def texts(self) -> pa.Table:
+        """Its held-out texts as TEXTS: from its shingles, which have the withdrawn ones too, or else its tokens."""
+        from tokenmill.overlap.stored import held_out_texts
+
+        root, manifest, file = self.root, self.manifest, self.manifest.ledger.shingles
+        stored = read_listed_table(root, file, SHINGLES) if file else SHINGLES.empty_table()
+        if len(held := stored.filter(pc.field("split").is_valid())):
+            return as_texts(held)
+        return held_out_texts(root, manifest, stored_recipe(root, manifest), PinnedTokenizer.of(root, manifest).load())
+
+    @property
+    def recipe(self) -> Recipe:
+        return stored_recipe(self.root, self.manifest)
+
+    def with_benchmarks(self, recipe: Recipe) -> Recipe:
+        """Add this dataset's benchmarks to a recipe. They are lasting ones, unless the recipe names them itself."""
+        own = {source.name for source in recipe.decontaminate}
+        donor = self.recipe
+        lasting = [
+            each.name for each in donor.decontaminate if each.name not in own or each.name in donor.lasting_benchmarks
+        ]
+        return parse_recipe(plain(recipe) | with_lasting(plain(recipe), donor, lasting))
+
+    def code(self) -> list[str]:
+        """Return the references to the code that a build may call for this dataset."""
+        return [*tokenizer_code(self.root, self.manifest), *reading_code(self.recipe.decontaminate)]
+
+    def notes(self, recipe: Recipe) -> list[str]:
+        """What keeps documents out of its train, and cannot under this recipe."""
+        ledger, notes = self.manifest.ledger, []
+        ids = read_listed_table(self.root, ledger.held_out_ids, HELD_OUT_IDS, "source")
+        if lacking := sorted(set(ids["source"].unique().to_pylist()) - set(recipe.sources_with_ids)):
+            notes.append(
+                f"{self.root} also keeps documents out by their ids in {listed(lacking)}. For that, this build needs "
+                "a source of the same name with an id field."
+            )
+        if ledger.held_out_groups and not any(source.group_field for source in recipe.sources):
+            notes.append(f"{self.root} holds out whole groups. To keep them out of train, give its --group-field.")
+        return notes
+
+
+def find_donor(recipe: Recipe) -> Donor | None:
+    """The version that `validation_from` names, if it is set.
+
+    Raises:
+        DatasetError: There is no such dataset or version.
+        UsageError: It has no held-out split, or lacks one that the recipe names.
+    """
+    if not recipe.validation_from:
+        return None
+    root, version = root_and_version(recipe.validation_from)
+    manifest = read_manifest(root, version)
+    if not (held := sorted(manifest.splits.keys() - {TRAIN})):
+        raise UsageError(f"{root} has no held-out split to take. Leave out --validation-from.")
+    if lacking := sorted({split.name for split in recipe.splits} - set(held)):
+        raise UsageError(
+            f'{root} has no split "{lacking[0]}" (found: {listed(held)}), and --validation-from chooses none anew.'
+        )
+    return Donor(root, manifest)

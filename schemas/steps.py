@@ -1,0 +1,33 @@
+"""The steps of selection, in the order in which they run. CONTRIBUTING.md shows how to add one.
+
+The table stands here, apart from the steps' code, so that commands can name the reasons without importing Beam.
+"""
+
+from tokenmill.schemas.reasons import DropReason
+
+
+def _lasting(name: str, meaning: str) -> DropReason:
+    return DropReason(name, meaning, deliberate=True)
+
+
+def _reconsidered(name: str, meaning: str) -> DropReason:
+    return DropReason(name, meaning, deliberate=True, reconsidered=True)
+
+
+# Each key is a module in transforms/select/, and its value lists the reasons for which that step drops rows.
+STEPS: dict[str, list[DropReason]] = {
+    "takedowns": [_lasting("excluded", "has the text or id of a document that was taken down")],
+    "hold_out": [_lasting("held_out_copy", "has the text, id or group of a held-out document")],
+    "near_copies": [
+        _lasting("near_copy", "holds most of a held-out text"),
+        _lasting("contaminated", "holds most of a text that is kept out of train"),
+    ],
+    "usable": [
+        DropReason("no_tokens", "yields no token", reconsidered=True),
+        _reconsidered("lossy", "has tokens that do not spell it"),
+        _reconsidered("too_long", "has more tokens than --max-tokens allows"),
+    ],
+    "deduplicate": [_reconsidered("duplicate", "repeats a train text")],
+    "budgets": [_reconsidered("over_budget", "is beyond its source's token budget")],
+    "subset": [_lasting("not_in_subset", "was left out of this subset")],
+}

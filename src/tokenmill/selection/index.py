@@ -1,0 +1,122 @@
+"""A version's index has a row for every row of its sources: the shards' tables and the ledger's pages together.
+
+This module turns the parent's index into parts, so that the selection cannot tell them from rows that were just read.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas.errors import DatasetError
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.manifest import DroppedPage, Shard
+from tokenmill.schemas.part import Extent, Kind, Part, StoredShard
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import DROPPED, HASH_TYPE, HELD_OUT, column, padded, strings
+from tokenmill.stages.registry import REASONS, STATUSES
+from tokenmill.storage import files
+from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.plans import FileState
+from tokenmill.storage.work.segments import save_table
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
+
+# `earlier` is a row's status in the parent, and `status` the one with which it enters this selection.
+# `first_id` is the id under which a held-out document was stored. It may have moved to another since.
+INDEX = pa.schema(
+    [
+        *DROPPED,
+        ("hash", HASH_TYPE),
+        ("first_id", pa.string()),
+        ("file_number", pa.int64()),
+        ("words", pa.int64()),
+        ("scored_tokens", pa.int64()),
+        ("earlier", pa.uint8()),
+        ("status", pa.uint8()),
+    ]
+)
+_SHARD_COLUMNS = ("source", "file", "row", "id", "tokens", "text_bytes", "exact", "scored_tokens")
+_RECONSIDERED = [status for status, reason in REASONS.items() if reason.reconsidered]
+
+
+@lru_cache(1)
+def stored_held_out(workspace: Workspace) -> pa.Table:
+    """Return every document that the parent or the donor has ever held out."""
+    root, manifest = plans.read_holder(workspace)
+    return read_listed_table(root, manifest.ledger.held_out, HELD_OUT)
+
+
+def ranks_in_ledger(workspace: Workspace, stored: StoredShard) -> Array:
+    """Return the places of a held-out shard's documents in `stored_held_out`."""
+    ledger = stored_held_out(workspace)
+    in_split = (column(ledger, "split") == stored.split) & (column(ledger, "state") != "withdrawn")
+    return np.flatnonzero(in_split)[stored.first : stored.first + stored.shard.documents]
+
+
+def shard_part(workspace: Workspace, number: int, stored: StoredShard) -> Part:
+    """Make a part of the documents in one of the parent's shards."""
+    root, _ = plans.read_holder(workspace)
+    table = read_identified(root, stored.shard, *_SHARD_COLUMNS)
+    columns: dict[str, object] = {}
+    status = np.full(len(table), Status.TRAIN, np.uint8)
+    earlier, words = status.copy(), None
+    if stored.split != TRAIN:
+        # The shard says where a held-out document was first read, and the ledger where it is now.
+        now = stored_held_out(workspace).take(ranks_in_ledger(workspace, stored))
+        columns = {name: now[name] for name in ("source", "file", "row", "id", "source_hash")}
+        columns["first_id"] = table["id"]
+        earlier[:] = Status.HELD_OUT
+        status[column(now, "state") == "carried"] = Status.GONE
+    elif plans.read_plan(workspace).searches_stored:
+        words, columns["words"] = _save_words(workspace, number, stored.shard)
+    index = _save(workspace, f"shard-{number}", padded(INDEX, columns, table), earlier, status)
+    return Part(kind=Kind.SHARD, number=number, shard=stored, index=index, words=words)
+
+
+def page_part(workspace: Workspace, number: int, page: DroppedPage) -> Part:
+    """Make a part of a page of the parent's dropped rows. Those whose reason is reconsidered start as train."""
+    root, _ = plans.read_holder(workspace)
+    table = read_listed_table(root, page.file, DROPPED)
+    reasons = pc.index_in(table["reason"], strings(STATUSES))
+    if reasons.null_count:
+        raise DatasetError(f"{root} has rows that were dropped for a reason that is not known. Upgrade tokenmill.")
+    earlier = np.array(list(STATUSES.values()), np.uint8)[reasons.to_numpy()]
+    status = earlier.copy()
+    if plans.read_plan(workspace).reconsiders:
+        status[np.isin(earlier, _RECONSIDERED)] = Status.TRAIN
+    columns = {
+        "id": pc.if_else(pc.equal(table["id"], ""), None, table["id"]),
+        "tokens": table["tokens"].fill_null(0),
+        "exact": table["exact"].fill_null(True),
+    }
+    index = _save(workspace, f"page-{number}", padded(INDEX, columns, table), earlier, status)
+    return Part(kind=Kind.PAGE, number=number, page=page, index=index)
+
+
+def _save(workspace: Workspace, name: str, table: pa.Table, earlier: Array, status: Array) -> Extent:
+    """Write a part's table to the workspace. Only the rows of unchanged files take part in the selection."""
+    numbers = plans.file_numbers(workspace, table)
+    status[~plans.files_in_state(workspace, FileState.UNCHANGED)[numbers]] = Status.GONE
+    columns = {"file_number": numbers, "earlier": earlier, "status": status, "group": table["group"].fill_null(0)}
+    workspace.beat()
+    return save_table(padded(INDEX, columns, table), workspace.own(f"index/{name}"), workspace.scratch)
+
+
+def _save_words(workspace: Workspace, number: int, shard: Shard) -> tuple[Extent, Array]:
+    """Write the words that a shard's tokens spell. Returns where they are, and how many each document has."""
+    # Numba takes a while to import, and most runs do without these words.
+    from tokenmill.overlap.stored import shard_words
+
+    root, parent = plans.read_holder(workspace)
+    codec = PinnedTokenizer.of(root, parent).load()
+    url, counts = workspace.own(f"index/words-{number}"), []
+    with files.publishing(url, workspace.scratch, durable=False) as draft:
+        for _, words in shard_words(root, shard, plans.read_plan(workspace).recipe, codec):
+            draft.write(words.hashes)
+            counts.append(np.diff(words.offsets))
+        extent = Extent(url, 0, draft.size, "<u4")
+    return extent, np.concatenate(counts)

@@ -1,0 +1,1 @@
+"""The parent version as the selection sees it, and the rows that it has to read again."""

@@ -1,1 +1,0 @@
-"""What a refresh takes over from its parent version."""

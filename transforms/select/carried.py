@@ -1,0 +1,120 @@
+"""For `validation_from`: tokenize anew the held-out texts that the sources lack, from the tokens of the donor."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
+from tokenmill.reader import Dataset, Document
+from tokenmill.schemas.batch import RawBatch
+from tokenmill.schemas.errors import InputError, counted
+from tokenmill.schemas.fields import decode_type, only_fields
+from tokenmill.schemas.keys import Array
+from tokenmill.schemas.part import DocumentRefs, Part
+from tokenmill.schemas.plan import Origin
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.tables import HELD_OUT, column
+from tokenmill.selection.held_out import HeldOut
+from tokenmill.selection.index import stored_held_out
+from tokenmill.selection.job import Job
+from tokenmill.stages.clean import Clean
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.tokenization.pinning import PinnedTokenizer
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.documents.apply import ApplyStages, of_batches
+from tokenmill.transforms.select.usable import drop_unusable
+from tokenmill.transforms.write.parts import WriteParts
+
+
+@transform
+def TokenizeCarried(held_out: PCollection[HeldOut], job: Job) -> PCollection[tuple[str, DocumentRefs]]:
+    """Give the carried documents by split, with their ranks as keys. They pass no filter, so the splits stay whole."""
+    workspace = job.workspace
+    batches = of_batches(held_out | beam.FlatMap(_batches, workspace, job.recipe.kept_fields))
+    parts = batches | ApplyStages(job.token_stages) | WriteParts(workspace)
+    return parts | beam.Map(_refs, beam.pvalue.AsSingleton(held_out), workspace)
+
+
+def _carried(held_out: HeldOut) -> Array:
+    """Their ranks, by split and source. A batch has a stretch of these, which starts at its `unit`."""
+    table = held_out.table
+    ranks = np.flatnonzero(column(table, "state") == "carried")
+    return ranks[np.lexsort((column(table, "source")[ranks], column(table, "split")[ranks]))]
+
+
+def _documents(
+    held_out: HeldOut, dataset: Dataset, workspace: Workspace
+) -> Iterator[tuple[dict[str, Any], Document, str]]:
+    """Each carried document's row of the ledger, with the donor's document and its text."""
+    table, ranks = held_out.table, _carried(held_out)
+    splits, is_stored = column(table, "split"), column(stored_held_out(workspace), "state") != "withdrawn"
+    indices = {name: np.cumsum(is_stored & (splits == name)) - 1 for name in set(splits)}
+    manifest, lost = dataset.manifest, []
+    for rank, row in zip(ranks, table.select(HELD_OUT.names).take(ranks).to_pylist(), strict=True):
+        document = dataset[row["split"]][int(indices[row["split"]][rank])]
+        if manifest.tokenizer.context_free:
+            text = dataset.spell(document)
+        else:
+            ids = document.tokens[1 : len(document.tokens) - manifest.has_eos]
+            text = PinnedTokenizer.of(dataset.root, manifest).load().decode(ids)
+        if xxhash.xxh3_128_digest(text) != row["identity"]:
+            lost.append(row)
+        elif not lost:
+            yield row, document, text.decode()
+    if lost:
+        row = lost[0]
+        raise InputError(
+            f"the sources lack {counted(len(lost), 'held-out text')} of {dataset.root} that its tokens do not spell. "
+            f"The first has hash {row['identity'].hex()}, and was row {row['row']} of {row['file']} in source "
+            f'"{row["source"]}". Add their files to the sources and keep their rows, or remove the texts from that '
+            "dataset with `refresh --drop-carried` or `refresh --exclude`."
+        )
+
+
+def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterator[RawBatch]:
+    dataset, first = Dataset(*plans.read_holder(workspace)), 0
+    schema = dataset.manifest.fields_schema
+    kind = only_fields(decode_type(schema), kept) if schema else None
+    for _, documents in groupby(
+        _documents(held_out, dataset, workspace), lambda each: (each[0]["split"], each[0]["source"])
+    ):
+        for some in _bounded(documents):
+            rows, stored, texts = zip(*some, strict=True)
+            name = xxhash.xxh3_128_hexdigest(f"{workspace.run} {first}".encode())
+            batch = RawBatch(
+                origin=Origin(unit=first, name=name, sequence=0, source=rows[0]["source"], split=rows[0]["split"]),
+                texts=list(texts),
+                ids=[row["id"] for row in rows],
+                rows=[row["row"] for row in rows],
+                files=[(index, 0, row["file"]) for index, row in enumerate(rows)],
+            )
+            fields = pa.array([each.fields for each in stored], kind) if kind and kind.num_fields else None
+            yield Clean(nul="keep").apply(batch).replace(fields=fields)
+            first += len(rows)
+
+
+def _bounded(documents: Iterator[Any]) -> Iterator[list[Any]]:
+    some, size = [], 0
+    for each in documents:
+        some.append(each)
+        size += len(each[-1])
+        if size >= BATCH_CHARACTERS or len(some) >= BATCH_ROWS:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
+
+
+def _refs(part: Part, held_out: HeldOut, workspace: Workspace) -> tuple[str, DocumentRefs]:
+    table, status = rows_of(part)
+    drop_unusable(replace(part, status=np.full_like(status, Status.HELD_OUT)), workspace)
+    ranks, rows = _carried(held_out)[part.batch.unit :][: len(table)], np.arange(len(table))
+    return str(part.batch.split), DocumentRefs.of(0, part.tokens, rows, column(table, "tokens"), ranks)

@@ -1,0 +1,138 @@
+"""Keep the held-out splits of the parent or the donor, but for takedowns, and find each document's row as it is now.
+
+A document is `present` while any row has its text. It is `carried` while none has, and `withdrawn` once it is removed.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.schemas.errors import InputError
+from tokenmill.schemas.exclusions import Exclusions
+from tokenmill.schemas.ids import HeldOutIds
+from tokenmill.schemas.keys import Array, among
+from tokenmill.schemas.manifest import Manifest
+from tokenmill.schemas.part import Part
+from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.tables import GROUPS, HELD_OUT_IDS, column, table_of
+from tokenmill.selection.held_out import CANDIDATES, HeldOut, candidates, groups_of
+from tokenmill.selection.index import stored_held_out
+from tokenmill.selection.job import Job
+from tokenmill.stages.registry import STATUSES
+from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.grouping import Merge
+
+_PLACE = ["identity", "source", "file", "row"]
+# How far a row is from a document with its text. The nearest is taken, so that scores by source stay comparable.
+_SAME_PLACE, _SAME_SOURCE, _ELSEWHERE = range(3)
+
+
+@transform
+def KeepHeldOut(parts: PCollection[Part], job: Job, exclusions: Any) -> PCollection[HeldOut]:
+    """`exclusions` is a side input with the takedowns, or None if there are none."""
+    workspace = job.workspace
+    found = parts | beam.FlatMap(_find, workspace) | Merge(partial(_nearest, workspace=workspace), job.fanout)
+    return parts.pipeline | beam.Impulse() | beam.Map(_relocate, workspace, beam.pvalue.AsList(found), exclusions)
+
+
+def _places(table: pa.Table) -> Iterator[tuple[object, ...]]:
+    return zip(*table.select(_PLACE).to_pydict().values(), strict=True)
+
+
+@lru_cache(1)
+def _sought(workspace: Workspace) -> tuple[Array, set[tuple[object, ...]]]:
+    """Return the sorted identities of the stored held-out documents, and each with its source and its whole place."""
+    ledger = stored_held_out(workspace)
+    ledger = ledger.filter(column(ledger, "state") != "withdrawn")
+    return np.sort(column(ledger, "identity")), {each for place in _places(ledger) for each in (place, place[:2])}
+
+
+def _find(part: Part, workspace: Workspace) -> Iterator[pa.Table]:
+    """Yield the rows that have a held-out text, with their distance as their key."""
+    table, status = rows_of(part)
+    identities, known = _sought(workspace)
+    is_free = (status == Status.TRAIN) | (status == STATUSES["held_out_copy"])
+    rows = np.flatnonzero(is_free & among(column(table, "identity"), identities))
+    if len(rows):
+        distances = [
+            _SAME_PLACE if place in known else _SAME_SOURCE if place[:2] in known else _ELSEWHERE
+            for place in _places(table.select(_PLACE).take(rows))
+        ]
+        yield candidates(part, rows, "", np.array(distances, np.uint64))
+
+
+def _nearest(tables: list[pa.Table], workspace: Workspace) -> pa.Table:
+    """Keep the nearest rows with each text: as many as there are documents with that text."""
+    order = ("identity", "key", "file_number", "row", "position", "index")
+    table = pa.concat_tables(tables).sort_by([(name, "ascending") for name in order])
+    identities, wanted = column(table, "identity"), _sought(workspace)[0]
+    nearer_rows = np.arange(len(identities)) - np.searchsorted(identities, identities)
+    documents = np.searchsorted(wanted, identities, "right") - np.searchsorted(wanted, identities)
+    return table.filter(nearer_rows < documents)
+
+
+def _pair(ledger: pa.Table, rows: pa.Table) -> Array:
+    """For each document of the ledger, return the index of its row, or -1 if it has none."""
+    at_place = defaultdict[tuple[object, ...], list[int]](list)
+    for index, place in enumerate(_places(rows)):
+        at_place[place].append(index)
+    stored = np.flatnonzero(column(ledger, "state") != "withdrawn").tolist()
+    places, paired = list(_places(ledger)), np.full(len(ledger), -1)
+    for document in stored:
+        if at_place[places[document]]:
+            paired[document] = at_place[places[document]].pop(0)
+
+    with_text = defaultdict[object, list[int]](list)
+    for place, indices in at_place.items():
+        with_text[place[0]] += indices
+    for document in stored:
+        if paired[document] < 0 and with_text[places[document][0]]:
+            paired[document] = with_text[places[document][0]].pop(0)
+    return paired
+
+
+def _relocate(_: object, workspace: Workspace, found: list[pa.Table], exclusions: Exclusions | None) -> HeldOut:
+    root, holder = plans.read_holder(workspace)
+    ledger, rows = stored_held_out(workspace), found[0] if found else CANDIDATES.empty_table()
+    paired = _pair(ledger, rows)
+    has_row = paired >= 0
+    now = rows.take(pa.array(paired, mask=~has_row))
+    columns = {name: pc.if_else(has_row, now[name], ledger[name]) for name in ledger.column_names}
+
+    state = column(ledger, "state").copy()
+    was_stored = state != "withdrawn"
+    state[was_stored] = "withdrawn" if plans.read_plan(workspace).options.drop_carried else "carried"
+    state[has_row] = "present"
+    excluded = was_stored & (exclusions or Exclusions()).matches(ledger)
+    # Only a takedown may empty a split.
+    _check_not_emptied(holder, ledger.filter((state != "withdrawn") | excluded))
+    state[excluded] = "withdrawn"
+    columns["position"] = pc.if_else(excluded, None, now["position"])
+    table = table_of(CANDIDATES, columns | {"split": ledger["split"], "state": state, "excluded": excluded}, now)
+
+    ids = HeldOutIds(read_listed_table(root, holder.ledger.held_out_ids, HELD_OUT_IDS))
+    groups = groups_of(table)
+    if holder.ledger.held_out_groups:
+        groups = np.union1d(groups, column(read_listed_table(root, holder.ledger.held_out_groups, GROUPS), "group"))
+    return HeldOut(table, ids=ids, quotas=holder.quotas, groups=groups)
+
+
+def _check_not_emptied(holder: Manifest, staying: pa.Table) -> None:
+    emptied = sorted(holder.splits.keys() - {TRAIN, *staying["split"].unique().to_pylist()})
+    if emptied:
+        count = holder.splits[emptied[0]].documents
+        raise InputError(
+            f'--drop-carried would remove all {count:,} documents of split "{emptied[0]}", since none of their texts '
+            "is in the sources any more. Check the sources. If they must all go, build anew."
+        )

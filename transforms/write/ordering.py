@@ -1,0 +1,99 @@
+"""The order in which documents fill new train shards: input order, or that of their shuffle keys."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+
+from tokenmill.schemas.keys import Purpose, groups, halves, mix, seeded_keys
+from tokenmill.schemas.part import DocumentRefs
+from tokenmill.schemas.tables import column
+from tokenmill.selection.job import Job
+from tokenmill.storage.work import plans
+from tokenmill.storage.work.segments import read_table
+from tokenmill.storage.work.workspace import Workspace
+from tokenmill.transforms.composite import MapPairs, PCollection, transform
+from tokenmill.transforms.grouping import PrefixSums, prefix_sums
+from tokenmill.transforms.write.shuffle import Shuffle, levels_for
+
+# A document's `place` in its file, and its `index` in the references with that `position`.
+_PLACE = np.dtype([("place", "<u8"), ("position", "<i8"), ("index", "<u4")])
+
+
+@transform
+def OrderDocuments(documents: PCollection[DocumentRefs], job: Job) -> PCollection[DocumentRefs]:
+    plan, tokens = job.plan, job.weight // 2
+    if plan.layout == "reorder":
+        documents = documents | _KeysFromInputOrder(job.workspace)
+        tokens += job.parent_tokens
+    elif plan.layout == "append" and job.recipe.shuffle_seed is not None:
+        documents = documents | beam.Map(_with_index, prefix_sums(documents, "documents", len))
+    else:
+        return documents
+    return documents | Shuffle(job.workspace, levels_for(tokens), job.recipe.eos)
+
+
+def _with_index(refs: DocumentRefs, counts: PrefixSums) -> DocumentRefs:
+    """A document's index among the new ones separates copies of a text, however files cut the input."""
+    assert refs.key is not None
+    return replace(refs, key=mix(refs.key, counts.before(refs.position) + np.arange(len(refs))))
+
+
+@transform
+def _KeysFromInputOrder(documents: PCollection[DocumentRefs], workspace: Workspace) -> PCollection[DocumentRefs]:
+    """Give documents that come in any order the keys which sort them as a fresh build would."""
+    by_file = documents | beam.FlatMap(_places, workspace) | beam.GroupByKey() | beam.MapTuple(_FileDocuments.of)
+    counts = prefix_sums(by_file, "files", lambda file: len(file.places))
+    indices = by_file | beam.FlatMap(_indices, counts)
+    keyed = documents | beam.WithKeys(attrgetter("position"))
+    return (keyed, indices) | beam.CoGroupByKey() | MapPairs(_with_keys, counts, workspace)
+
+
+class _FileDocuments:
+    """The train documents of one input file, as records of _PLACE in order."""
+
+    def __init__(self, position: int, places: Any) -> None:
+        self.position, self.places = position, places
+
+    @classmethod
+    def of(cls, file: int, records: Iterable[bytes]) -> "_FileDocuments":
+        places = np.frombuffer(b"".join(records), _PLACE)
+        return cls(file, places[np.lexsort((places["index"], places["position"], places["place"]))])
+
+
+def _table_of(refs: DocumentRefs) -> Any:
+    (segment,) = refs.segments
+    return read_table(segment).select(["source", "file", "row", "identity"]).take(refs.row)
+
+
+def _places(refs: DocumentRefs, workspace: Workspace) -> Iterator[tuple[int, bytes]]:
+    table, places = _table_of(refs), np.zeros(len(refs), _PLACE)
+    # Texts from a user's own pipeline have no rows, and are in the order of their hashes.
+    places["place"] = halves(column(table, "identity"))[0] if table["row"].null_count else column(table, "row")
+    places["position"], places["index"] = refs.position, np.arange(len(refs))
+    for file, rows in groups(plans.file_numbers(workspace, table)):
+        yield file, places[rows].tobytes()
+
+
+def _indices(file: _FileDocuments, counts: PrefixSums) -> Iterator[tuple[int, Any]]:
+    """Yield, for each list of references, some indices in it and those documents' indices in all of train."""
+    for position, rows in groups(file.places["position"]):
+        yield position, (file.places["index"][rows], counts.before(file.position) + rows)
+
+
+def _with_keys(_: int, joined: Any, counts: PrefixSums, workspace: Workspace) -> DocumentRefs:
+    (refs,), found = joined
+    in_train = np.zeros(len(refs), np.uint64)
+    for indices, values in found:
+        in_train[indices] = values
+    seed = plans.read_plan(workspace).recipe.shuffle_seed
+    if seed is None:
+        # The sort cuts the range of 64-bit keys into equal buckets, so the keys are spread over all of it.
+        keys = in_train * np.uint64((2**64 - 1) // counts.total)
+    else:
+        keys = mix(seeded_keys(column(_table_of(refs), "identity"), Purpose.SHUFFLE, seed), in_train)
+    keyed: DocumentRefs = replace(refs, key=keys)
+    return keyed
