@@ -36,7 +36,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--sequence-length", type=int, default=1024, help="At most 1024.")
     arguments = parser.parse_args()
-    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
 
     dataset = Dataset.open(arguments.dataset)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

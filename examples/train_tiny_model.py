@@ -6,6 +6,7 @@ It needs torch, and is quickest on a dataset with a small vocabulary, such as on
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import torch
@@ -13,7 +14,8 @@ import torch
 from tokenmill.reader import Batch, BitsPerByte, Dataset, EvalLoader, Loader
 from tokenmill.reader.pytorch import TorchLoader
 
-LENGTH, WIDTH = 64, 128
+LENGTH = 64
+WIDTH = 128
 
 
 class Model(torch.nn.Module):
@@ -50,21 +52,20 @@ def main() -> None:
     model = Model(dataset.manifest.tokenizer.vocab_size)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     batches = TorchLoader(Loader(dataset, sequence_length=LENGTH, batch_size=32, epochs=None))
-    parts, step = {"model": model, "optimizer": optimizer, "data": batches}, 0
+    parts = {"model": model, "optimizer": optimizer, "data": batches}
     if arguments.checkpoint.exists():
         saved = torch.load(arguments.checkpoint)
-        step = saved["step"]
         for name, part in parts.items():
             part.load_state_dict(saved[name])
 
-    report(step, model, dataset)
-    # With the steps first, zip takes no batch after the last step, so the loader's state counts only those used.
-    for step, batch in zip(range(step + 1, arguments.steps + 1), batches, strict=False):  # noqa: B020, B007
+    report(batches.step, model, dataset)
+    steps_left = max(arguments.steps - batches.step, 0)
+    for batch in itertools.islice(batches, steps_left):
         optimizer.zero_grad()
         (model(batch)[batch.loss_mask].sum() / max(batch.loss_mask.sum(), 1)).backward()
         optimizer.step()
-    torch.save({"step": step} | {name: part.state_dict() for name, part in parts.items()}, arguments.checkpoint)
-    report(step, model, dataset)
+    torch.save({name: part.state_dict() for name, part in parts.items()}, arguments.checkpoint)
+    report(batches.step, model, dataset)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """A loader serves no damaged file to the end of an epoch, and its cache keeps no shard that has been taken down."""
 
 import itertools
+import multiprocessing
+import os
 import shutil
 import tempfile
 import threading
@@ -14,7 +16,7 @@ import numpy as np
 import pytest
 
 from tokenmill.pipelines import refresh
-from tokenmill.reader import Dataset, EvalLoader, Loader, checks, fetcher
+from tokenmill.reader import Dataset, EvalLoader, Loader, checks, fetcher, shard_arrays
 from tokenmill.reader.cache import DiskCache
 from tokenmill.schemas import DatasetError
 
@@ -96,6 +98,24 @@ def test_the_first_batch_does_not_wait_for_a_check(copy, monkeypatch):
     monkeypatch.setattr(checks, "check_listed", lambda *_: released.wait())
     assert next(iter(Loader(copy, **SHAPE))).rows.tolist() == [0, 1, 2, 3]
     released.set()
+
+
+def test_a_forked_worker_checks_the_files_that_its_parent_had_begun_to(copy, monkeypatch):
+    damage(copy)
+    real, parent, released = checks.check_once, os.getpid(), threading.Event()
+    monkeypatch.setattr(shard_arrays, "check_once", lambda *a: released.wait() if os.getpid() == parent else real(*a))
+    loader = Loader(copy, sequence_length=24, batch_size=64)
+    loader.batch(0)
+
+    def work():
+        with pytest.raises(DatasetError, match="its checksum"):
+            list(loader.share(0, 1))
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    released.set()
+    assert worker.exitcode == 0
 
 
 def test_a_machine_checks_each_file_once_until_it_changes(copy):

@@ -32,23 +32,31 @@ def cached_block(extent: Extent, start: int, stop: int) -> Array:
 
 
 class RemoteArray:
+    """An array in a bucket, whose slices are read by range."""
+
     def __init__(self, extent: Extent) -> None:
-        self._extent, self.dtype = extent, np.dtype(extent.kind)
+        self._extent = extent
+        self.dtype = np.dtype(extent.kind)
 
     def __len__(self) -> int:
         return self._extent.size // self.dtype.itemsize
 
     def __getitem__(self, span: slice, /) -> Array:
         """A short slice comes through the cache, since its neighbours are usually wanted next."""
-        wanted, block = range(len(self))[span], BLOCK_BYTES // self.dtype.itemsize
+        wanted = range(len(self))[span]
         if not wanted:
             return np.empty(0, self.dtype)
-        start, last = sorted((wanted[0], wanted[-1]))
-        if last - start >= block:
-            return _fetch(self._extent, [(start, last + 1)])[0][:: wanted.step]
-        firsts = range(start - start % block, last + 1, block)
-        blocks = (cached_block(self._extent, first, min(first + block, len(self))) for first in firsts)
-        parts = [part[max(start - first, 0) : last + 1 - first] for first, part in zip(firsts, blocks, strict=True)]
+        # The slice may run backwards.
+        start = min(wanted[0], wanted[-1])
+        stop = max(wanted[0], wanted[-1]) + 1
+        block_size = BLOCK_BYTES // self.dtype.itemsize
+        if stop - start > block_size:
+            (values,) = _fetch(self._extent, [(start, stop)])
+            return values[:: wanted.step]
+        parts = []
+        for first in range(start - start % block_size, stop, block_size):
+            block = cached_block(self._extent, first, min(first + block_size, len(self)))
+            parts.append(block[max(start - first, 0) : stop - first])
         return np.concatenate(parts)[:: wanted.step]
 
     def slices(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
@@ -62,11 +70,14 @@ class RemoteArray:
             if not ranges or start > ranges[-1][1]:
                 ranges.append([start, start])
             ranges[-1][1] = max(ranges[-1][1], stop)
-        arrays, firsts = _fetch(self._extent, ranges), [start for start, _ in ranges]
+        arrays = _fetch(self._extent, ranges)
+        firsts = [start for start, _ in ranges]
 
         def cut(start: int, stop: int) -> Array:
-            at = bisect_right(firsts, start) - 1
-            return arrays[at][start - firsts[at] : stop - firsts[at]] if start < stop else np.empty(0, self.dtype)
+            if start >= stop:
+                return np.empty(0, self.dtype)
+            index = bisect_right(firsts, start) - 1
+            return arrays[index][start - firsts[index] : stop - firsts[index]]
 
         return [cut(*span) for span in spans]
 

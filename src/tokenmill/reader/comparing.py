@@ -58,15 +58,17 @@ def diff(old: Dataset, new: Dataset) -> Difference:
     Raises:
         DatasetError: A file of either dataset is missing or damaged.
     """
-    before, after = _digests(old), _digests(new)
-    first, second = old.manifest, new.manifest
+    before = _digests(old)
+    after = _digests(new)
+    first = old.manifest
+    second = new.manifest
     return Difference(
         identical=first.fingerprint == second.fingerprint,
         same_tokenizer=first.tokenizer.sha256 == second.tokenizer.sha256,
         settings=list(differences(upgraded(first.recipe), upgraded(second.recipe))),
         files={
             "added": [name for name in after if name not in before],
-            "changed": [name for name in after if before.get(name, after[name]) != after[name]],
+            "changed": [name for name in after if name in before and before[name] != after[name]],
             "removed": [name for name in before if name not in after],
         },
         splits={name: _split(old, new, name) for name in first.splits | second.splits},
@@ -78,28 +80,50 @@ def _digests(dataset: Dataset) -> dict[str, str | None]:
     return {f"{row['source']}/{row['file']}": row["digest"] for row in table.to_pylist()}
 
 
-def _split(old: Dataset, new: Dataset, name: str) -> SplitDifference:
-    first, second = (dataset.manifest.splits.get(name) or SplitEntry.of([]) for dataset in (old, new))
-    stems = [{shard.stem for shard in shards_of(d.root, split)} for d, split in ((old, first), (new, second))]
-    same_texts = first.text_fingerprint == second.text_fingerprint
+def _entry(dataset: Dataset, split: str) -> SplitEntry:
+    """A split that a dataset lacks counts as empty."""
+    return dataset.manifest.splits.get(split) or SplitEntry.of([])
+
+
+def _stems(dataset: Dataset, split: str) -> set[str]:
+    return {shard.stem for shard in shards_of(dataset.root, _entry(dataset, split))}
+
+
+def _has_same_scored_bytes(old: Dataset, new: Dataset, split: str) -> bool:
+    first = _entry(old, split)
+    second = _entry(new, split)
+    if first.text_fingerprint != second.text_fingerprint or first.scored_bytes != second.scored_bytes:
+        return False
+    if first.scored_bytes == first.text_bytes and second.scored_bytes == second.text_bytes:
+        return True
     # Equal totals could still be different bytes, if the spans differ or tokens straddle their edges.
-    whole = all(split.scored_bytes == split.text_bytes for split in (first, second))
     same_spans = old.manifest.settings.unscored_span == new.manifest.settings.unscored_span
-    same_spans &= old.manifest.recipe.get("score") == new.manifest.recipe.get("score")
+    same_turns = old.manifest.recipe.get("score") == new.manifest.recipe.get("score")
     same_tokenizer = old.manifest.tokenizer.sha256 == new.manifest.tokenizer.sha256
-    same_cuts = same_tokenizer or not (first.straddling_tokens or second.straddling_tokens)
-    same_bytes = same_texts and first.scored_bytes == second.scored_bytes and (whole or (same_spans and same_cuts))
-    # An estimate for train could take reading all its tokens.
-    lost = None if name == TRAIN else (_lost_share(old, name), _lost_share(new, name))
-    little_lost = max(lost) <= MAX_LOST_SHARE if lost else not (first.lossy or second.lossy)
+    has_straddling_tokens = bool(first.straddling_tokens or second.straddling_tokens)
+    return same_spans and same_turns and (same_tokenizer or not has_straddling_tokens)
+
+
+def _split(old: Dataset, new: Dataset, name: str) -> SplitDifference:
+    first = _entry(old, name)
+    second = _entry(new, name)
+    same_bytes = _has_same_scored_bytes(old, new, name)
+    same_tokenizer = old.manifest.tokenizer.sha256 == new.manifest.tokenizer.sha256
+    if name == TRAIN:
+        # An estimate of the lost bytes could take reading all of train's tokens.
+        lost = None
+        little_lost = not (first.lossy or second.lossy)
+    else:
+        lost = (_lost_share(old, name), _lost_share(new, name))
+        little_lost = max(lost) <= MAX_LOST_SHARE
     return SplitDifference(
         documents=(first.documents, second.documents),
         tokens=(first.tokens, second.tokens),
         scored_bytes=(first.scored_bytes, second.scored_bytes),
         lossy=(first.lossy, second.lossy),
         lost_share=lost,
-        shared_shards=len(stems[0] & stems[1]),
-        same_texts=same_texts,
+        shared_shards=len(_stems(old, name) & _stems(new, name)),
+        same_texts=first.text_fingerprint == second.text_fingerprint,
         same_scored_bytes=same_bytes,
         comparable=same_bytes and (same_tokenizer or little_lost),
     )

@@ -152,3 +152,13 @@ def count_left_out(corpora: Corpora, streams: Iterable[StreamName], *, skip_long
         f'tokens, and packing="whole" cuts none. Raise sequence_length to {max(sizes):,},{skipping} or cut them with '
         'packing="documents".'
     )
+
+
+def with_cuts(corpora: Corpora, cuts_texts: bool) -> Corpora:
+    """Return the corpora with a run's own rule for packing="whole", though conversations have come or gone since."""
+    if all(each.packing != "whole" or each.cuts_texts == cuts_texts for each in corpora.values()):
+        return corpora
+    return {
+        name: Corpus(each.dataset, each.split.name, each.length, each.packing, cuts_texts)
+        for name, each in corpora.items()
+    }

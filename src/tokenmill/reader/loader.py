@@ -14,12 +14,12 @@ from tokenmill.reader.batches import Batch
 from tokenmill.reader.corpus import (
     UNNAMED,
     Corpora,
-    Corpus,
     Packing,
     count_left_out,
     named_datasets,
     open_corpora,
     source_names,
+    with_cuts,
 )
 from tokenmill.reader.dataset import Dataset
 from tokenmill.reader.epoch_rows import EpochRows
@@ -343,19 +343,8 @@ class Loader:
 
     def _places_of(self, step: int) -> tuple[Pace, range]:
         """Return the pace at a step, and the places of all ranks' rows without the filler rows."""
-        pace, end = self._steps.pace_of(step)
-        if end is None:
-            end = self._end(min(pace.place_of(step + 1), ENDLESS))
-            if self._per_loop and pace.place_of(step) >= end:
-                # The step lies in a later loop. Those are all equally long, and each starts with a step of its own.
-                epoch_rows = self._schedule.last_epoch_rows()
-                steps_per_loop = order.divided_up(epoch_rows, pace.step_rows)
-                loops, within = divmod(step - pace.steps_before(end), steps_per_loop)
-                pace = pace._replace(step=step - within, place=end + loops * epoch_rows)
-                end = pace.place + epoch_rows
-        if pace.place_of(step + 1) >= ENDLESS:
-            raise UsageError(f"step {step:,} lies beyond the end of any run.")
-        return pace, range(pace.place_of(step), min(pace.place_of(step + 1), end))
+        loop_rows = self._schedule.last_epoch_rows if self._per_loop else None
+        return self._steps.places_of(step, self._end, loop_rows)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position as plain JSON values, for a checkpoint. It is equal on all ranks after equal steps."""
@@ -388,7 +377,7 @@ class Loader:
             UsageError: The state is from other data or another order of rows, or lies beyond `epochs`.
         """
         saved = self._parse(state)
-        corpora = _with_cuts(self._schedule.corpora, saved.run.cuts_texts)
+        corpora = with_cuts(self._schedule.corpora, saved.run.cuts_texts)
         run = states.matched_run(saved.run, corpora)
         own = run.own_weights if self._takes_saved_weights else self._given_weights
         apart = {stream.dataset for stream, _ in run.progress.cursors if stream.source is not None}
@@ -432,13 +421,3 @@ def _has_cheap_source_ids(schedule: Schedule) -> bool:
     if not corpus or corpus.packing == "words" or corpus.dataset.conversation_sources(corpus.split.name):
         return True
     return schedule.mixture.streams[0].source is not None
-
-
-def _with_cuts(corpora: Corpora, cuts_texts: bool) -> Corpora:
-    """Return the corpora with a run's own rule for packing="whole", though conversations have come or gone since."""
-    if all(each.packing != "whole" or each.cuts_texts == cuts_texts for each in corpora.values()):
-        return corpora
-    return {
-        name: Corpus(each.dataset, each.split.name, each.length, each.packing, cuts_texts)
-        for name, each in corpora.items()
-    }

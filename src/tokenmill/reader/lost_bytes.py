@@ -34,10 +34,12 @@ def piece_lengths(pieces: Sequence[bytes]) -> Array:
 def textless_ids(manifest: Manifest, vocabulary: pa.Table) -> Array:
     """Which ids stand for no text: the special ones, but for those that a user allowed or a chat template may write."""
     allowed = pa.array([token.encode() for token in manifest.settings.allow_special], pa.binary())
-    unknown, special = column(vocabulary, "unknown"), column(vocabulary, "special")
-    textless: Array = unknown | (special & (manifest.tokenizer.chat is None))
+    textless = column(vocabulary, "unknown").copy()
+    if manifest.tokenizer.chat is None:
+        textless |= column(vocabulary, "special")
     textless &= ~pc.is_in(vocabulary["bytes"], allowed).to_numpy()
-    textless[-1] |= manifest.tokenizer.synthetic_bos
+    if manifest.tokenizer.synthetic_bos:  # A synthetic BOS has the last id.
+        textless[-1] = True
     return textless
 
 
@@ -61,7 +63,8 @@ class LossEstimator:
 
     def estimate(self, documents: Documents) -> Array:
         """Each document's lost bytes."""
-        exact, starts = column(documents.table, "exact"), offsets_of(column(documents.table, "tokens"))[:-1]
+        exact = column(documents.table, "exact")
+        starts = offsets_of(column(documents.table, "tokens"))[:-1]
         if exact.all():
             return np.zeros(len(exact), np.int64)
         excess = documents.byte_lengths.astype(np.int32) - self.spelt(documents.tokens, starts + 1)
@@ -73,7 +76,8 @@ def lost_bytes(dataset: Dataset, split: str) -> dict[str, int]:
     entry = dataset[split].entry
     if entry.lossy_measured == entry.lossy:
         return {source: totals.lost_bytes for source, totals in entry.sources.items()}
-    estimator, lost = LossEstimator(dataset.manifest, dataset.vocabulary), dict.fromkeys(entry.sources, 0)
+    estimator = LossEstimator(dataset.manifest, dataset.vocabulary)
+    lost = dict.fromkeys(entry.sources, 0)
     for shard in dataset[split].entries():
         if shard.lossy_measured == shard.lossy:
             for source, totals in shard.sources.items():

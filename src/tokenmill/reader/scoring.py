@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,10 @@ from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.keys import Array, mix
 
-_NONE: Array = np.empty(0)
+# Each source and group has four sums: nats on text, nats on boundaries, scored tokens and scored bytes.
+_SUMS = 4
+# The totals end with the number of scored rows and their checksum.
+_ROW_CHECKS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +60,18 @@ def _row_checks(rows: Array) -> list[int]:
     return [len(rows), int((mix(np.zeros(1, np.uint64), rows) >> np.uint64(44)).sum())]
 
 
-def _grouped(loader: EvalLoader, name: str) -> tuple[list[Any], Array, Array]:
-    """A kept field's distinct values, each document's index among them, and the lost bytes of each value."""
+class _Groups(NamedTuple):
+    """A split's documents, grouped by the value of a kept field."""
+
+    values: list[Any]
+    """The field's distinct values."""
+    of_documents: Array
+    """Each document's index among those."""
+    lost_bytes: Array
+    """For each value, the lost bytes of its documents."""
+
+
+def _grouped(loader: EvalLoader, name: str) -> _Groups:
     schema = loader.dataset.manifest.fields_schema
     kinds = {each.name: each.type for each in decode_type(schema)} if schema else {}
     if name not in kinds:
@@ -67,13 +80,15 @@ def _grouped(loader: EvalLoader, name: str) -> tuple[list[Any], Array, Array]:
         )
     if pa.types.is_nested(kinds[name]):
         raise UsageError(f'the field "{name}" holds {kinds[name]}, and a score is broken down by single values only.')
-    values, lost = [], []
-    for shard in loader.split.shards():
-        values += pc.struct_field(shard.documents[FIELDS], [name]).to_pylist()
-        lost.append(shard.documents["lost_bytes"].fill_null(0).to_numpy())
     distinct: dict[Any, int] = {}
-    indices = np.array([distinct.setdefault(value if value == value else None, len(distinct)) for value in values])
-    return list(distinct), indices, np.bincount(indices, np.concatenate(lost))
+    indices = []
+    lost = []
+    for shard in loader.split.shards():
+        for value in pc.struct_field(shard.documents[FIELDS], [name]).to_pylist():
+            is_nan = isinstance(value, float) and math.isnan(value)
+            indices.append(distinct.setdefault(None if is_nan else value, len(distinct)))
+        lost.append(shard.documents["lost_bytes"].fill_null(0).to_numpy())
+    return _Groups(list(distinct), np.array(indices), np.bincount(indices, np.concatenate(lost)))
 
 
 class BitsPerByte:
@@ -92,13 +107,15 @@ class BitsPerByte:
     def __init__(self, loader: EvalLoader, *, by: str | None = None, allow_lossy: bool = False) -> None:
         if not isinstance(loader, EvalLoader):
             raise UsageError(f"BitsPerByte takes an EvalLoader, not a {type(loader).__name__}.")
-        self._split, self._rows = loader.split.name, loader.rows_per_epoch
+        self._split = loader.split.name
+        self._rows = loader.rows_per_epoch
         self._settings = loader.state_dict()["settings"] | {"by": by}
         self._loader = loader if by else None
-        self._values, self._group_of, self._group_lost = _grouped(loader, by) if by else ([], _NONE, _NONE)
+        self._groups = _grouped(loader, by) if by else _Groups([], np.empty(0), np.empty(0))
         self._expected = {name: loader.split.entry.sources[name] for name in loader.sources}
         self._lost = lost_bytes(loader.dataset, self._split)
-        lost, scored = sum(self._lost.values()), loader.split.entry.scored_bytes
+        lost = sum(self._lost.values())
+        scored = loader.split.entry.scored_bytes
         if lost > MAX_LOST_SHARE * scored and not allow_lossy:
             raise UsageError(
                 f'the tokens of split "{self._split}" do not spell {lost:,} of its {scored:,} scored bytes '
@@ -106,18 +123,18 @@ class BitsPerByte:
                 "bits per byte would be too low. Build with a tokenizer that keeps this text, or ask for the lossy "
                 "figure with BitsPerByte(loader, allow_lossy=True)."
             )
-        self.totals: Array = np.zeros(4 * (len(loader.sources) + len(self._values)) + 2)
+        self.totals: Array = np.zeros(_SUMS * (len(loader.sources) + len(self._groups.values)) + _ROW_CHECKS)
         """All that was summed, as float64. To merge ranks, replace it with its sum over them."""
 
     @property
     def _by_source(self) -> Array:
-        """For each source: nats on text, nats on boundaries, scored tokens and scored bytes."""
-        return np.asarray(self.totals)[:-2].reshape(-1, 4)[: len(self._expected)]
+        """A view of each source's sums."""
+        return np.asarray(self.totals)[:-_ROW_CHECKS].reshape(-1, _SUMS)[: len(self._expected)]
 
     @property
     def _by_group(self) -> Array:
-        """The same for each value of the field."""
-        return np.asarray(self.totals)[:-2].reshape(-1, 4)[len(self._expected) :]
+        """A view of the sums for each value of the field."""
+        return np.asarray(self.totals)[:-_ROW_CHECKS].reshape(-1, _SUMS)[len(self._expected) :]
 
     def update(self, batch: Batch, losses: Any) -> None:
         """Add one batch's losses.
@@ -129,9 +146,10 @@ class BitsPerByte:
         Raises:
             UsageError: There is not one loss for each label, or the batch is not from an EvalLoader.
         """
-        losses, text, counted, sources, sizes, rows = map(
-            np.asarray, (losses, batch.text_mask, batch.loss_mask, batch.source_ids, batch.label_bytes, batch.rows)
-        )
+        losses = np.asarray(losses)
+        text = np.asarray(batch.text_mask)
+        sources = np.asarray(batch.source_ids)
+        rows = np.asarray(batch.rows)
         if losses.shape not in (text.shape, (text.size,)):
             raise UsageError(
                 f"update takes a loss for each label, of shape {text.shape}, not {losses.shape}. In PyTorch, give "
@@ -140,17 +158,21 @@ class BitsPerByte:
         if sources.shape != text.shape[:2]:
             raise UsageError("this batch has no source_ids, so it is not from an EvalLoader.")
         losses = losses.reshape(text.shape)
-        text_nats, boundary_nats = (text, losses), (counted & ~text, losses)
-        parts = [(self._by_source, sources)]
-        if self._loader is not None:
-            parts.append((self._by_group, self._group_of[self._loader.documents_in(rows)]))
+        is_boundary = np.asarray(batch.loss_mask) & ~text
+        sizes = np.asarray(batch.label_bytes)
+        has_words = text.ndim == 3
         # The label that ends a word costs nats, and is no token of the dataset.
-        tokens = text if text.ndim == 2 else (np.asarray(batch.labels) != END) | (sizes > 0)
-        for totals, labels in parts:
-            labels = labels if text.ndim == 2 else np.broadcast_to(labels[..., None], text.shape)
-            for index, (chosen, values) in enumerate([text_nats, boundary_nats, (text, tokens), (text, sizes)]):
-                totals[:, index] += np.bincount(labels[chosen], values[chosen], len(totals))
-        self.totals[-2:] += _row_checks(rows[rows >= 0])
+        is_token = (np.asarray(batch.labels) != END) | (sizes > 0) if has_words else text
+        summands = [(text, losses), (is_boundary, losses), (text, is_token), (text, sizes)]
+        breakdowns = [(self._by_source, sources)]
+        if self._loader is not None:
+            breakdowns.append((self._by_group, self._groups.of_documents[self._loader.documents_in(rows)]))
+        for sums, owners in breakdowns:
+            if has_words:
+                owners = np.broadcast_to(owners[..., None], text.shape)
+            for index, (chosen, values) in enumerate(summands):
+                sums[:, index] += np.bincount(owners[chosen], values[chosen], len(sums))
+        self.totals[-_ROW_CHECKS:] += _row_checks(rows[rows >= 0])
 
     def merge(self, *others: "BitsPerByte") -> Self:
         """Add other ranks' accumulators to this one.
@@ -179,13 +201,12 @@ class BitsPerByte:
         """
         by_source = zip(self._expected, self._by_source, strict=True)
         sources = {name: _score(totals, self._lost[name]) for name, totals in by_source}
-        by_group = zip(self._values, self._by_group, self._group_lost, strict=True)
+        by_group = zip(self._groups.values, self._by_group, self._groups.lost_bytes, strict=True)
         groups = {value: _score(totals, int(lost)) for value, totals, lost in by_group}
         score = _score(self._by_source.sum(axis=0), sum(self._lost.values()), sources=sources, groups=groups)
-        seen, wanted = (
-            [(each.scored_tokens, each.scored_bytes) for each in group.values()] for group in (sources, self._expected)
-        )
-        checks = np.asarray(self.totals)[-2:].tolist()
+        seen = [(each.scored_tokens, each.scored_bytes) for each in sources.values()]
+        wanted = [(each.scored_tokens, each.scored_bytes) for each in self._expected.values()]
+        checks = np.asarray(self.totals)[-_ROW_CHECKS:].tolist()
         if seen != wanted or checks != _row_checks(np.arange(self._rows)):
             raise UsageError(
                 f'split "{self._split}" was not scored exactly once: {score.scored_bytes:,} of its '

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.reader.order import divided_up
+from tokenmill.reader.pools import ENDLESS
+from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.settings import Count, Positive
 
@@ -63,6 +65,27 @@ class Steps:
         """Return the pace that holds for a step, and the place at which the next pace starts, if there is one."""
         index = bisect_right(self.paces, step, key=lambda pace: pace.step) - 1
         return self.paces[index], self.paces[index + 1].place if index + 1 < len(self.paces) else None
+
+    def places_of(self, step: int, loop_end: LoopEnd, loop_rows: Callable[[], int] | None) -> tuple[Pace, range]:
+        """Return the pace at a step, and the places of all ranks' rows without the filler rows.
+
+        Args:
+            step: A step that is behind or still to come.
+            loop_end: Gives the end of the current loop.
+            loop_rows: Gives the rows of each later loop. It is None if the run has only one.
+        """
+        pace, end = self.pace_of(step)
+        if pace.place_of(step + 1) >= ENDLESS:
+            raise UsageError(f"step {step:,} lies beyond the end of any run.")
+        if end is None:
+            end = loop_end(pace.place_of(step + 1))
+            if loop_rows and pace.place_of(step) >= end:
+                # The step lies in a later loop, and each of those starts with a step of its own.
+                rows = loop_rows()
+                loops, within = divmod(step - pace.steps_before(end), divided_up(rows, pace.step_rows))
+                pace = pace._replace(step=step - within, place=end + loops * rows)
+                end = pace.place + rows
+        return pace, range(pace.place_of(step), min(pace.place_of(step + 1), end))
 
     def skip(self, steps: Iterable[int], place_of: Callable[[int], int]) -> None:
         """Skip these ascending steps, unless they are skipped already. `place_of` gives a step's first place."""
