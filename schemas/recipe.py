@@ -15,6 +15,8 @@ from tokenmill.schemas.splits import VALIDATION, Quota, Split
 from tokenmill.schemas.token_settings import TokenSettings
 from tokenmill.schemas.weights import Phase, check_weights
 
+FUZZY_THRESHOLD = 0.8
+
 
 class Recipe(TokenSettings, frozen=True, kw_only=True):
     """All that a build needs to know."""
@@ -47,6 +49,18 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
     ] = ()
     max_tokens: Annotated[Positive | None, about("Drop train documents with more tokens, boundaries included.")] = None
     dedup: Annotated[bool, about("Drop exact duplicates from train.")] = False
+    fuzzy_dedup: Annotated[bool, about("Drop near duplicates from train. This implies dedup.")] = False
+    fuzzy_threshold: Annotated[
+        Annotated[float, Meta(ge=0.5, le=1)] | None,
+        about(f"The Jaccard similarity from which texts are near duplicates. Default: {FUZZY_THRESHOLD}.", "SHARE"),
+    ] = None
+    fuzzy_per_source: Annotated[bool, about("Look for near duplicates only within each source.")] = False
+    fuzzy_per_field: Annotated[
+        Word | None, about("Look for near duplicates only among rows with the same value of this field.", "FIELD")
+    ] = None
+    prefer: Annotated[
+        Word | None, about("Of near duplicates, keep the one with the highest value of this field.", "FIELD")
+    ] = None
     shard_tokens: Annotated[Positive, about("Start a new shard after about this many tokens.")] = 100_000_000
     max_bad_rows: Annotated[Count, about("Set up to N bad rows aside in a rejects file.")] = 0
     max_document_bytes: Annotated[
@@ -62,6 +76,9 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_fuzzy_settings()
+        if self.fuzzy_dedup:
+            msgspec.structs.force_setattr(self, "dedup", True)
         names = [source.name for source in self.sources]
         for listed_names in (names, [source.name for source in self.decontaminate]):
             for name in (name for name, count in Counter(listed_names).items() if count > 1):
@@ -83,6 +100,11 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         for (name, source_name), count in quotas.items():
             if count > 1:
                 raise UsageError(f'split "{name}" has two quotas for source "{source_name}". Keep one.')
+
+    def _check_fuzzy_settings(self) -> None:
+        for name in FUZZY_SETTINGS:
+            if getattr(self, name) and not self.fuzzy_dedup:
+                raise UsageError(f"--{name.replace('_', '-')} needs --fuzzy-dedup. Add that, or leave this out.")
 
     @property
     def conversation_sources(self) -> list[str]:
@@ -144,7 +166,8 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
 
 # These decide whether a run succeeds and what else it writes, never what the dataset holds.
 OPERATING = ("max_bad_rows", "max_document_bytes", "engine", "exports", "literal_paths")
+FUZZY_SETTINGS = ("fuzzy_dedup", "fuzzy_threshold", "fuzzy_per_source", "fuzzy_per_field", "prefer")
 # These decide which rows train, and in which order. A refresh applies a change of any of them to all rows.
-SELECTING = ("lossy", "max_tokens", "near_copies", "dedup", "sample_seed", "shuffle_seed")
-SUBSET_SETTINGS = ("dedup", "max_tokens", "shuffle_seed", "shard_tokens")
+SELECTING = ("lossy", "max_tokens", "near_copies", "dedup", *FUZZY_SETTINGS, "sample_seed", "shuffle_seed")
+SUBSET_SETTINGS = ("dedup", *FUZZY_SETTINGS, "max_tokens", "shuffle_seed", "shard_tokens")
 SOURCE_TABLES = ("sources", "decontaminate")
