@@ -28,6 +28,9 @@ spec:
                 # This pod is Spark's driver, and executors connect back to it.
                 - --conf=spark.driver.host=$(POD_IP)
               env:
+                # The modules of yours that the dataset names, such as that of --apply, with commas between them.
+                - name: TOKENMILL_ALLOW_CODE
+                  value: ""
                 - name: POD_IP
                   valueFrom:
                     fieldRef:

@@ -1,11 +1,14 @@
 """export: a version in another tool's format. Only the shards that the export lacks are written."""
 
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.planning import permissions
+from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, TokenmillError, UsageError, counted, listed
 from tokenmill.schemas.export import Export
@@ -13,7 +16,7 @@ from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.settings import plain
 from tokenmill.schemas.verdict import Exported
 from tokenmill.storage import files, urls
-from tokenmill.storage.dataset.versions import read_manifest, versions
+from tokenmill.storage.dataset.versions import read_manifest, shards_of, versions
 from tokenmill.storage.work.workspace import new_workspace
 
 # The functions import the exports' code themselves, so that a build without exports does not wait for it to load.
@@ -34,6 +37,7 @@ def export(
     prune: bool = False,
     take_over: bool = False,
     allow_lossy: bool = False,
+    allow_code: Collection[str] = (),
     watcher: Watcher | None = None,
 ) -> Exported:
     """Export a version into a folder of its own, and make the export's top-level names show it.
@@ -47,6 +51,7 @@ def export(
         take_over: Make the export this dataset's, though it belongs to the same dataset at another place.
         allow_lossy: Accept texts that the tokenizer changed: in parameter-golf's audit, and in jsonl and parquet if
             the sources no longer have them.
+        allow_code: The modules that the dataset may name. Only formats that need its texts run any.
         watcher: Called now and then with the progress.
 
     Returns:
@@ -81,7 +86,20 @@ def export(
         take_over=take_over,
         allow_lossy=allow_lossy,
     )
+    _check_code(target, allow_code)
     return _run(target, runner, watcher)
+
+
+def _check_code(target: "Target", allow_code: Collection[str]) -> None:
+    """Decoding runs the dataset's tokenizer, and the texts of lossy documents are read through its functions."""
+    manifest = read_manifest(target.root, target.version)
+    layout, references = target.layout(manifest), []
+    if layout.needs_texts or layout.audited_split:
+        references = list(permissions.tokenizer_code(target.root, manifest))
+    shards = (shard for split in manifest.splits.values() for shard in shards_of(target.root, split))
+    if layout.needs_texts and any(shard.lossy for shard in shards):
+        references += permissions.reading_code(stored_recipe(target.root, manifest).sources)
+    permissions.check_allowed(references, permissions.allowed_modules(allow_code))
 
 
 def export_ownership(out: str, root: str) -> Literal["own", "absent", "foreign"]:

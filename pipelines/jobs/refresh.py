@@ -139,8 +139,10 @@ def refresh(
 
 def _check_code(recipe: Recipe, parent: Manifest, options: Options, allowed: set[str]) -> None:
     references = [*permissions.tokenizer_code(recipe.out, parent), *permissions.reading_code(recipe.decontaminate)]
+    if (recipe.word_rule or "").startswith("python:"):
+        references.append(str(recipe.word_rule))
     # An export reads the sources for the texts that a lossy tokenizer has changed.
-    if options.reads_sources or (recipe.exports and parent.counts.lossy):
+    if options.reads_sources or recipe.exports:
         references += [*permissions.reading_code(recipe.sources), *permissions.word_rule_code(parent)]
     permissions.check_allowed(references, allowed)
 

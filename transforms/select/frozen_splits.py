@@ -110,6 +110,8 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], exclusions
     now = rows.take(pa.array(paired, mask=~has_row))
     columns = {name: pc.if_else(has_row, now[name], ledger[name]) for name in ledger.column_names}
 
+    columns["source_hash"] = pc.coalesce(ledger["source_hash"], now["source_hash"])
+
     state = column(ledger, "state").copy()
     was_stored = state != "withdrawn"
     state[was_stored] = "withdrawn" if plans.read_plan(workspace).options.drop_carried else "carried"

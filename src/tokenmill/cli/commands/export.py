@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from tokenmill.cli import flags, text
+from tokenmill.cli.lasting_flags import add_allow_code
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
 from tokenmill.schemas.errors import UsageError, counted, printable
@@ -18,6 +19,7 @@ def register(commands: flags.Commands) -> None:
     parser.add_argument("--take-over", action="store_true", help="Take the export from the dataset's former place.")
     parser.add_argument("--allow-lossy", action="store_true", help="Accept texts that the tokenizer changed.")
     flags.add_json(parser)
+    add_allow_code(parser)
     add_runner(parser)
 
 
@@ -30,7 +32,9 @@ def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import export
 
     with Progress("exporting") as progress:
-        options = {name: getattr(arguments, name) for name in ("version", "prune", "take_over", "allow_lossy")}
+        options = {
+            name: getattr(arguments, name) for name in ("version", "prune", "take_over", "allow_lossy", "allow_code")
+        }
         done = export(arguments.root, Export(**settings), runner, watcher=progress, **options)
     for warning in done.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
