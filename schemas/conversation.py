@@ -40,7 +40,7 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
         """Whether it is no more than messages that have a role and a content."""
         if self.tools or self.variables or self.identified_by or self.unused_fields:
             return False
-        return all(len(message) <= 2 for message in self.messages)
+        return max(map(len, self.messages), default=0) <= 2
 
     def answers(self) -> list[int]:
         """The indices of the assistant's messages."""
@@ -48,7 +48,11 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
 
     def scored_turns(self, score: str | None) -> list[int]:
         """The indices of the assistant's messages that no flag turns off. With `score` "last", only the last one."""
-        turns = [index for index in self.answers() if not _is_turned_off(self.messages[index])]
+        turns = [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == ASSISTANT and (len(message) <= 2 or not _is_turned_off(message))
+        ]
         return turns[-1:] if score == "last" else turns
 
     def own_text(self) -> str:
@@ -57,7 +61,8 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
         for message in self.messages:
             if message["role"] not in INSTRUCTING_ROLES:
                 said.append(message.get("content"))
-                said += (msgspec.json.encode(function_of(call)).decode() for call in message.get("tool_calls", ()))
+                for call in message.get("tool_calls", ()):
+                    said.append(msgspec.json.encode(function_of(call)).decode())
         return "\n".join(filter(None, said))
 
     def essentials(self) -> "Conversation":
@@ -76,8 +81,6 @@ class Conversation(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def _is_turned_off(message: Message) -> bool:
-    if len(message) <= 2:
-        return False
     return message.get(MASKING_FLAG) in TRUE_VALUES or any(message.get(key) in FALSE_VALUES for key in TRAINING_FLAGS)
 
 

@@ -69,7 +69,7 @@ def conversation_json(values: Mapping[str, Any], source: Source, *, is_columnar:
 
 
 def _conversation(values: dict[str, Any], source: Source) -> Conversation | None:
-    own = source.conversation_fields
+    own = [source.chat_field] if source.chat_field else source.conversation_fields
     beside = {name: value for name, value in values.items() if name not in own and not _is_empty(value)}
     conversation = _chat(values, beside, source.chat_field) if source.chat_field else _pair(values, beside, source)
     if conversation is None:

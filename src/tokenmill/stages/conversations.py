@@ -101,14 +101,15 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
         messages = conversation.messages
         if not self.to_train:
             return ("" if conversation.own_text() else "empty"), ""
-        if not conversation.answers():
+        scored = conversation.scored_turns(self.score)
+        if not scored and not conversation.answers():
             unknown = dict.fromkeys(message["role"] for message in messages if message["role"] not in ROLES)
             if unknown:
                 return UNKNOWN_ROLE, f"no role is the assistant's (found: {listed(unknown)}). Rename it with --apply"
         for index, message in enumerate(messages):
             if "content" not in message:
                 return "null_content", f'message {index}, whose role is "{message["role"][:40]}", has no content'
-        for index in conversation.scored_turns(self.score):
+        for index in scored:
             if messages[index]["content"].strip() or "tool_calls" in messages[index]:
                 return "", ""
         return "nothing_to_score", ""

@@ -40,10 +40,13 @@ class Encode(Stage, frozen=True, kw_only=True):
         self, batch: TextBatch, renderings: list[Rendering | None], codec: Codec
     ) -> tuple[Array, Array]:
         """A template's BOS is encoded too, since what follows may depend on it. Its id is then left to the boundary."""
-        rows = zip(batch.texts, renderings, strict=True)
-        texts = [each.lead + text if each and each.controls is None else "" for text, each in rows]
-        whole = batch.replace(texts=texts, utf8=list(map(str.encode, texts)))
-        tokens, offsets = self._encode(whole, codec.with_controls)
+        texts = [""] * len(renderings)
+        utf8 = [b""] * len(renderings)
+        for row, rendering in enumerate(renderings):
+            if rendering and rendering.controls is None:
+                texts[row] = rendering.lead + batch.texts[row]
+                utf8[row] = rendering.lead.encode() + batch.utf8[row]
+        tokens, offsets = self._encode(batch.replace(texts=texts, utf8=utf8), codec.with_controls)
         has_typed_tokens = any(each and each.controls is not None for each in renderings)
         markers = stored_setup(self.tokenizer, None).markers if has_typed_tokens else ()
         controls = {codec.special[token] for token in codec.control_tokens}

@@ -1,11 +1,15 @@
 """What tokenmill needs of a tokenizer. A user's own implements the same protocol."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from tokenmill.schemas.errors import InputError
-from tokenmill.schemas.keys import Array
+
+if TYPE_CHECKING:  # The helper process that renders conversations starts sooner without NumPy.
+    from tokenmill.schemas.keys import Array
 
 
 @dataclass(frozen=True, kw_only=True)

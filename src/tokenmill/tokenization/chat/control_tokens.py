@@ -59,9 +59,12 @@ class ControlTokens:
 
     def may_be_typed_in(self, conversation: Conversation) -> bool:
         """A quick test, which is never false where `disguise` would find a spelling."""
-        if not conversation.is_plain:
+        if conversation.tools or conversation.variables:
             return True
-        return any(self._typed_by(each["role"]).search(each["content"]) for each in conversation.messages)
+        for message in conversation.messages:
+            if len(message) > 2 or self._typed_by(message["role"]).search(message["content"]):
+                return True
+        return False
 
     def spelt_in(self, texts: Iterable[str]) -> list[str]:
         """The special tokens that these texts spell, and that stay text."""

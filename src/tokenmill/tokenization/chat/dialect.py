@@ -66,11 +66,15 @@ class Dialect:
     def messages(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
         """The messages as the template takes them, one for each that is given. Raises TemplateFailure."""
         found = []
+        has_calls = False
         for message in messages:
             if message["role"] not in (USER, ASSISTANT):
                 message = message | {"role": self.role_for(message["role"]) or message["role"]}
-            found.append(self._with_known_keys(message) if len(message) > 2 else message)
-        if any("tool_calls" in message for message in found):
+            if len(message) > 2:
+                message = self._with_known_keys(message)
+                has_calls = has_calls or "tool_calls" in message
+            found.append(message)
+        if has_calls:
             found = _with_calls(found, tools, self._call_form)
         return list(map(_with_parts, found)) if self._takes_parts else found
 

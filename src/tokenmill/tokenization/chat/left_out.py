@@ -70,21 +70,26 @@ def gaps_in_probe(shapes: Sequence[Shape], marked: Marked, *, has_tools: bool) -
 def gaps_in_row(conversation: Conversation, given: Input, marked: Marked) -> Iterator[Gap]:
     """What the rendering of a real conversation lacks. `given` is the conversation as the template got it."""
     text, turns = marked.text, _turn_texts(marked)
-    starts = {turn.message: turn.start for turn in marked.turns}
     position = 0
     for index, message in enumerate(conversation.messages):
         content = message["content"].strip()
         if message["role"] == ASSISTANT:
-            position = starts.get(index, position)
             own = turns.get(index, "")
-            if len(message) > 2 or content not in own:
+            if len(message) > 2 or _find(own, content, 0) < 0:
                 yield from _gaps_in_turn(message, given.messages[index], index, own)
-        elif text.find(content, position) < 0 and not _holds(text, content):
+            continue
+        # Searching on from the last find keeps a long conversation's time linear.
+        found = _find(text, content, position)
+        if found >= 0:
+            position = found
+        elif not _holds(text, content):
             yield Gap(TEXT, index)
     for function in map(function_of, given.tools or ()):
         if not all(_holds(text, each) for each in _strings([function.get("name"), function.get("description")])):
             yield Gap(TOOLS)
     documents = (conversation.variables or {}).get(DOCUMENTS)
+    if documents is None:
+        return
     # A template may choose among a document's keys, such as its id. The longest value is its text.
     for document in documents if isinstance(documents, list) else [documents]:
         if not _holds(text, max(_strings(document), key=len, default="")):
@@ -117,6 +122,12 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
+
+
+def _find(text: str, piece: str, start: int) -> int:
+    """As `text.find`, which takes long to prepare for a long piece. The place of its first words is usually right."""
+    guess = text.find(piece[:24], start)
+    return guess if guess < 0 or text.startswith(piece, guess) else text.find(piece, guess)
 
 
 def _holds(text: str, piece: str) -> bool:

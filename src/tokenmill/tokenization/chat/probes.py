@@ -30,12 +30,13 @@ QUESTION, ANSWER, RESULT = Shape(USER), Shape(ASSISTANT), Shape(TOOL)
 CALL = Shape(ASSISTANT, has_content=False, calls=1)
 EXCHANGE = (QUESTION, ANSWER)
 WITH_CALL = (QUESTION, CALL, RESULT, ANSWER)
+_USUAL_SHAPES = {USER: QUESTION, ASSISTANT: ANSWER}
 
 
 def shape_of(message: Message) -> Shape:
+    if len(message) == 2 and message["role"] in _USUAL_SHAPES and message["content"].strip():
+        return _USUAL_SHAPES[message["role"]]
     has_content = bool(message["content"]) and not message["content"].isspace()
-    if len(message) == 2:
-        return Shape(message["role"], has_content)
     return Shape(message["role"], has_content, bool(reasoning_of(message)), len(message.get("tool_calls", ())))
 
 

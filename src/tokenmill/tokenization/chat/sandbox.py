@@ -23,6 +23,7 @@ from tokenmill.tokenization.chat.failures import TemplateFailure
 CLOCK = datetime(2025, 1, 1)
 _TRACE = "_tokenmill_trace"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_verdicts: dict[tuple[type, str], bool] = {}
 
 
 class Stretch(NamedTuple):
@@ -57,9 +58,12 @@ class _Trace:
 
     def enter(self, loop: int, item: object) -> None:
         """The outermost loop over messages decides. One inside it only looks at other messages."""
-        self.leave(loop)
-        if self._loop < 0 and (index := self._indices.get(id(item))) is not None:
-            self._loop, self._message, self._start = loop, index, len(self.chunks)
+        if self._loop == loop:
+            self.leave(loop)
+        if self._loop < 0 and id(item) in self._indices:
+            self._loop = loop
+            self._message = self._indices[id(item)]
+            self._start = len(self.chunks)
 
     def leave(self, loop: int) -> None:
         if self._loop == loop:
@@ -110,6 +114,13 @@ class _Environment(ImmutableSandboxedEnvironment):
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's verdict depends only on the type and the name, and takes a dozen slow tests to reach.
+        key = (type(obj), attr)
+        if key not in _verdicts:
+            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return _verdicts[key]
 
 
 def _tojson(
@@ -172,6 +183,8 @@ class Template:
                 "Repair it, or give another with --chat-template.",
             ) from None
         self._variables = {**environment.globals, "documents": None, **variables}
+        # Each run gets the globals among its variables, which is much faster than Jinja's chain of mappings.
+        self._template.globals = {}
 
     def run(
         self,
@@ -205,8 +218,6 @@ class Template:
             cause = f"{type(error).__name__}: {str(error)[:300].rstrip('.')}"
             raise TemplateFailure(f"the chat template fails on it with {cause}") from None
         places = [0, *accumulate(map(len, trace.chunks))]
-        by_message, generated = (
-            [Stretch(message, places[start], places[stop]) for message, start, stop in stretches]
-            for stretches in (trace.by_message, trace.generated)
-        )
+        by_message = [Stretch(message, places[start], places[stop]) for message, start, stop in trace.by_message]
+        generated = [Stretch(message, places[start], places[stop]) for message, start, stop in trace.generated]
         return Output("".join(trace.chunks), by_message, generated)

@@ -40,6 +40,8 @@ class Stops:
     def closed(self, given: Input, marked: Marked) -> tuple[Marked, list[int]]:
         """Return the rendering with each turn extended to its stop token, and the messages for which one was added."""
         text = marked.text
+        if self._are_closed(given, marked):
+            return marked, []
         last_stretches = {turn.message: turn for turn in marked.turns}
         pieces: list[str] = []
         copied = shift = 0
@@ -57,6 +59,16 @@ class Stops:
                 shift += len(token)
                 added.append(turn.message)
         return Marked("".join([*pieces, text[copied:]]), turns), added
+
+    def _are_closed(self, given: Input, marked: Marked) -> bool:
+        """A quick test for the usual case, in which each turn is an answer that ends in the usual token."""
+        token = self._after_answer
+        if not (token and self._closes_earlier and self._closes_last):
+            return False
+        for message, start, stop in marked.turns:
+            if not marked.text.endswith(token, start, stop) or "tool_calls" in given.messages[message]:
+                return False
+        return True
 
     def _end(self, given: Input, text: str, turn: Stretch) -> tuple[int, str]:
         """Where a turn ends in the text, and the token to add there, if any."""

@@ -67,8 +67,9 @@ class Turns:
     def find(self, given: Input) -> Marked:
         """Render a conversation, and mark what the assistant writes. Raises TemplateFailure."""
         marked = self._whole_turns(given)
-        has_results = any(message["role"] in RESULT_ROLES for message in given.messages)
-        return self._without_results(given, marked) if has_results and self._result_opener else marked
+        if self._result_opener and any(message["role"] in RESULT_ROLES for message in given.messages):
+            return self._without_results(given, marked)
+        return marked
 
     def _run(self, given: Input, count: int | None = None, *, prompt: bool = False) -> Output:
         """Render the first `count` messages, or all."""
@@ -111,18 +112,20 @@ class Turns:
             if index == 0:  # The loop's first pass may also write a BOS or a default system prompt.
                 places = (text.find(header, start, stop) for header in self._headers if header)
                 start = min((place for place in places if place >= 0), default=start)
-            start += len(self._header(given, text, Stretch(index, start, stop)))
-            separator = next((each for each in self._separators if text.endswith(each, start, stop)), "")
-            turns.append(Stretch(index, start, stop - len(separator)))
+            start += len(self._header(given, text, index, start, stop))
+            for separator in self._separators:
+                if text.endswith(separator, start, stop):
+                    stop -= len(separator)
+                    break
+            turns.append(Stretch(index, start, stop))
         return Marked(text, turns)
 
-    def _header(self, given: Input, text: str, stretch: Stretch) -> str:
+    def _header(self, given: Input, text: str, index: int, start: int, stop: int) -> str:
         """What the template wrote for an assistant's message before the model's own first token."""
-        index, start, stop = stretch
         previous = given.messages[index - 1]["role"] if index else USER
-        header = next((each for each in self._headers if text.startswith(each, start, stop)), None)
-        if header or (header is not None and previous == USER):
-            return header
+        for header in self._headers:
+            if text.startswith(header, start, stop) and (header or previous == USER):
+                return header
         # After another role the header may be another one, which only the prompt for that very turn shows.
         usual = self._header_after_result if previous in RESULT_ROLES else None
         if usual is not None and text.startswith(usual, start, stop):
@@ -130,9 +133,9 @@ class Turns:
         prompt = self._run(given, index, prompt=True).text
         if text.startswith(prompt) and len(prompt) < stop:
             return prompt[start:]
-        if header is None:
+        if "" not in self._headers:
             raise TemplateFailure(f"the chat template starts message {index} without its usual header", TAGGED_TEMPLATE)
-        return header
+        return ""
 
     @cached_property
     def _header_after_result(self) -> str | None:

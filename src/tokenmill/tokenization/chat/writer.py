@@ -107,17 +107,19 @@ class Writer:
         return Written(conversation, marked, remarks, added_stops)
 
     def _prepared(self, conversation: Conversation, limit: int) -> tuple[_Mode, Input]:
-        variables = {
-            name: value
-            for name, value in (conversation.variables or {}).items()
-            if name in self.template.names and name not in RESERVED_VARIABLES
-        }
-        switches = tuple(sorted(item for item in variables.items() if _is_switch(item[1])))
+        variables: dict[str, Any] = {}
+        switches: Switches = ()
+        if conversation.variables:
+            read = self.template.names.difference(RESERVED_VARIABLES)
+            variables = {name: value for name, value in conversation.variables.items() if name in read}
+            switches = tuple(sorted(item for item in variables.items() if _is_switch(item[1])))
         messages = self._dialect.messages(conversation.messages, conversation.tools)
         return self._mode(switches), Input(messages, self._dialect.tools(conversation.tools), variables, limit)
 
     def _with_writable_roles(self, conversation: Conversation, allowance: Allowance) -> Conversation:
         roles = {message["role"] for message in conversation.messages} - {USER, ASSISTANT}
+        if not roles:
+            return conversation
         unwritable = sorted(role for role in roles if self._dialect.role_for(role) is None)
         for role in unwritable:
             if role not in ROLES:
