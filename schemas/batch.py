@@ -102,7 +102,8 @@ class TextBatch(RawBatch, kw_only=True):
 
     def without_texts(self, rows: list[int]) -> Self:
         """Return a copy in which these rows have no text, so that later stages pass over them."""
-        texts, utf8 = list(self.texts), list(self.utf8)
+        texts = list(self.texts)
+        utf8 = list(self.utf8)
         for row in rows:
             texts[row], utf8[row] = "", b""
         return self.replace(texts=texts, utf8=utf8)

@@ -13,6 +13,7 @@ from tokenizer_folders import END, NEXT, folder_of, like_gpt2, token
 
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, UsageError
+from tokenmill.schemas.stored_recipe import upgraded
 
 from support import assert_sound, jsonl, texts_of, write
 
@@ -194,3 +195,13 @@ def run(record):
     assert all_scored(dataset) == [[f"{text}{STOP}"] for text in ("a ***", "converted", "unsaid")]
     assert dataset.manifest.counts.dropped == {"nothing_to_score": 1, "filtered": 1, "filtered_by_function": 1}
     assert_sound(dataset.root, sources=True)
+
+
+def test_the_new_refusals_do_not_stop_a_source_that_an_earlier_release_stored(tmp_path):
+    stored = {"sources": [{"name": "a", "as_is": False, **PAIR}, {"name": "b", "allow_unused": None, **PAIR}]}
+    earlier, current = (source["allow_unused"] for source in upgraded(stored)["sources"])
+    assert current is None
+    rows = [
+        {"instruction": "Add.", "input": "2, 2", "output": [{"role": "assistant", "content": "4", "thinking": "Hm"}]}
+    ]
+    assert all_scored(build_chats(tmp_path, rows, source=PAIR | {"allow_unused": earlier})) == [[f"4{STOP}"]]

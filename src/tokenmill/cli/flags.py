@@ -54,7 +54,8 @@ def add_settings(group: Any, settings: type[Settings], names: Collection[str], p
     for field in msgspec.structs.fields(settings):
         if field.name not in names:
             continue
-        about, kind = hints[field.name].__metadata__[-1], _kind(msgspec.inspect.type_info(field.type))
+        about = hints[field.name].__metadata__[-1]
+        kind = _kind(msgspec.inspect.type_info(field.type))
         shown = not field.required and field.default not in (None, ()) and field.default is not False
         options: dict[str, Any] = {
             "dest": f"{settings.__name__}.{field.name}",

@@ -116,7 +116,8 @@ class Apply(Stage, frozen=True, kw_only=True):
         """The batch with new texts in these rows, which are cleaned and hashed as those from a file are."""
         rows = list(changed)
         cleaned = self.clean.apply(RawBatch(origin=batch.origin, texts=list(changed.values())))
-        texts, utf8 = list(batch.texts), list(batch.utf8)
+        texts = list(batch.texts)
+        utf8 = list(batch.utf8)
         for row, text, data in zip(rows, cleaned.texts, cleaned.utf8, strict=True):
             texts[row], utf8[row] = text, data
         text_bytes = batch.text_bytes.copy()

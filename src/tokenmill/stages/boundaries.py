@@ -18,16 +18,18 @@ class AddBoundaries(Stage, frozen=True, kw_only=True):
             raise UsageError("eos=True needs an EOS, and this tokenizer declares none. Pin it with an eos_token.")
 
     def apply(self, batch: CountedBatch) -> CountedBatch:
-        entry, offsets, id_lengths = self.tokenizer.entry, batch.offsets, batch.id_lengths
+        entry = self.tokenizer.entry
+        offsets = batch.offsets
+        id_lengths = batch.id_lengths
         tail = [entry.eos_id] if self.eos and entry.eos_id is not None else []
-        zeros = [0], [0] * len(tail)
+        tail_zeros = [0] * len(tail)
         if id_lengths is not None:
             id_lengths = np.pad(id_lengths, (0, entry.vocab_size - len(id_lengths)))
             id_lengths[[entry.bos_id, *tail]] = 0
         return batch.replace(
             tokens=enclose(batch.tokens.astype(entry.dtype, copy=False), offsets, [entry.bos_id], tail),
-            byte_lengths=enclose(batch.byte_lengths, offsets, *zeros),
-            text_mask=None if batch.text_mask is None else enclose(batch.text_mask, offsets, *zeros),
+            byte_lengths=enclose(batch.byte_lengths, offsets, [0], tail_zeros),
+            text_mask=None if batch.text_mask is None else enclose(batch.text_mask, offsets, [0], tail_zeros),
             offsets=offsets + np.arange(len(offsets)) * (1 + len(tail)),
             id_lengths=id_lengths,
             boundaries=1 + len(tail),

@@ -31,7 +31,8 @@ class CountBytes(Stage, frozen=True, kw_only=True):
         # Numba takes a while to import, and commands that only list the stages do without it.
         from tokenmill.tokenization.accounting.spans import mask_turns
 
-        texts, offsets = batch.utf8, batch.offsets
+        texts = batch.utf8
+        offsets = batch.offsets
         codec = self.tokenizer.load() if batch.rendered is None else self.tokenizer.load().with_controls
         lengths, exact = codec.measure(batch.tokens, offsets, texts)
         counted = batch.extended(
@@ -61,11 +62,13 @@ class CountBytes(Stage, frozen=True, kw_only=True):
         for row, text in enumerate(batch.utf8):
             if any(opening in text for opening, _ in markers):
                 tokens = slice(batch.offsets[row], batch.offsets[row + 1])
-                lengths, spans = batch.byte_lengths[tokens], self._spans(batch, row, markers)
+                lengths = batch.byte_lengths[tokens]
+                spans = self._spans(batch, row, markers)
                 outside, straddling = mask_spans(spans, lengths)
                 mask[tokens] &= outside
                 batch.straddling_tokens[row] += straddling
-                batch.scored_tokens[row], batch.scored_bytes[row] = mask[tokens].sum(), lengths[mask[tokens]].sum()
+                batch.scored_tokens[row] = mask[tokens].sum()
+                batch.scored_bytes[row] = lengths[mask[tokens]].sum()
         batch.text_mask = mask
 
     def _spans(self, batch: CountedBatch, row: int, markers: list[tuple[bytes, bytes]]) -> Array:
@@ -82,7 +85,8 @@ class CountBytes(Stage, frozen=True, kw_only=True):
         text = batch.utf8[row]
         if not (template := self.marking_templates.get(batch.origin.source)):
             return text
-        whole, hidden = bytearray(), bytearray()
+        whole = bytearray()
+        hidden = bytearray()
         for literal, name in parse_template(template):
             value = batch.columns[name][row] if name in batch.columns else ""
             own, given = (self._cleaned(each) for each in (literal, value))

@@ -222,7 +222,8 @@ class _Checker:
             node.update({"class": "COLUMN_REF", "type": "COLUMN_REF", "column_names": [f"v{number}"]})
             return
         _check(node)
-        name, operands = _name(node), _operands(node)
+        name = _name(node)
+        operands = _operands(node)
         takes_text = name in (*_TEXT_TO_TEXT.split(), *_TEXT_TO_OTHER.split(), *_TEXT_TYPES, *_OF_DATES.split())
         if name == "contains" and _name(operands[0]) == "list_value":  # This is how x IN [1, 2] is parsed.
             takes_text = False
@@ -241,7 +242,8 @@ class _Checker:
 
 
 def _check(node: Node) -> None:
-    kind, name = node["class"], _name(node)
+    kind = node["class"]
+    name = _name(node)
     if kind not in _CLASSES:
         raise UsageError(f"may use only the row's own fields, and no {kind.lower()}")
     if kind == "FUNCTION" and (name not in FUNCTIONS or len(node["qualified_name"]["path"]) > 1):
@@ -266,14 +268,17 @@ def _uses(node: Node, *, is_typed: bool, is_chosen: bool) -> Iterator[_Use]:
     if node["class"] == "COLUMN_REF":
         yield _Use(int(node["column_names"][0].removeprefix("v")), is_typed, is_chosen)
         return
-    name, operands = _name(node), _operands(node)
+    name = _name(node)
+    operands = _operands(node)
     is_choice = node["class"] == "CASE" or node["type"] == "OPERATOR_COALESCE" or name in _CHOICES.split()
     is_test = node["class"] in _COMPARISONS or node["type"] in (*_COMPARISONS, *_TESTS)
     if is_test or node["class"] == "CONJUNCTION":
         # A test gives true or false whatever its operands' types, but converts more than two of them to one type.
-        is_typed, is_chosen = False, is_test and len(operands) > 2
+        is_typed = False
+        is_chosen = is_test and len(operands) > 2
     elif is_choice or name == "list_value":
-        is_typed, is_chosen = is_typed or not is_choice, True
+        is_typed = is_typed or not is_choice
+        is_chosen = True
     elif name in ("+", "-"):
         is_typed = is_typed or _has_decimal(node)
     elif name not in ("abs", "/"):

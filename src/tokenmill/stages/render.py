@@ -61,7 +61,8 @@ class Render(Stage, frozen=True, kw_only=True):
         texts = [""] * len(batch.texts)
         renderings: list[Rendering | None] = [None] * len(texts)
         for row, document in documents.items():
-            texts[row], renderings[row] = document.text, Rendering(document.lead, document.scored, document.controls)
+            texts[row] = document.text
+            renderings[row] = Rendering(document.lead, document.scored, document.controls)
         bad = dict(batch.bad)
         for row, failure in failures.items():
             excerpt = encode_conversation(conversations[row])[:1000].decode(errors="ignore")

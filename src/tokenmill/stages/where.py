@@ -71,7 +71,10 @@ class _Evaluation:
     def __init__(
         self, batch: TextBatch, source: Source, expression: Expression, typing: Typing, rows: list[int]
     ) -> None:
-        self._batch, self._source, self._expression, self._rows = batch, source, expression, rows
+        self._batch = batch
+        self._source = source
+        self._expression = expression
+        self._rows = rows
         self._types = [_declared(each, typing) for each in expression.variables]
         self._values = [
             None if _is_the_text(each, source) else _values(each, batch.columns[each.field], rows, typing)

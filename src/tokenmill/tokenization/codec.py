@@ -73,7 +73,8 @@ class Codec:
         # An ordinary added token is its id in any text already. Allowing it matters only in a conversation's messages.
         named = [token for token in allow_special if token in self.special or token not in self.ordinary_added]
         allowed = {self.special_id(token, "--allow-special") for token in named}
-        self._forbidden, self._allows_special = self.gaps.copy(), bool(allowed)
+        self._forbidden = self.gaps.copy()
+        self._allows_special = bool(allowed)
         self._forbidden[list(vocabulary.special - allowed - {vocabulary.unknown_id})] = True
 
         spellings = getattr(self.tokenizer, "spellings", None)
@@ -83,7 +84,7 @@ class Codec:
             # WordPiece's unknown token takes a whole word, and so starts with a space as its other words do.
             whole_word = self.encode_leniently(["a\U00013000a"])[0].tolist() == [unknown]
             for index in range(unknown, len(pieces), len(vocabulary.pieces)):
-                pieces[index] = b" " * whole_word + bytes([UNKNOWN])
+                pieces[index] = bytes([ord(" "), UNKNOWN] if whole_word else [UNKNOWN])
         self.spelling = Spelling(pieces, set(np.flatnonzero(self._forbidden).tolist()))
         letter = self.encode_leniently(["a"])[0]
         self.dummy_prefix = self.spell(letter).startswith(b" ")
@@ -136,7 +137,8 @@ class Codec:
 
     def encode_with(self, encode: Callable[[list[AnyStr]], Encoded], texts: list[AnyStr]) -> tuple[Array, Array]:
         """Like `encode`, with another engine for the same tokenizer."""
-        tokens, filled = np.empty(sum(map(len, texts)) * 2 // 3, self.dtype), 0
+        tokens = np.empty(sum(map(len, texts)) * 2 // 3, self.dtype)
+        filled = 0
         sizes: list[int] = []
         for group in _groups(texts):
             with _reporting("the tokenizer failed"):
@@ -185,9 +187,11 @@ class Codec:
 
     def text_of(self, ids: Array) -> bytes:
         """The text of a document's tokens without boundaries, with a byte that is not UTF-8 for each unknown token."""
-        return (
-            self.spell(ids).removeprefix(b" " * self.dummy_prefix) if self.vocabulary.context_free else self.decode(ids)
-        )
+        return self.without_prefix(self.spell(ids)) if self.vocabulary.context_free else self.decode(ids)
+
+    def without_prefix(self, spelt: bytes) -> bytes:
+        """What a document's tokens spell, without the dummy prefix if this tokenizer adds one."""
+        return spelt.removeprefix(b" ") if self.dummy_prefix else spelt
 
     def decode(self, ids: Array) -> bytes:
         """A document's text from the tokenizer's own decoder, without any dummy prefix."""
@@ -209,7 +213,8 @@ class Codec:
         sizes = np.diff(offsets)
         differing = ~exact & (sizes > 0)
         if differing.any():
-            rows, in_rows = np.flatnonzero(differing), np.repeat(differing, sizes)
+            rows = np.flatnonzero(differing)
+            in_rows = np.repeat(differing, sizes)
             self._refuse_forbidden(ids[in_rows])
             aligned = self._aligner.lengths(spelt, (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows])
             lengths = lengths.astype(np.promote_types(lengths.dtype, ragged.narrowest(int(aligned.max()))), copy=False)
@@ -230,7 +235,8 @@ class Codec:
             return lost
         mask = np.ones(len(ids), bool) if mask is None else mask
         if self.vocabulary.context_free:
-            spans, lossy = (offsets[rows], offsets[rows + 1]), [texts[row] for row in rows]
+            spans = (offsets[rows], offsets[rows + 1])
+            lossy = [texts[row] for row in rows]
             lost[rows] = self._aligner.lost(ids, spans, lossy, lengths, mask)
             return lost
         for row in rows:
@@ -243,7 +249,8 @@ class Codec:
         decoded = np.frombuffer(self.decode(ids), np.uint8).astype(np.uint16)
         if not len(decoded):
             return int(lengths[mask].sum())
-        aligner, span = self._decoded_aligner, (np.array([0]), np.array([len(decoded)]))
+        aligner = self._decoded_aligner
+        span = (np.array([0]), np.array([len(decoded)]))
         sizes = aligner.lengths(decoded, span, [text])
         scored = mask[np.cumsum(lengths, dtype=np.uint32).searchsorted(np.cumsum(sizes, dtype=np.uint32))]
         return int(aligner.lost(decoded, span, [text], sizes, scored)[0])
@@ -311,12 +318,14 @@ def _reporting(failure: str) -> Iterator[None]:
 
 def _groups(texts: list[AnyStr]) -> Iterator[list[AnyStr]]:
     """Yield the texts that are not empty, in groups of about _GROUP_CHARACTERS."""
-    group, size = [], 0
+    group = []
+    size = 0
     for text in filter(None, texts):
         group.append(text)
         size += len(text)
         if size >= _GROUP_CHARACTERS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group

@@ -49,7 +49,7 @@ def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
         decoded = codec.decode(tokens)
         if exact[row] and decoded == utf8[row]:
             continue
-        spelt = codec.spell(tokens).removeprefix(b" " * codec.dummy_prefix)
+        spelt = codec.without_prefix(codec.spell(tokens))
         back = (decoded if exact[row] or not codec.vocabulary.context_free else spelt).decode(errors="replace")
         at = next((i for i, (a, b) in enumerate(zip_longest(text, back)) if a != b), len(text))
         unknown = back[at : at + 2].lstrip().startswith("\ufffd") and np.any(tokens == codec.vocabulary.unknown_id)
@@ -68,7 +68,8 @@ def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
 
 def _cause(text: str, back: str, unknown: bool) -> str:
     """Why `back` differs from `text`, from their first characters on."""
-    here, there = text[:1], back[:1]
+    here = text[:1]
+    there = back[:1]
     if unknown:
         return "it has no token for some characters, and writes its unknown token"
     if here == "▁" and there in " ":

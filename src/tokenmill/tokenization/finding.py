@@ -134,7 +134,9 @@ def _from_hub(repository: str, revision: str | None) -> TokenizerFiles:
             super().__init__(*_[:1], disable=True)  # type: ignore[call-overload]
 
     download: Callable[..., str] = snapshot_download
-    for family in (family for family in FAMILIES.values() if family.file_names):
+    for family in FAMILIES.values():
+        if not family.file_names:
+            continue
         wanted = [*family.file_names, *family.side_files, *CHAT_FILES]
         try:
             folder = patiently(

@@ -89,7 +89,8 @@ def pinned_for_refresh(root: str, parent: Manifest) -> tuple[PinnedTokenizer, li
     tokenizer = PinnedTokenizer.of(root, parent)
     if parent.tokenizer.unicode_digest or not (library := (found := tokenizer.read()).family.unicode_library):
         return tokenizer, []
-    version, notes = history.recall_libraries(root, parent.version).get(library), []
+    version = history.recall_libraries(root, parent.version).get(library)
+    notes = []
     if not version:
         notes.append(f"runs/ does not say which {library} built this dataset. From now on it keeps to the one here.")
     elif found.family.differs_from(found.files, version):

@@ -28,24 +28,39 @@ class SizeLimit:
             for form, character in _EXPANDING.items()
             if len(set(spell_texts([character, unicodedata.normalize(form, character)]))) == 1
         )
-        self._form, self._costs = next(applied, None), costs
+        self._form = next(applied, None)
+        self._costs = costs
 
     def refusals(self, texts: list[str], utf8: list[bytes], limit: int) -> Iterator[tuple[int, str]]:
         """The index of each text that costs too much, with the cause and the cure."""
         sizes = np.fromiter(map(len, utf8), np.int64, len(utf8))
         for row in np.flatnonzero(sizes * _MAX_EXPANSION * self._costs.text > limit).tolist():
             size = self._normalized_size(texts[row], utf8[row])
-            found = f"has {size:,} bytes" + " as the tokenizer normalizes it" * (size != len(utf8[row]))
-            if size > limit:
-                cause = f"{found}, which is over the limit of {limit:,} bytes for one document."
-                yield row, f"{cause} Raise --max-document-bytes."
-            elif size * (cost := self._costs.text) > limit:
-                cause = f"{found}. tokenizers 0.2x needs {cost} times the memory, so its limit for one document is"
-                cure = f"Install tokenizers 1.x, or raise --max-document-bytes to {size * cost:,}."
-                yield row, f"{cause} {limit // cost:,} bytes. {cure}"
-            elif (cost := self._costs.word) > 1 and (word := _longest_word(utf8[row])) * cost > limit:
-                cause = f"has a word of {word:,} bytes, and a Unigram tokenizer's limit for one word is"
-                yield row, f"{cause} {limit // cost:,} bytes. Raise --max-document-bytes to {word * cost:,}."
+            refusal = self._refusal(size, utf8[row], limit)
+            if refusal:
+                yield row, refusal
+
+    def _refusal(self, size: int, utf8: bytes, limit: int) -> str | None:
+        """Why a text costs too much, if it does. `size` is that of the text once it is normalized."""
+        found = f"has {size:,} bytes"
+        if size != len(utf8):
+            found += " as the tokenizer normalizes it"
+        if size > limit:
+            return f"{found}, which is over the limit of {limit:,} bytes for one document. Raise --max-document-bytes."
+        cost = self._costs.text
+        if size * cost > limit:
+            return (
+                f"{found}. tokenizers 0.2x needs {cost} times the memory, so its limit for one document is "
+                f"{limit // cost:,} bytes. Install tokenizers 1.x, or raise --max-document-bytes to {size * cost:,}."
+            )
+        cost = self._costs.word
+        word = _longest_word(utf8) if cost > 1 else 0
+        if word * cost > limit:
+            return (
+                f"has a word of {word:,} bytes, and a Unigram tokenizer's limit for one word is {limit // cost:,} "
+                f"bytes. Raise --max-document-bytes to {word * cost:,}."
+            )
+        return None
 
     def _normalized_size(self, text: str, utf8: bytes) -> int:
         if self._form is None:

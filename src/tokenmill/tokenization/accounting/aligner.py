@@ -38,7 +38,9 @@ class Aligner:
     """
 
     def __init__(self, spelling: Spelling, spell_texts: Callable[[list[str]], list[bytes]], prefix: bool) -> None:
-        self.spelling, self._spell_texts, self._prefix = spelling, spell_texts, prefix
+        self.spelling = spelling
+        self._spell_texts = spell_texts
+        self._prefix = prefix
         self._images = bytearray()
         self._starts = np.zeros(0x110000, np.int32)
         self._sizes = np.full(0x110000, _UNSEEN, np.int32)
@@ -68,7 +70,8 @@ class Aligner:
         for code, spelt in zip(code_points, framed, strict=True):
             intact = spelt.startswith(opening) and spelt[len(opening) :].endswith(b"a")
             image = spelt[len(opening) : -1] if intact else chr(code).encode()
-            self._starts[code], self._sizes[code] = len(self._images), len(image)
+            self._starts[code] = len(self._images)
+            self._sizes[code] = len(image)
             self._images += image
 
 
@@ -107,7 +110,8 @@ def _predict(text: Array, table: _Images, prefix: bool) -> tuple[Array, Array]:
             total += sizes[byte]
         elif byte >= _FIRST_LEAD:
             total += sizes[_character(text, at)[0]]
-    predicted, origin = np.empty(total, np.uint8), np.zeros(total + 1, np.uint32)
+    predicted = np.empty(total, np.uint8)
+    origin = np.zeros(total + 1, np.uint32)
     at = filled = 0
     if prefix:
         predicted[0], filled = _SPACE, 1
@@ -115,7 +119,8 @@ def _predict(text: Array, table: _Images, prefix: bool) -> tuple[Array, Array]:
         byte = text[np.uint64(at)]
         if byte < 0x80 and sizes[byte] == 1:
             predicted[np.uint64(filled)] = images[np.uint64(starts[byte])]
-            at, filled = at + 1, filled + 1
+            at = at + 1
+            filled = filled + 1
             origin[np.uint64(filled)] = at
             continue
         code, size = _character(text, at)
@@ -155,7 +160,8 @@ def _anchor(predicted: Array, spelt: Array) -> tuple[int, int]:
             slot = _slot(table, predicted, _word(predicted, p))
             if not table[slot]:
                 table[slot] = p + 1
-        best_p, best_s = len(predicted), len(spelt)
+        best_p = len(predicted)
+        best_s = len(spelt)
         for s in range(min(window, len(spelt) - _ANCHOR_BYTES + 1)):
             p = table[_slot(table, predicted, _word(spelt, s))] - 1
             if p >= 0 and p + s < best_p + best_s:
@@ -170,7 +176,9 @@ def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
     """Return how far to advance in two differing slices: to a character that both have, or else in proportion."""
     for distance in range(2, _NEARBY_BYTES):
         for p in range(max(1, distance - len(spelt) + 1), min(distance, len(predicted))):
-            s, size, same = distance - p, int(np.int64(CHARACTER_BYTES[predicted[p]])), 0
+            s = distance - p
+            size = int(np.int64(CHARACTER_BYTES[predicted[p]]))
+            same = 0
             while same < min(size, len(predicted) - p, len(spelt) - s) and predicted[p + same] == spelt[s + same]:
                 same += 1
             if size and same == size:
@@ -219,7 +227,8 @@ def _match(predicted: Array, spelt: Array) -> Array:
         ahead = predicted[solid] if solid < len(predicted) else _SPACE
         next_s = s + 1
         if changed and (p >= stop_p or s >= stop_s):
-            next_p, next_s = max(p, stop_p), max(s, stop_s)
+            next_p = max(p, stop_p)
+            next_s = max(s, stop_s)
         elif byte == _SPACE and solid > p:
             next_p = p + 1 if following == _SPACE else solid  # Spaces that were collapsed go to the one that is left.
         elif byte == _SPACE and following in (ahead, UNKNOWN):
@@ -230,10 +239,12 @@ def _match(predicted: Array, spelt: Array) -> Array:
             next_p = solid + 1
         elif changed:
             step_p, step_s = _nearby(predicted[p:stop_p], spelt[s:stop_s])
-            next_p, next_s = p + step_p, s + step_s
+            next_p = p + step_p
+            next_s = s + step_s
         else:
             step_p, step_s = _anchor(predicted[p:], spelt[s:])
-            stop_p, stop_s = p + step_p, s + step_s
+            stop_p = p + step_p
+            stop_s = s + step_s
             continue
         for index in range(s, next_s):
             reach[index] = next_p - (next_p - p) * (next_s - 1 - index) // (next_s - s)
@@ -244,8 +255,11 @@ def _match(predicted: Array, spelt: Array) -> Array:
 @kernel
 def _align(ids: Array, spans: Spans, texts: Joined, tables: Tables, images: _Images, prefix: bool) -> Array:
     """Return each token's byte length. A document's last token takes any text that is left."""
-    (starts, stops), (utf8, text_offsets), piece_offsets = spans, texts, tables[2]
-    lengths, filled = np.empty((stops - starts).sum(), np.uint32), 0
+    (starts, stops) = spans
+    (utf8, text_offsets) = texts
+    piece_offsets = tables[2]
+    lengths = np.empty((stops - starts).sum(), np.uint32)
+    filled = 0
     for document in range(len(starts)):
         tokens = ids[starts[document] : stops[document]]
         text = utf8[text_offsets[document] : text_offsets[document + 1]]
@@ -254,7 +268,8 @@ def _align(ids: Array, spans: Spans, texts: Joined, tables: Tables, images: _Ima
         s = at = 0
         for token in tokens:
             s += piece_offsets[token + 1] - piece_offsets[token]
-            before, at = at, int(np.int64(origin[np.uint64(reach[np.uint64(s - 1)])])) if s else 0
+            before = at
+            at = int(np.int64(origin[np.uint64(reach[np.uint64(s - 1)])])) if s else 0
             lengths[np.uint64(filled)] = at - before
             filled += 1
         lengths[filled - 1] += len(text) - at

@@ -19,9 +19,12 @@ class Checker:
     """Finds where a shard's arrays contradict each other, its table, or the dataset's `vocabulary`."""
 
     def __init__(self, manifest: Manifest, vocabulary: pa.Table) -> None:
-        self._entry, self._eos, self._masked = manifest.tokenizer, manifest.has_eos, manifest.has_mask
+        self._entry = manifest.tokenizer
+        self._eos = manifest.has_eos
+        self._masked = manifest.has_mask
         pieces = vocabulary["bytes"].to_pylist()
-        unknown, gap = column(vocabulary, "unknown"), column(vocabulary, "gap")
+        unknown = column(vocabulary, "unknown")
+        gap = column(vocabulary, "gap")
         textless = textless_ids(manifest, vocabulary)
         self._forbidden = (textless & ~unknown) | gap
         self._spelling = Spelling(pieces, set(np.flatnonzero(textless).tolist()))
@@ -30,21 +33,26 @@ class Checker:
 
     def problems(self, documents: Documents) -> Iterator[tuple[int, str, str]]:
         """Yield, for each kind of fault, the first document that has it, the array's name, and a description."""
-        table, tokens, lengths, mask = documents.table, documents.tokens, documents.byte_lengths, documents.text_mask
+        table = documents.table
+        tokens = documents.tokens
+        lengths = documents.byte_lengths
+        mask = documents.text_mask
         assert mask is not None
         offsets = ragged.offsets_of(column(table, "tokens"))
         if tokens.max() >= len(self._forbidden):
             row = np.searchsorted(offsets, tokens.argmax(), "right") - 1
             yield int(row), "tokens", f"has id {tokens.max()}, outside the vocabulary of {len(self._forbidden):,}"
             return
-        starts, stops = offsets[:-1] + 1, offsets[1:] - self._eos
+        starts = offsets[:-1] + 1
+        stops = offsets[1:] - self._eos
         sums = _sums(tokens, lengths, mask.view(np.uint8), starts, stops, self._forbidden)
         text_bytes, scored_tokens, scored_bytes, forbidden = sums.T
 
         exact = column(table, "exact") & self._entry.context_free
         # Use a type that holds the longest token, so that a stored length which overflowed shows as different.
         by_table = lengths.astype(np.promote_types(lengths.dtype, self._spelling.lengths_type))
-        sizes, hashes = column(table, "text_bytes")[exact], column(table, "hash")[exact]
+        sizes = column(table, "text_bytes")[exact]
+        hashes = column(table, "hash")[exact]
         # Cap the sizes, or a damaged table could make this allocate any amount of memory.
         sizes = sizes.clip(0, (stops - starts)[exact].clip(0) * self._longest)
         spelt = self._spelling.documents(tokens, starts[exact], stops[exact], sizes, self._entry.dummy_prefix, by_table)
@@ -88,12 +96,17 @@ def _sums(tokens: Array, lengths: Array, mask: Array, starts: Array, stops: Arra
     sums = np.zeros((len(starts), 4), np.int64)
     for row in range(len(starts)):
         span = slice(starts[row], stops[row])
-        ids, sizes, scored = tokens[span], lengths[span], mask[span]
+        ids = tokens[span]
+        sizes = lengths[span]
+        scored = mask[span]
         total = scored_tokens = scored_total = barred = 0
         for index in range(len(ids)):
             total += sizes[index]
             scored_tokens += scored[index]
             scored_total += sizes[index] if scored[index] else 0
             barred += forbidden[ids[index]]
-        sums[row, 0], sums[row, 1], sums[row, 2], sums[row, 3] = total, scored_tokens, scored_total, barred
+        sums[row, 0] = total
+        sums[row, 1] = scored_tokens
+        sums[row, 2] = scored_total
+        sums[row, 3] = barred
     return sums

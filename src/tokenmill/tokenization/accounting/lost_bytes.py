@@ -30,7 +30,8 @@ def _kept(text: Array, at: int, end: int, spelt: Array, start: int, stop: int, b
     """Return the bytes in the longest common subsequence of text[at:end] and spelt[start:stop], by characters."""
     best[: stop - start + 1] = 0
     while at < end:
-        size, diagonal = int(np.int64(CHARACTER_BYTES[text[at]])), 0
+        size = int(np.int64(CHARACTER_BYTES[text[at]]))
+        diagonal = 0
         for index in range(stop - start):
             matched = diagonal + size if _same(text, at, spelt, start + index, size) else 0
             diagonal = best[index + 1]
@@ -49,10 +50,13 @@ def count(ids: Array, spans: Spans, texts: Joined, lengths: Array, mask: Array, 
     for document in range(len(starts)):
         spelt = spell(ids[starts[document] : stops[document]], tables)
         dummy = 1 if prefix and len(spelt) and spelt[0] == _SPACE else 0
-        at, stop = text_starts[document], 0
+        at = text_starts[document]
+        stop = 0
         for index in range(starts[document], stops[document]):
-            token, size = ids[index], int(np.int64(lengths[index]))
-            start, stop = max(stop, dummy), stop + piece_offsets[token + 1] - piece_offsets[token]
+            token = ids[index]
+            size = int(np.int64(lengths[index]))
+            start = max(stop, dummy)
+            stop = stop + piece_offsets[token + 1] - piece_offsets[token]
             if mask[index] and size:
                 if stop <= start or spelt[stop - 1] == UNKNOWN:
                     lost[document] += size

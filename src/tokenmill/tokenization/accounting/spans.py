@@ -51,9 +51,11 @@ def mask_turns(
 def _mask_turns(
     edges: Array, firsts: Array, tokens: Array, offsets: Array, lengths: Array, id_lengths: Array
 ) -> tuple[Array, Array]:
-    mask, totals = np.zeros(len(tokens), np.bool_), np.zeros((3, len(offsets) - 1), np.int64)
+    mask = np.zeros(len(tokens), np.bool_)
+    totals = np.zeros((3, len(offsets) - 1), np.int64)
     for row in range(len(offsets) - 1):
-        turn, start = firsts[row], 0
+        turn = firsts[row]
+        start = 0
         for at in range(offsets[row], offsets[row + 1]):
             stop = start + lengths[at]
             # Whitespace that a tokenizer swallows counts in the next token, and must not pull that into a turn.

@@ -47,7 +47,8 @@ class Spelling:
         """Each id's byte length in an exact document."""
         self.lengths_type = ragged.narrowest(int(self.id_lengths.max()))
         rows = np.array(spelt, f"S{ROW_BYTES}").view(np.uint8).reshape(-1, ROW_BYTES)
-        rows[:, _LENGTH], rows[:, _SIZE] = self.id_lengths.clip(max=255), np.diff(offsets).clip(max=255)
+        rows[:, _LENGTH] = self.id_lengths.clip(max=255)
+        rows[:, _SIZE] = np.diff(offsets).clip(max=255)
         self.tables: Tables = rows.ravel(), data, offsets, self.id_lengths
 
     def spell(self, ids: Array) -> bytes:
@@ -103,10 +104,12 @@ def _slices(spelt: Array, spans: Array) -> Iterator[memoryview]:
 def _equal_each(texts: Array, sizes: Array, spelt: Array, firsts: Array) -> Array:
     """Which of these texts, end to end, stand in `spelt` at their place in `firsts`. None stands at -1."""
     u: Any = np.uint64
-    equal, start = np.zeros(len(sizes), np.bool_), u(0)
+    equal = np.zeros(len(sizes), np.bool_)
+    start = u(0)
     for row in range(len(sizes)):
         if firsts[row] >= 0:
-            first, differing = u(firsts[row]), np.uint8(0)
+            first = u(firsts[row])
+            differing = np.uint8(0)
             for at in range(sizes[row]):
                 differing |= texts[start + u(at)] ^ spelt[first + u(at)]
             equal[row] = differing == 0
@@ -157,7 +160,8 @@ def _spell_each(
 @kernel
 def spell(ids: Array, tables: Tables) -> Array:
     """Return the ids' pieces, joined."""
-    offsets, size = tables[2], 0
+    offsets = tables[2]
+    size = 0
     for token in ids:
         size += offsets[token + 1] - offsets[token]
     spelt = np.empty(size + ROW_BYTES, np.uint8)

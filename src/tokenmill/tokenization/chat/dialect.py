@@ -105,9 +105,11 @@ class Dialect:
     def _writes(self, role: str) -> bool:
         own = Shape(role)
         for shapes in ((own, *EXCHANGE), (*EXCHANGE, own, ANSWER), (QUESTION, CALL, own, ANSWER)):
-            messages, tools = probes.messages(shapes), self._usual_tools
+            messages = probes.messages(shapes)
+            tools = self._usual_tools
             if CALL in shapes:
-                messages, tools = _with_calls(messages, None, self._call_form), probes.TOOLS
+                messages = _with_calls(messages, None, self._call_form)
+                tools = probes.TOOLS
             text = self._rendering(messages, tools)
             # A template's last branch may take any role for the assistant's, so the role must be known or written.
             is_named = role in (SYSTEM, TOOL) or role in self._template.words or role in text.lower()

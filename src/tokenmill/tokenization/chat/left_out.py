@@ -46,7 +46,8 @@ def gaps_in_probe(shapes: Sequence[Shape], marked: Marked, *, has_tools: bool) -
     gaps = [Gap(TOOLS)] if has_tools and probes.TOOL_NAME not in written else []
     for index, shape in enumerate(shapes):
         own = by_turn.get(index, set())
-        text, reasoning = probes.text(index), probes.reasoning(index)
+        text = probes.text(index)
+        reasoning = probes.reasoning(index)
         if any(probes.call_name(index, number) not in own for number in range(shape.calls)):
             raise TemplateFailure(f"the chat template leaves a tool call out of message {index}")
         if shape.role != ASSISTANT and text in scored:
@@ -69,7 +70,8 @@ def gaps_in_probe(shapes: Sequence[Shape], marked: Marked, *, has_tools: bool) -
 
 def gaps_in_row(conversation: Conversation, given: Input, marked: Marked) -> Iterator[Gap]:
     """What the rendering of a real conversation lacks. `given` is the conversation as the template got it."""
-    text, turns = marked.text, _turn_texts(marked)
+    text = marked.text
+    turns = _turn_texts(marked)
     position = 0
     for index, message in enumerate(conversation.messages):
         content = message["content"].strip()

@@ -44,7 +44,8 @@ def _encode_piece(piece: str, primer: str, codec: Codec) -> Array:
 @cache
 def _treatment_after(control: str, plain: Codec) -> tuple[bool, str]:
     """Whether this control token swallows the whitespace after it, and the primer that gives the library's ids."""
-    probes, with_controls = (_PROBE, _PROBE.lstrip()), plain.with_controls
+    probes = (_PROBE, _PROBE.lstrip())
+    with_controls = plain.with_controls
     skipped = len(with_controls.encode([control])[0])
     wanted = [with_controls.encode([control + probe])[0][skipped:].tolist() for probe in probes]
     for strips in (False, True):

@@ -119,7 +119,8 @@ class Renderer:
         missing = set(scored) - {turn.message for turn in turns}
         if missing:
             raise TemplateFailure(f"the chat template writes no turn for message {min(missing)}")
-        controls, spelt = None, []
+        controls = None
+        spelt = []
         if self._tokens.may_be_typed_in(written.conversation):
             controls = self._written_controls(text, self._tokens.disguise(written.conversation), writer, settings.limit)
             spelt = self._tokens.spelt_in(written.conversation.messages[index]["content"] for index in scored)

@@ -31,7 +31,8 @@ class Stops:
         self._ending = re.compile(rf"({control.pattern})\s*\Z")
         self._following = re.compile(rf"\s*({control.pattern})")
         probe = turns.find(turns.probe(EXCHANGE * 2))
-        earlier, last = _last_stretch(probe, 1), _last_stretch(probe, 3)
+        earlier = _last_stretch(probe, 1)
+        last = _last_stretch(probe, 3)
         # Without these, the control token that ends a tool call would be taken for the end of the turn.
         self._closes_earlier = bool(earlier and self._ending_of(probe.text, earlier))
         self._closes_last = bool(last and self._ending_of(probe.text, last))
@@ -45,9 +46,11 @@ class Stops:
         last_stretches = {turn.message: turn for turn in marked.turns}
         pieces: list[str] = []
         copied = shift = 0
-        turns, added = [], []
+        turns = []
+        added = []
         for turn in marked.turns:
-            stop, token = turn.stop, ""
+            stop = turn.stop
+            token = ""
             if "tool_calls" in given.messages[turn.message] and self._awaits_result(text, turn):
                 stop += len(self._before_result)
             elif last_stretches[turn.message] is turn:

@@ -50,7 +50,10 @@ class Turns:
     """
 
     def __init__(self, template: Template, dialect: Dialect, control: re.Pattern[str], eos: str, probe: Input) -> None:
-        self._template, self._dialect, self._control, self._probe = template, dialect, control, probe
+        self._template = template
+        self._dialect = dialect
+        self._control = control
+        self._probe = probe
         self._headers: list[str] = []
         self._separators: list[str] = []
         sample = self._run(self.probe(EXCHANGE))

@@ -72,7 +72,9 @@ class Writer:
     """
 
     def __init__(self, template: Template, control: re.Pattern[str], eos: str, *, needs_tools: bool = False) -> None:
-        self.template, self._control, self._eos = template, control, eos
+        self.template = template
+        self._control = control
+        self._eos = eos
         self._usual_tools = probes.TOOLS if needs_tools else None
         self._dialect = Dialect(template, self._usual_tools)
         self._mode = lru_cache(256)(self._new_mode)
@@ -136,7 +138,8 @@ class Writer:
     def _remarks_on(self, gaps: list[Gap], conversation: Conversation, allowance: Allowance) -> list[str]:
         """Return a remark for each gap that is meant or allowed, and raise TemplateFailure for any other."""
         whole_messages = {gap.message for gap in gaps if gap.part == SYSTEM}
-        remarks, refused = [], []
+        remarks = []
+        refused = []
         for gap in dict.fromkeys(gaps):
             if gap.part != SYSTEM and gap.message in whole_messages:
                 continue

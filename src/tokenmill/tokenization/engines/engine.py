@@ -62,7 +62,9 @@ class FastEngine:
         import gigatoken
 
         backend = gigatoken.Tokenizer.from_json(self._form.definition).backend
-        self._encode, self._separator, self._seconds = backend.encode, backend.vocab_size - 1, 0.0
+        self._encode = backend.encode
+        self._separator = backend.vocab_size - 1
+        self._seconds = 0.0
 
     def encode(self, texts: list[bytes]) -> tuple[Array, Array]:
         """Encode texts of UTF-8, with the results and errors of `Codec.encode`."""
@@ -114,7 +116,8 @@ class FastEngine:
         """Encode a sample of the texts both ways, and return the index of one whose ids differ, if there is one."""
         sample = dict(_sample(texts))
         excerpts = list(sample.values())
-        ours, theirs = self.encode([text.encode() for text in excerpts]), self._codec.encode(excerpts)
+        ours = self.encode([text.encode() for text in excerpts])
+        theirs = self._codec.encode(excerpts)
         pairs = zip(sample, *(np.split(ids, offsets[1:-1]) for ids, offsets in (ours, theirs)), strict=False)
         return next((row for row, fast, reference in pairs if not np.array_equal(fast, reference)), None)
 
@@ -122,7 +125,8 @@ class FastEngine:
 def _sample(texts: list[str]) -> Iterator[tuple[int, str]]:
     """Yield rows with their texts, always the same ones. A text that is longer than the rest of the sample is cut."""
     total = sum(map(len, texts))
-    chooser, left = random.Random(total), max(int(total * _SAMPLED_SHARE), _SAMPLED_AT_LEAST)
+    chooser = random.Random(total)
+    left = max(int(total * _SAMPLED_SHARE), _SAMPLED_AT_LEAST)
     rows = [row for row, text in enumerate(texts) if text]
     for row in chooser.sample(rows, min(len(rows), left)):
         start = chooser.randint(0, max(len(texts[row]) - left, 0))

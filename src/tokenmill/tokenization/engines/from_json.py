@@ -52,7 +52,8 @@ def _byte_level(model: Json, added: dict[str, int], normalizers: list[Json], ste
     *splits, last = steps or [{}]
     if last.get("type") != "ByteLevel" or normalizers not in ([], [{"type": "NFC"}]):
         return None
-    prefix_space, own_pattern = last.get("add_prefix_space", True), last.get("use_regex", True)
+    prefix_space = last.get("add_prefix_space", True)
+    own_pattern = last.get("use_regex", True)
     if splits:
         allowed = (each for each in patterns.SPLITS.values() if splits == list(map(_isolating, each)))
         found = None if own_pattern or prefix_space else next(allowed, None)
@@ -74,7 +75,8 @@ def _isolating(pattern: str) -> Json:
 
 
 def _byte_fallback(model: Json, added: dict[str, int], normalizers: list[Json], steps: list[Json]) -> Form | None:
-    vocab, merges = model["vocab"], model["merges"]
+    vocab = model["vocab"]
+    merges = model["merges"]
     spelt = (f"<0x{value:02X}>" in vocab or (value < 128 and chr(value) in vocab) for value in UTF8_BYTES)
     if not all(spelt) or SPACE_MARK not in vocab or model.get("ignore_merges") or "<0x" in str(merges):
         return None

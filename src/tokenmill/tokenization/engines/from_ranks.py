@@ -13,8 +13,10 @@ UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 
 
 def form_of(tokenizer: TiktokenTokenizer) -> Form | None:
-    pattern, vocabulary = dict(patterns.RANK_PATTERNS.values()).get(tokenizer.pattern), tokenizer.vocabulary
-    special, allowed = tokenizer.special_tokens, tokenizer.allowed
+    pattern = dict(patterns.RANK_PATTERNS.values()).get(tokenizer.pattern)
+    vocabulary = tokenizer.vocabulary
+    special = tokenizer.special_tokens
+    allowed = tokenizer.allowed
     # Where two special tokens start at one place, tiktoken may take either.
     overlap = any(a != b and (a.startswith(b) or b.startswith(a)) for a in allowed for b in special)
     if not pattern or overlap:

@@ -12,7 +12,8 @@ from tokenmill.tokenization.families.sentence_piece import SentencePieceTokenize
 
 def form_of(tokenizer: SentencePieceTokenizer) -> Form | None:
     model = proto.parse_model(tokenizer.definition)
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    trainer = model.trainer_spec
+    normalizer = model.normalizer_spec
     if trainer.model_type != proto.BPE or not trainer.byte_fallback:
         return None
     if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
@@ -21,7 +22,8 @@ def form_of(tokenizer: SentencePieceTokenizer) -> Form | None:
     scores = {}
     for index, piece in enumerate(model.pieces):
         ids[piece.type][piece.piece], scores[piece.piece] = index, piece.score
-    normal, whole = ids[proto.NORMAL], ids[proto.USER_DEFINED]
+    normal = ids[proto.NORMAL]
+    whole = ids[proto.USER_DEFINED]
     # The library splits an unused piece up again, and gives a control symbol of one character for that character.
     if ids[proto.UNUSED] or any(len(text) == 1 for text in ids[proto.CONTROL] | ids[proto.UNKNOWN]):
         return None

@@ -33,13 +33,16 @@ _ALIAS = re.compile("\U0010ffff\\d+ \U0010fffe")
 
 class HuggingFaceTokenizer:
     def __init__(self, files: Files, allowed: frozenset[str]) -> None:
-        library, config = import_extra("tokenizers"), parse_model(files[MODEL])
-        self._legacy, model = library.__version__.startswith("0."), config["model"]
+        library = import_extra("tokenizers")
+        config = parse_model(files[MODEL])
+        self._legacy = library.__version__.startswith("0.")
+        model = config["model"]
         vocab = model["vocab"]
         # For each byte of text, encoding takes up to 440 bytes of memory on tokenizers 0.2x. On 1.x it takes up to 50,
         # but 90 within one word of a Unigram model.
         self.costs = Costs(text=5 if self._legacy else 1, word=2 if isinstance(vocab, list) else 1)
-        ids, spell = ids_of(model), _speller(config)
+        ids = ids_of(model)
+        spell = _speller(config)
         pieces = {index: spell(token) for token, index in ids.items()}
 
         unknown = vocab[model["unk_id"]][0] if model.get("unk_id") is not None else model.get("unk_token")
@@ -62,7 +65,8 @@ class HuggingFaceTokenizer:
         elif ONE_THREAD in os.environ:  # 1.x ignores TOKENIZERS_PARALLELISM, and this limit is process-wide.
             library.set_max_threads(1)
 
-        marker, spellings = _space_marker(config) or " ", parse(files, SPELLINGS)
+        marker = _space_marker(config) or " "
+        spellings = parse(files, SPELLINGS)
         for token in (*own, *special):
             if token not in ids:
                 ids[token] = self.id_of(aliases.get(token, token))
@@ -115,10 +119,13 @@ def _space_marker(config: Json) -> str | None:
 
 def _speller(config: Json) -> Callable[[str], bytes]:
     """How this model writes its tokens, as a function from a token to the bytes that it stands for."""
-    model, components, marker = config["model"], _text_components(config), _space_marker(config)
+    model = config["model"]
+    components = _text_components(config)
+    marker = _space_marker(config)
     byte_level = model.get("byte_level") or "ByteLevel" in components
     byte_fallback = model.get("byte_fallback") or "ByteFallback" in components
-    inner, final = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+    inner = model.get("continuing_subword_prefix")
+    final = model.get("end_of_word_suffix")
     whole_words = model.get("type") == "WordLevel" and not byte_level and not marker
 
     def spell(token: str) -> bytes:

@@ -50,7 +50,8 @@ def _from_file(url: str, data: bytes) -> Files | None:
     except (ValueError, msgspec.DecodeError) as error:
         raise InputError(f"{url} is not a whole tekken.json: {error}. Download it again.") from None
     # The special tokens take the first ids, and the file lists more tokens than the model uses.
-    config, first = tekken.config, tekken.config.default_num_special_tokens
+    config = tekken.config
+    first = tekken.config.default_num_special_tokens
     if tekken.special_tokens is not None:
         names = {token.rank: token.token_str for token in tekken.special_tokens}
     elif re.fullmatch("v[1-7]", config.version):

@@ -36,7 +36,9 @@ class TiktokenTokenizer:
                 raise InputError(f'{SETTINGS} names "{token}" as the BOS or EOS. Add it to special_tokens.')
         if len(set(ranks.values())) != len(ranks):
             raise InputError("the rank file gives two tokens the same rank.")
-        self.pattern, self.special_tokens, self.allowed = settings.pattern, special, allowed & special.keys()
+        self.pattern = settings.pattern
+        self.special_tokens = special
+        self.allowed = allowed & special.keys()
         self._encoding = import_extra("tiktoken").Encoding(
             "tokenmill", pat_str=settings.pattern, mergeable_ranks=ranks, special_tokens=special
         )

@@ -56,7 +56,8 @@ def _merges(data: bytes, url: str, vocab: dict[str, int]) -> list[list[str]]:
 def _converted(vocab_data: bytes, merges_data: bytes, url: str, side: Files) -> Files:
     if not (vocab := _vocabulary(vocab_data)):
         raise InputError(f"the vocabulary beside {url} is not a JSON object of tokens and ids. Download it again.")
-    settings, merges = Settings.of(side), _merges(merges_data, url, vocab)
+    settings = Settings.of(side)
+    merges = _merges(merges_data, url, vocab)
     name = class_name(settings, byte_level=True)
     known = CLASSES.get("GPT2Tokenizer" if name == GENERIC else name)
     if not known or (parts := known.build(settings)).get("decoder", {}).get("type") != "ByteLevel":

@@ -59,7 +59,9 @@ def _metaspace(scheme: str, split: bool) -> Json:
 def _byte_fallback(normalizer: Json | None, pre_tokenizer: Json | None, strips: bool) -> Json:
     spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-    decoders = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *[strip] * strips]
+    decoders = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if strips:
+        decoders.append(strip)
     return {
         "normalizer": normalizer,
         "pre_tokenizer": pre_tokenizer,

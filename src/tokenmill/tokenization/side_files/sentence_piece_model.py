@@ -21,7 +21,8 @@ def settle(files: Files) -> tuple[Files, list[str]]:
     settings = Settings.of(files)
     if not settings.values and not settings.numbered:
         return {MODEL: files[MODEL]}, []
-    model, notes = parse_model(files[MODEL]), []
+    model = parse_model(files[MODEL])
+    notes = []
     ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
     changes = _add_tokens(model.pieces, ids, settings)
     for role, field in (("bos_token", "bos_piece"), ("eos_token", "eos_piece")):

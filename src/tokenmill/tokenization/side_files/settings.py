@@ -65,7 +65,8 @@ class Settings:
     @classmethod
     def of(cls, files: Files) -> "Settings":
         """Read the side files among a tokenizer's files. Raises an InputError if one is not JSON."""
-        values, model = parse(files, CONFIG), parse(files, MODEL_CONFIG)
+        values = parse(files, CONFIG)
+        model = parse(files, MODEL_CONFIG)
         if (listed := values.get("added_tokens_decoder")) is not None:
             return cls(values, model, {int(index): added_token(token) for index, token in listed.items()})
         values |= parse(files, ROLES)

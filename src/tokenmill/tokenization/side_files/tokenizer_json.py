@@ -34,7 +34,8 @@ _FOR_EITHER = (
 
 def settle(files: Files) -> tuple[Files, list[str]]:
     """Return the files to store and notes for the user. A tokenizer.json that needs no change keeps its bytes."""
-    config, settings = _parse_lazily(files[MODEL]), Settings.of(files)
+    config = _parse_lazily(files[MODEL])
+    settings = Settings.of(files)
     before = dict(config)
     name = class_name(settings, any(step.get("type") == "ByteLevel" for step in components(config, "pre_tokenizer")))
     known = CLASSES.get(name)
@@ -116,7 +117,8 @@ def _model_type(model: Json) -> str:
 
 def _apply_options(config: Json, settings: Settings, name: str, known: Class | None) -> list[str]:
     """Take the class's parts if an option that it obeys contradicts the file. Otherwise the file stands."""
-    values, own = settings.values, _options_of(config)
+    values = settings.values
+    own = _options_of(config)
     opposed = [key for key, value in own.items() if values.get(key) is not None and bool(values[key]) != value]
     parts = known.build(settings) if known else {}
     if known and "normalizer" not in parts:
@@ -204,7 +206,8 @@ def _add_tokens(config: Json, settings: Settings, known: Class | None) -> list[s
         if token["content"] not in tokens:
             wanted.setdefault(token["content"], token)
     vocab = _vocab(config) if wanted else {}
-    ids, changed = ids_of({"vocab": vocab}), []
+    ids = ids_of({"vocab": vocab})
+    changed = []
     next_id = len(vocab) + len(tokens.keys() - ids.keys())
     for text, token in wanted.items():
         if not text or (text in ids and text not in numbered and not is_marker(text)):
