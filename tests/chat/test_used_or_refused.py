@@ -12,7 +12,7 @@ from tokenization_support import path_of
 from tokenizer_folders import END, NEXT, folder_of, like_gpt2, token
 
 from tokenmill.reader import Dataset
-from tokenmill.schemas import InputError, UsageError
+from tokenmill.schemas import InputError, Quota, UsageError
 from tokenmill.schemas.stored_recipe import upgraded
 
 from support import assert_sound, jsonl, texts_of, write
@@ -194,7 +194,7 @@ def run(record):
     dataset = build_chats(tmp_path, rows, source=source)
     assert all_scored(dataset) == [[f"{text}{STOP}"] for text in ("a ***", "converted", "unsaid")]
     assert dataset.manifest.counts.dropped == {"nothing_to_score": 1, "filtered": 1, "filtered_by_function": 1}
-    assert_sound(dataset.root, sources=True)
+    assert_sound(dataset.root, sources=True, allow_code=["scrub_chats"])
 
 
 def test_the_new_refusals_do_not_stop_a_source_that_an_earlier_release_stored(tmp_path):
@@ -205,3 +205,25 @@ def test_the_new_refusals_do_not_stop_a_source_that_an_earlier_release_stored(tm
         {"instruction": "Add.", "input": "2, 2", "output": [{"role": "assistant", "content": "4", "thinking": "Hm"}]}
     ]
     assert all_scored(build_chats(tmp_path, rows, source=PAIR | {"allow_unused": earlier})) == [[f"4{STOP}"]]
+
+
+def test_rows_that_score_other_turns_are_no_duplicates(tmp_path):
+    dataset = build_chats(tmp_path, [flagged(), flagged(weight=0), flagged(loss=False)], dedup=True)
+    assert all_scored(dataset) == [[f"wrong{STOP}", f"right{STOP}"], [f"right{STOP}"]]
+
+
+@pytest.mark.parametrize("name", ["gpt2-like", "sp-bytes"])
+def test_a_held_out_conversation_is_carried_without_its_row(tmp_path, name):
+    template = write(tmp_path / "t.jinja", f"{{{{ bos_token }}}} a{TEMPLATE}".encode())
+    tokenizer = chat_tokenizer(tmp_path) if name == "gpt2-like" else path_of(name)
+    settings = {"tokenizer": tokenizer, "chat_template": str(template), "add_token": (START, STOP)}
+    rows = [chat(f"é {STOP} typed", "ü🐕"), flagged(weight=0), chat("stays", "in train")]
+    donor = build_chats(tmp_path / "donor", rows, validation=Quota(first=2), **settings)
+    dataset = build_chats(tmp_path / "new", rows[2:], validation_from=donor.root, **settings)
+    assert len(dataset["validation"]) == 2
+    for before, after in zip(donor["validation"], dataset["validation"], strict=True):
+        assert (after.hash, after.identity) == (before.hash, before.identity)
+        assert (after.tokens.tolist(), after.text_mask.tolist()) == (before.tokens.tolist(), before.text_mask.tolist())
+    assert_sound(dataset.root, sources=True)
+    with pytest.raises(InputError, match="this build has another --score"):
+        build_chats(tmp_path / "other", rows[2:], validation_from=donor.root, score="last", **settings)

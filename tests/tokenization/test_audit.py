@@ -79,7 +79,7 @@ def test_decoded_bytes_come_from_the_tokenizers_decoder(tmp_path, monkeypatch):
             return super().decode(ids).replace(b" ", b"")
 
     dataset = build_texts(tmp_path, TEXTS, tokenizer=register(monkeypatch, DropsSpaces))
-    verdict = verify(dataset.root, sources=True)
+    verdict = verify(dataset.root, sources=True, allow_code=["tokenization_support"])
     assert (verdict.ok, totals(verdict)) == (False, (13, 13, 9, 3))
     assert verdict.audit["train"].decoded_drift_frac == pytest.approx(-4 / 13)
     assert ["decoder gives another text" in problem for problem in verdict.problems] == [True]

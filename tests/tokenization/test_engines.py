@@ -215,6 +215,6 @@ def test_verify_compares_every_documents_ids(tmp_path, monkeypatch):
 
     dataset = build_texts(tmp_path, ["a", "zz"], tokenizer=register(monkeypatch, Careless))
     Careless.merges = True
-    (problem,) = verify(dataset.root, sources=True).problems
+    (problem,) = verify(dataset.root, sources=True, allow_code=["tokenization_support"]).problems
     assert problem.endswith("1 row with other ids than the tokenizer's own library gives (first: row 1).")
-    assert verify(dataset.root, sources=True, skip_ids=True).ok
+    assert verify(dataset.root, sources=True, skip_ids=True, allow_code=["tokenization_support"]).ok

@@ -19,7 +19,7 @@ def test_the_example_in_the_docs_builds_and_verifies(tmp_path, monkeypatch):
     dataset = build_texts(tmp_path, ["aé"], tokenizer="python:shifted:ShiftedBytes")
     (document,) = dataset["train"]
     assert (document.tokens.tolist(), document.byte_lengths.tolist()) == ([0, 98, 196, 170], [0, 1, 2, 0])
-    assert verify(dataset.root, sources=True, strict=True).problems == []
+    assert verify(dataset.root, sources=True, strict=True, allow_code=["shifted"]).problems == []
 
 
 FAULTS = {

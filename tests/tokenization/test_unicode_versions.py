@@ -46,7 +46,9 @@ def released(golden):
 
 
 def test_a_dataset_of_release_0_1_keeps_its_reading_and_gains_the_digest(released):
-    assert refresh(released).notes == []
+    assert refresh(released).notes == [
+        "an earlier release made this version, so all its input files are read once more."
+    ]
     dataset = Dataset.open(released)
     assert dataset.manifest.tokenizer == Dataset.open(GOLDEN).manifest.tokenizer
     assert dataset.manifest.tokenizer.unicode_digest

@@ -1,6 +1,6 @@
 """For `validation_from`: tokenize anew the held-out texts that the sources lack, from the tokens of the donor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -12,21 +12,24 @@ import xxhash
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
 from tokenmill.reader import Dataset, Document
-from tokenmill.schemas.batch import RawBatch
+from tokenmill.schemas.batch import RawBatch, Rendered, TextBatch
 from tokenmill.schemas.errors import InputError, counted
 from tokenmill.schemas.fields import decode_type, only_fields
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import DocumentRefs, Part
 from tokenmill.schemas.plan import Origin
 from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.tables import HELD_OUT, column
 from tokenmill.selection.held_out import HeldOut
 from tokenmill.selection.index import stored_held_out
 from tokenmill.selection.job import Job
 from tokenmill.stages.clean import Clean
+from tokenmill.stages.tokenize import Encode
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
+from tokenmill.tokenization.chat.stored import StoredRenderings, difference_in_rendering
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages, of_batches
@@ -38,7 +41,8 @@ from tokenmill.transforms.write.parts import WriteParts
 def TokenizeCarried(held_out: PCollection[HeldOut], job: Job) -> PCollection[tuple[str, DocumentRefs]]:
     """Give the carried documents by split, with their ranks as keys. They pass no filter, so the splits stay whole."""
     workspace = job.workspace
-    batches = of_batches(held_out | beam.FlatMap(_batches, workspace, job.recipe.kept_fields))
+    tokenizer = next(stage.tokenizer for stage in job.token_stages if isinstance(stage, Encode))
+    batches = of_batches(held_out | beam.FlatMap(_batches, workspace, job.recipe, tokenizer))
     parts = batches | ApplyStages(job.token_stages) | WriteParts(workspace)
     return parts | beam.Map(_refs, beam.pvalue.AsSingleton(held_out), workspace)
 
@@ -57,7 +61,8 @@ def _documents(
     table, ranks = held_out.table, _carried(held_out)
     splits, is_stored = column(table, "split"), column(stored_held_out(workspace), "state") != "withdrawn"
     indices = {name: np.cumsum(is_stored & (splits == name)) - 1 for name in set(splits)}
-    manifest, lost = dataset.manifest, []
+    manifest = dataset.manifest
+    lost = []
     for rank, row in zip(ranks, table.select(HELD_OUT.names).take(ranks).to_pylist(), strict=True):
         document = dataset[row["split"]][int(indices[row["split"]][rank])]
         if manifest.tokenizer.context_free:
@@ -65,7 +70,7 @@ def _documents(
         else:
             ids = document.tokens[1 : len(document.tokens) - manifest.has_eos]
             text = PinnedTokenizer.of(dataset.root, manifest).load().decode(ids)
-        if xxhash.xxh3_128_digest(text) != row["identity"]:
+        if xxhash.xxh3_128_digest(text) != document.hash:
             lost.append(row)
         elif not lost:
             yield row, document, text.decode()
@@ -79,30 +84,61 @@ def _documents(
         )
 
 
-def _batches(held_out: HeldOut, workspace: Workspace, kept: list[str]) -> Iterator[RawBatch]:
-    dataset, first = Dataset(*plans.read_holder(workspace)), 0
+def _batches(
+    held_out: HeldOut, workspace: Workspace, recipe: Recipe, tokenizer: PinnedTokenizer
+) -> Iterator[TextBatch]:
+    dataset = Dataset(*plans.read_holder(workspace))
     schema = dataset.manifest.fields_schema
-    kind = only_fields(decode_type(schema), kept) if schema else None
-    for _, documents in groupby(
-        _documents(held_out, dataset, workspace), lambda each: (each[0]["split"], each[0]["source"])
-    ):
+    kind = only_fields(decode_type(schema), recipe.kept_fields) if schema else None
+    first = 0
+    for (split, source, are_conversations), documents in groupby(_documents(held_out, dataset, workspace), _batch_key):
         for some in _bounded(documents):
             rows, stored, texts = zip(*some, strict=True)
             name = xxhash.xxh3_128_hexdigest(f"{workspace.run} {first}".encode())
-            batch = RawBatch(
-                origin=Origin(unit=first, name=name, sequence=0, source=rows[0]["source"], split=rows[0]["split"]),
+            raw = RawBatch(
+                origin=Origin(unit=first, name=name, sequence=0, source=source, split=split),
                 texts=list(texts),
                 ids=[row["id"] for row in rows],
                 rows=[row["row"] for row in rows],
                 files=[(index, 0, row["file"]) for index, row in enumerate(rows)],
             )
             fields = pa.array([each.fields for each in stored], kind) if kind and kind.num_fields else None
-            yield Clean(nul="keep").apply(batch).replace(fields=fields)
+            batch = Clean(nul="keep").apply(raw).replace(fields=fields)
+            if are_conversations:
+                _check_rendering(dataset, rows[0], recipe, tokenizer)
+                batch = _as_conversations(batch, stored, StoredRenderings(dataset, tokenizer))
+            yield batch
             first += len(rows)
 
 
+def _batch_key(carried: tuple[dict[str, Any], Document, str]) -> tuple[str, str, bool]:
+    """The documents of a batch have one split and one source, and are all conversations or all texts."""
+    row, document, _ = carried
+    return row["split"], row["source"], row["identity"] != document.hash
+
+
+def _check_rendering(donor: Dataset, row: dict[str, Any], recipe: Recipe, tokenizer: PinnedTokenizer) -> None:
+    """A dataset stores no conversation's messages, so one without its row can only keep the text that it has."""
+    difference = difference_in_rendering(donor, recipe, tokenizer)
+    if difference:
+        raise InputError(
+            f"the sources lack a held-out conversation of {donor.root}, which was row {row['row']} of {row['file']} in "
+            f'source "{row["source"]}". Without its row it cannot be rendered again, and this build has another '
+            f"{difference}. Use that dataset's, add the file to the sources, or remove such conversations from that "
+            "dataset with `refresh --drop-carried`."
+        )
+
+
+def _as_conversations(batch: TextBatch, documents: Sequence[Document], stored: StoredRenderings) -> TextBatch:
+    """The batch as `Render` would have left it, with the donor's identities and scored turns."""
+    renderings = [stored.of(document, text) for document, text in zip(documents, batch.texts, strict=True)]
+    identities = np.frombuffer(b"".join(document.identity or b"" for document in documents), batch.identities.dtype)
+    return batch.replace(identities=identities, rendered=Rendered([*renderings], batch.identities, batch.text_bytes))
+
+
 def _bounded(documents: Iterator[Any]) -> Iterator[list[Any]]:
-    some, size = [], 0
+    some: list[Any] = []
+    size = 0
     for each in documents:
         some.append(each)
         size += len(each[-1])
