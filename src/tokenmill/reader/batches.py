@@ -90,7 +90,7 @@ class Assembler:
             "byte_lengths": np.zeros(form.length + 1, np.int32 if form.has_wide_lengths else np.uint8),
             "text_mask": np.zeros(form.length + 1, bool),
         }
-        self._indices = np.empty(0, np.int32)
+        self._flat_indices = np.empty(0, np.min_scalar_type(form.length))
         # After freeing a block this large, glibc keeps the pages of freed batches instead of faulting in new ones.
         np.empty(1 << 24, np.uint8)
 
@@ -246,17 +246,19 @@ class Assembler:
         length = self._length
         starts = edges[:-1]
         sizes = edges[1:] - starts
-        indices = self._indices
-        if len(indices) <= edges[-1]:
-            indices = np.arange(edges[-1] + 1, dtype=np.int32)
-            self._indices = indices
         first_in_row = starts.searchsorted(starts - starts % length)
-        segments = (indices[1 : len(edges)] - first_in_row).astype(np.int32).repeat(sizes)
-        positions = starts.astype(np.int32).repeat(sizes)
+        segments = (np.arange(1, len(edges)) - first_in_row).astype(np.int32).repeat(sizes)
+        # A position is a flat index minus its document's start. Both may wrap around in a type that is narrow, and so
+        # faster. Their difference is still right, since it is less than the row's length.
+        indices = self._flat_indices
+        if len(indices) < edges[-1]:
+            indices = np.arange(edges[-1]).astype(indices.dtype)
+            self._flat_indices = indices
+        positions = starts.astype(indices.dtype).repeat(sizes)
         np.subtract(indices[: len(positions)], positions, out=positions)
         for row, count in plan.short:
             segments[row * length + count : (row + 1) * length] = 0
-        return positions, segments
+        return positions.astype(np.int32), segments
 
 
 def _for_each_token(values: Array, offsets: Array, start: int, stop: int) -> Array:
