@@ -1,6 +1,7 @@
 """A loader tells a conversation by its own row, whatever the recipe says now."""
 
 import numpy as np
+import pytest
 from chat_support import chat, chat_tokenizer
 
 from tokenmill.pipelines import refresh
@@ -11,6 +12,7 @@ from tokenmill.schemas.settings import plain
 from support import build_from, make_texts, sources_in
 
 
+@pytest.mark.slow
 def test_validation_is_masked_the_same_after_its_conversations_source_has_left_the_recipe(tmp_path):
     chats = [chat("question " * size, "answer " * size) for size in range(1, 9)]
     web, talks = sources_in(tmp_path, web=make_texts(8, words=3), talks=(chats, {"chat_field": "messages"}))

@@ -15,7 +15,7 @@ import fsspec
 import numpy as np
 import pytest
 
-from tokenmill.pipelines import refresh
+from tokenmill.pipelines import gc, refresh
 from tokenmill.reader import Dataset, EvalLoader, Loader, checks, fetcher, shard_arrays
 from tokenmill.reader.cache import DiskCache
 from tokenmill.schemas import DatasetError
@@ -160,3 +160,12 @@ def taken_down(tmp_path):
 def test_the_next_loader_removes_a_cached_shard_that_was_taken_down(taken_down, tmp_path):
     list(Loader(in_a_bucket(taken_down), **SHAPE))
     assert holders_of_the_secret(tmp_path / "tmp") == []
+
+
+def test_gc_removes_a_shard_that_was_taken_down_from_every_cache(taken_down, tmp_path):
+    caches = (tmp_path / "tmp", tmp_path / "own")
+    gc(taken_down.root, 1, dry_run=True)
+    assert len(holders_of_the_secret(*caches)) == 2
+    gc(taken_down.root, 1)
+    assert holders_of_the_secret(*caches) == []
+    assert all(list(folder.rglob("*.tokenmill")) for folder in caches)

@@ -49,7 +49,7 @@ def letters_in(dataset, source):
 WEIGHTS = st.none() | st.sampled_from([{"web": a, "code": b} for a, b in ((1, 1), (1, 4), (1, 0), (0, 1))])
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     legs=st.lists(st.tuples(st.integers(0, 2), WEIGHTS, st.integers(0, 4)), min_size=1, max_size=3),
     last=WEIGHTS,

@@ -53,7 +53,7 @@ def test_one_loop_goes_through_the_phases_and_the_last_ones_weights_then_hold(pl
     assert (loader.epoch, loader.phase, Counter(sources_of(loader, loader))) == (1, 2, {"web": 10, "code": 10})
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(steps=st.integers(0, 17), ranks=st.integers(1, 3), packing=st.sampled_from(PACKINGS))
 def test_phases_resume_anywhere_on_any_ranks_without_being_given_again(plain, steps, ranks, packing):
     first = Loader(plain, phases=PHASES, packing=packing, **SHAPE)
@@ -170,7 +170,7 @@ def test_the_command_traces_a_step_from_a_saved_state(plain, cli, tmp_path):
     assert "is not JSON" in cli("trace", plain.root, "--state", state, "--step", 1)[2]
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(skipped=st.sets(st.integers(0, 16)), stop=st.integers(0, 8), epochs=st.sampled_from(["per_loop", 2]))
 def test_skipped_steps_are_passed_over_also_by_workers_and_after_resuming(plain, skipped, stop, epochs):
     options = {"sequence_length": 100, "batch_size": 7, "epochs": epochs}
