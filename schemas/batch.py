@@ -92,6 +92,8 @@ class TextBatch(RawBatch, kw_only=True):
     """The hash of each row's group, or 0 if it has none."""
     fields: Any = None
     """The kept fields, as an Arrow array of structs with null for a dropped row."""
+    measures: dict[str, Any] = {}
+    """An Arrow array for each column of `schemas/steps.py` that a stage has worked out for the selection."""
 
     def with_texts(self, texts: list[str], **columns: Any) -> Self:
         """Return a copy with other texts. A row that has no text keeps its `text_bytes`."""
