@@ -40,6 +40,8 @@ class Batch(NamedTuple):
 
 
 _ARRAY_FIELDS = Batch._fields[:-1]
+# This stands in for an array that no field needs.
+_NOT_READ: Array = np.empty(0, np.uint8)
 
 
 class BatchFormat(NamedTuple):
@@ -131,9 +133,13 @@ class Assembler:
         length = self._length
         tokens = self._read(arrays, "tokens", plan.spans)
         arrays.check_ids(tokens, plan.spans)
-        label_spans = Spans(plan.spans.shards, plan.label_starts, plan.spans.stops)
-        label_bytes = self._read(arrays, "byte_lengths", label_spans)
-        text_mask = self._read(arrays, "text_mask", label_spans)
+        label_bytes = text_mask = _NOT_READ
+        if len(self.arrays) > 1:
+            label_spans = Spans(plan.spans.shards, plan.label_starts, plan.spans.stops)
+            if "byte_lengths" in self.arrays:
+                label_bytes = self._read(arrays, "byte_lengths", label_spans)
+            if "text_mask" in self.arrays:
+                text_mask = self._read(arrays, "text_mask", label_spans)
         if len(plan.packed):
             # The rest of a long document starts with a BOS too. Its first token was a label of the row before.
             tokens[plan.packed + plan.packed // length] = self._bos
@@ -151,10 +157,8 @@ class Assembler:
         return tokens, label_bytes, text_mask
 
     def _read(self, arrays: ShardArrays, name: str, spans: Spans) -> Array:
-        """Join the spans of one array. The result is empty if no field needs it."""
+        """Join the spans of one array."""
         padding = self._padding[name]
-        if name not in self.arrays:
-            return padding[:0]
         slices = arrays.slices(name, spans, padding.data)
         if padding.dtype == np.int32:  # Shards differ in the type of their byte lengths.
             return np.concatenate(slices, dtype=np.int32, casting="unsafe")

@@ -3,7 +3,8 @@
 Saved loader states depend on these functions: a change here must change `ORDER`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ _WEIGHT_UNITS = 1 << 24
 # `blend` multiplies two numbers of units in 64 bits.
 MOST_UNITS = 1 << 31
 _FEISTEL_ROUNDS = 6
+# Looking a round's result up is several times as fast as computing it. This covers pools of 16 million rows.
+_MOST_TABULATED_BITS = 12
 
 
 def _keys(count: int, *seeds: int) -> Array:
@@ -30,23 +33,39 @@ def permute(places: Array, size: int, *seeds: int, inverse: bool = False) -> Arr
 
     A Feistel network permutes a power of four. It is applied again to each value that falls outside the range.
     """
-    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
-    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
-    keys = _keys(_FEISTEL_ROUNDS, *seeds)
-    values = places.astype(np.uint64)
+    half_bits = max(((size - 1).bit_length() + 1) // 2, 2)
+    half_mask = (1 << half_bits) - 1
+    rounds = _round_functions(half_bits, seeds)
+    values = places.astype(np.int64)
     outside = np.arange(len(places))
     while len(outside):
-        left = values[outside] >> half_bits
-        right = values[outside] & half_mask
+        pending = values[outside]
+        left = pending >> half_bits
+        right = pending & half_mask
         if inverse:
-            for key in keys[::-1]:
-                left, right = right ^ (mix(left, key) & half_mask), left
+            for scramble in reversed(rounds):
+                left, right = right ^ scramble(left), left
         else:
-            for key in keys:
-                left, right = right, left ^ (mix(right, key) & half_mask)
-        values[outside] = left << half_bits | right
-        outside = outside[values[outside] >= size]
-    return values.astype(np.int64)
+            for scramble in rounds:
+                left, right = right, left ^ scramble(right)
+        pending = left << half_bits | right
+        values[outside] = pending
+        outside = outside[pending >= size]
+    return values
+
+
+@lru_cache(64)
+def _round_functions(half_bits: int, seeds: tuple[int, ...]) -> list[Callable[[Array], Array]]:
+    """Return the function by which each round of a Feistel network scrambles half of a value."""
+    half_mask = np.uint64((1 << half_bits) - 1)
+
+    def scramble(key: int, halves: Array) -> Array:
+        return (mix(halves.astype(np.uint64), key) & half_mask).astype(np.int64)
+
+    keys = _keys(_FEISTEL_ROUNDS, *seeds).tolist()
+    if half_bits > _MOST_TABULATED_BITS:
+        return [partial(scramble, key) for key in keys]
+    return [scramble(key, np.arange(1 << half_bits)).take for key in keys]
 
 
 def pools(shards: Array, seeds: tuple[int, ...] | None, pool_shards: int) -> list[Array]:
