@@ -110,7 +110,7 @@ def refresh(
     with_ids = [*recipe.sources_with_ids, *stored.sources_with_ids]
     takedowns = add_takedowns(read_exclusions(root, parent), exclude, exclude_prefixes, with_ids)
 
-    listing = _list_sources(stored, recipe) if options.reads_sources else None
+    listing = _list_sources(stored, recipe, max_removed) if options.reads_sources else None
     planned = plan_next_version(stored, recipe, parent, listing, options)
     outcome = Outcome(
         status="unchanged",
@@ -177,7 +177,7 @@ def _check_exports(recipe: Recipe, given: Mapping[str, Any], dry_run: bool) -> N
         check_exports(recipe)
 
 
-def _list_sources(stored: Recipe, recipe: Recipe) -> Listing:
+def _list_sources(stored: Recipe, recipe: Recipe, max_removed: float) -> Listing:
     """A source with no file at all is a missing mount more often than not, however small its share."""
     listing = list_inputs(recipe)
     known = {path for source in stored.sources for path in source.paths}
@@ -186,7 +186,7 @@ def _list_sources(stored: Recipe, recipe: Recipe) -> Listing:
         raise InputError(f"there is no file at {listed(unknown, 3)}. Check the path.")
     present = {file.source for file in listing.files}
     for source in recipe.sources:
-        if source.name not in present:
+        if source.name not in present and (max_removed < 100 or not present):
             cure = " If the source is meant to go, leave it out of a --recipe." if present else ""
             raise InputError(
                 f'source "{source.name}" has no files at {listed(source.paths, 3)}. Check that it is mounted. For what '

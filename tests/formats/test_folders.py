@@ -119,8 +119,12 @@ def test_a_folder_with_brackets_that_vanishes_does_not_become_a_glob(tmp_path, r
     if not recorded:
         shutil.rmtree(tmp_path / "out" / "runs")
     for settings in (None, recipe):
-        planned = refresh(recipe.out, settings=settings, max_removed=100, dry_run=True)
-        assert (planned.added, len(planned.removed)) == ([], 1)
+        if others:
+            planned = refresh(recipe.out, settings=settings, max_removed=100, dry_run=True)
+            assert (planned.added, len(planned.removed)) == ([], 1)
+        else:
+            with pytest.raises(InputError, match="has no files"):
+                refresh(recipe.out, settings=settings, max_removed=100, dry_run=True)
     with pytest.raises(InputError, match="there is no file at"):
         build(recipe)
 
@@ -143,7 +147,10 @@ def test_a_dataset_from_before_the_checks_keeps_reading_without_them(tmp_path, r
     settings = {"dedup": True, "shuffle_seed": 1, "shard_tokens": 16, "unscored_span": ("[", "]"), "max_bad_rows": 1}
     source = Source(name="golden", paths=("memory://golden",), quoting=quoting)
     recipe = Recipe(sources=(source,), tokenizer="bytes", out=str(out), validation=Quota(docs=2), **settings)
-    assert build(recipe).status == refresh(out).status == refresh(out, settings=recipe).status == "unchanged"
+    assert build(recipe).status == "unchanged"
+    # The first refresh of an earlier release's dataset reads it all again, and finds the same documents.
+    assert refresh(out).manifest.fingerprint == Dataset.open(out, 2).manifest.fingerprint
+    assert refresh(out, settings=recipe).status == "unchanged"
     memory.pipe({"/golden/train.csv": b"text\nx\ry\n", "/golden/test.tsv": b'id\ttext\n1\t"p\n2\tq"\n'})
     refresh(out, settings=recipe)
     assert sorted(texts_of(Dataset.open(out))[-3:]) == ["p\n2\tq", "x", "y"]

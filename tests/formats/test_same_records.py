@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inputs import WRITERS, arrow, batches_of, kept, parquet, read, staged
 
 from tokenmill.pipelines.spooling import spooled_for_now
-from tokenmill.schemas import InputError, Source
+from tokenmill.schemas import InputError, Quota, Source
 from tokenmill.stages.registry import text_stages
 
 from support import build_from, jsonl, recipe_for, write
@@ -73,8 +73,9 @@ def test_names_outside_ascii_give_the_same_dataset_in_every_format(tmp_path):
     source = {"template": "{标题}\n{正文}", "where": '"qualité" >= 3', "keep_field": ("站",), "group_field": "站"}
     fingerprints = set()
     for name in ("a.jsonl", "with-nan.jsonl", "a.csv", "a.parquet"):
-        dataset = build_from(write(tmp_path / name, FORMS[name](records)), tmp_path / f"out-{name}", source=source)
-        assert [dataset.spell(each).decode() for each in dataset["train"]] == [f"T{n}\n文 {n}" for n in range(3, 9)]
+        path = write(tmp_path / name, FORMS[name](records))
+        dataset = build_from(path, tmp_path / f"out-{name}", source=source, validation=Quota(first=1))
+        assert [dataset.spell(each).decode() for each in dataset["train"]] == [f"T{n}\n文 {n}" for n in (4, 5, 7, 8)]
         fingerprints.add(dataset.manifest.fingerprint)
     assert len(fingerprints) == 1
 

@@ -53,3 +53,18 @@ def test_a_frame_and_a_pipe(session, cli, monkeypatch, frame, pipe):
     assert sorted(texts_of(dataset) + texts_of(dataset, "validation")) == ["en one", "en three"]
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(jsonl(["en one", "en three"]))))
     assert cli("verify", "from-pipe", "--sources", "--stdin")[0] == 0
+
+
+@pytest.mark.slow
+@runs("guides/change.md", change="--dedup --dry-run", without="--no-sources --token-budget", cut="tokenmill subset")
+def test_changing_ones_mind(session, change, without, cut):
+    records = [{"text": text, "score": number % 5} for number, text in enumerate(make_texts(100))]
+    write(Path("corpus/a.jsonl"), records)
+    build_from("corpus", "data", source={"where": "score >= 4", "keep_field": ("score",)})
+    assert session.shell(change).count("entering train: 40 documents") == 2
+    Path("corpus/a.jsonl").unlink()
+    session.shell(without)
+    assert 1500 < Dataset.open("data")["train"].entry.tokens <= 2000
+    session.shell(cut)
+    scores = [document.fields["score"] for document in Dataset.open("data-half")["train"]]
+    assert scores and min(scores) >= 3

@@ -27,9 +27,7 @@ def extended(tmp_path_factory):
         shutil.copy(ROOT / example, package / module.removeprefix("src/tokenmill/"))
         path, table, line = re.search(r"In `(.*?)`, add this line to `(\w+)`:\s+```python\n(.*)", recipe).groups()
         path = path.removeprefix("src/tokenmill/")
-        code, added = re.subn(
-            rf"(?ms)^({table}\b.*?)^    }}", rf"\1{line}\n    }}", (package / path).read_text(), count=1
-        )
+        code, added = re.subn(rf"(?ms)^({table}\b.*?)^( *}})", rf"\1{line}\n\2", (package / path).read_text(), count=1)
         assert added
         (package / path).write_text(code)
     return folder
@@ -48,7 +46,7 @@ def run(script, extended, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", ["input format", "tokenizer family", "export"])
+@pytest.mark.parametrize("name", ["step of selection", "input format", "tokenizer family", "export"])
 def test_a_recipe_works(name, extended, tmp_path):
     run(re.search(r"```sh\n(.*?)```", RECIPES[name], re.DOTALL)[1], extended, tmp_path)
 

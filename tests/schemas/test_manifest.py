@@ -114,7 +114,7 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
     def check_shards(_, graph):
         """verify's own steps, without the cost of a Beam job for each manifest."""
         target = check.Target(*(graph.keywords[name] for name in check.Target._fields))
-        listed = stored._shards(None, target.root, target.version)
+        listed = stored.stored_shards(None, target.root, target.version)
         check._report((0, [check.check_shard(each, target) for each in listed]), target.workspace)
 
     arrays = len(list(sound.glob("*/*.npy")))
