@@ -20,9 +20,9 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 from harness import Bench, print_table
 
 from tokenmill.formats.batching import BATCH_CHARACTERS
-from tokenmill.overlap.matcher import Matcher
+from tokenmill.overlap.matcher import Matcher, common_texts
 from tokenmill.overlap.measure import Meter
-from tokenmill.overlap.shingles import describe_texts
+from tokenmill.overlap.texts import describe_texts
 from tokenmill.overlap.words import Words
 from tokenmill.pipelines import Runner, build, refresh
 from tokenmill.reader import Dataset
@@ -80,7 +80,7 @@ def sums(root: Path, files: int) -> str:
 
 
 def random_texts(count: int) -> pa.Table:
-    """A table of the shingles of documents of the usual size, made a part at a time."""
+    """A table of the words of documents of the usual size, made a part at a time."""
     length, rng = synthetic.DOCUMENT_BYTES // 6, np.random.default_rng(0)
     parts = (
         Words(rng.integers(2**32, size=1000 * length, dtype=np.uint32), np.arange(1001) * length)
@@ -93,7 +93,7 @@ def random_texts(count: int) -> pa.Table:
 def candidates(root: Path, files: int) -> str:
     """Comparing the candidates for validation with each other"""
     texts = random_texts(2 * min(HELD_OUT, files) + 1000)
-    assert not Matcher(texts).common(100).any()
+    assert not common_texts(texts, 100).any()
     return f"{len(texts):,} texts, {texts.nbytes / 1e6:,.0f} MB"
 
 

@@ -23,7 +23,7 @@ from tokenmill.transforms.grouping import Join
 from tokenmill.transforms.index.load import FindStored, LoadIndex
 from tokenmill.transforms.review.outcomes import SortOutcomes
 from tokenmill.transforms.review.review import Review
-from tokenmill.transforms.select.near_copies import MeasureOverlap
+from tokenmill.transforms.select.measure_overlap import MeasureOverlap
 from tokenmill.transforms.select.step import Select, Selection
 from tokenmill.transforms.write.commit import Commit
 from tokenmill.transforms.write.parts import NumberRows, SkipFinished, WriteParts

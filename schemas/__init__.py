@@ -1,5 +1,6 @@
 """The shapes of tokenmill's data: recipes, manifests, tables and batches. Nothing here does I/O."""
 
+from tokenmill.schemas.benchmark import Benchmark
 from tokenmill.schemas.errors import (
     ConflictError,
     DatasetError,
@@ -17,6 +18,7 @@ from tokenmill.schemas.splits import Quota, Split
 from tokenmill.schemas.weights import Phase
 
 __all__ = [
+    "Benchmark",
     "ConflictError",
     "DatasetError",
     "Export",

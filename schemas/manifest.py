@@ -9,7 +9,7 @@ import msgspec
 from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.lineage import Ancestor
 from tokenmill.schemas.listed_file import File, Hex, SplitName
-from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.overlap import BenchmarkLeaks, SplitOverlap
 from tokenmill.schemas.packed_rows import PackedRows
 from tokenmill.schemas.settings import Amount, Count, Positive
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
@@ -133,8 +133,10 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     dropped: list[DroppedPage]
     skipped: File | None = None
     """The files in the sources' folders that were not read, if there are any."""
+    protected: File | None = None
+    """The texts that train must not hold, in a form from which they cannot be read back."""
     shingles: File | None = None
-    """Those of the texts that train must not hold."""
+    """What release 0.2 stored in place of `protected`."""
     held_out_groups: File | None = None
     exclusions: File | None = None
     """The hashes and ids that takedowns keep out of every split."""
@@ -220,6 +222,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Only those that passed over a text."""
     free_of_near_copies: bool = False
     """Whether every train document was compared with every held-out text."""
+    near_copy_rule: Count = 1
+    """The version of the rule by which all rows were searched for near copies."""
+    benchmarks: dict[str, BenchmarkLeaks] = {}
+    """What the run that made this version found of each benchmark."""
     overlap: dict[str, SplitOverlap] = {}
     """As a build measured it. A refresh does not read all of train, and leaves it empty."""
     fields_schema: bytes | None = None
@@ -260,7 +266,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Every file that this version needs, other than its shards."""
         yield from self.tokenizer.stored_files
         yield from (self.ledger.files, self.ledger.held_out, self.ledger.held_out_ids)
-        yield from filter(None, [self.ledger.skipped, self.ledger.shingles, self.ledger.held_out_groups])
+        yield from filter(
+            None, [self.ledger.skipped, self.ledger.protected, self.ledger.shingles, self.ledger.held_out_groups]
+        )
         yield from filter(None, [self.ledger.exclusions])
         for page in self.ledger.dropped:
             yield from filter(None, (page.file, page.rejects))

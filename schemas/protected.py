@@ -6,8 +6,34 @@ import pyarrow.compute as pc
 
 from tokenmill.schemas.tables import HASH_TYPE, ORIGIN, table_of
 
-# The texts that train must not hold. One that is kept out without being held out has no `split`. `named` is true if
-# the user chose it, and `words_hash` is the hash of all its words.
+RULE_VERSION = 2
+"""The version of the rule for near copies, and of the words that it compares. Release 0.2 had version 1."""
+
+# A benchmark's text has no `split`, and its `source` is the benchmark's name. One item may have several texts, which
+# agree in `source`, `file` and `row`. `named` is true if the user chose the text.
+_ABOUT = [("hash", HASH_TYPE), ("split", pa.string()), *ORIGIN, ("id", pa.string()), ("named", pa.bool_())]
+# A sketch finds plain copies of a text whose words are no longer known: see overlap/sketches.py. `copies` has the
+# identities of the rows that were dropped for such a text, so that those stay out even if the sketch misses them.
+_SKETCH = [("piece_words", pa.int32()), ("pieces", pa.large_list(pa.uint64())), ("copies", pa.large_list(HASH_TYPE))]
+
+# While a job runs, a text has the hashes of its `words` or, if those are null, a sketch. It may also have its split
+# key and, for messages, its first characters and the fields that it was taken from.
+TEXTS = pa.schema(
+    [
+        *_ABOUT,
+        ("words", pa.large_list(pa.uint32())),
+        *_SKETCH,
+        ("key", pa.uint64()),
+        ("excerpt", pa.string()),
+        ("taken_from", pa.string()),
+    ]
+)
+
+# In the ledger, every text has a sketch. Only a document that a held-out split still has also has `sealed_words`, which
+# are those of the version `rule`.
+PROTECTED = pa.schema([*_ABOUT, *_SKETCH, ("sealed_words", pa.large_binary()), ("rule", pa.int32())])
+
+# What release 0.2 stored in the ledger. `words` is their number, and `words_hash` the hash of them all.
 SHINGLES = pa.schema(
     [
         ("hash", HASH_TYPE),
@@ -20,26 +46,27 @@ SHINGLES = pa.schema(
     ]
 )
 
-# While a job runs, a text also has its split key, and perhaps its first characters for messages.
-TEXTS = pa.schema([*SHINGLES, ("key", pa.uint64()), ("excerpt", pa.string())])
 
-
-def as_texts(shingles: pa.Table) -> pa.Table:
-    """A table of SHINGLES as one of TEXTS."""
-    return table_of(TEXTS, dict.fromkeys(("key", "excerpt"), pa.nulls(len(shingles))), shingles)
+def texts_table(count: int, columns: dict[str, object], base: pa.Table | None = None) -> pa.Table:
+    """A table of TEXTS, whose columns come from `columns`, or else from `base`, or else are null."""
+    given = base.column_names if base is not None else []
+    nulls: dict[str, object] = {name: pa.nulls(count) for name in TEXTS.names if name not in given}
+    return table_of(TEXTS, nulls | columns, base)
 
 
 def with_words(texts: pa.Table, better: pa.Table) -> pa.Table:
-    """A table of TEXTS in which those that another has too have its words."""
-    at = pc.index_in(texts["hash"], better["hash"].combine_chunks()).fill_null(-1).to_numpy()
-    best = pa.concat_tables([texts, better]).take(np.where(at < 0, np.arange(len(texts)), len(texts) + at))
-    return table_of(TEXTS, {name: best[name] for name in ("words", "words_hash", "shingles")}, texts)
+    """A table of TEXTS in which each text takes the words that another such table has for its hash, if any."""
+    better = better.filter(better["words"].is_valid())
+    places = pc.index_in(texts["hash"], better["hash"].combine_chunks()).fill_null(-1).to_numpy()
+    chosen = np.where(places < 0, np.arange(len(texts)), len(texts) + places)
+    words = pa.concat_tables([texts, better])["words"].take(chosen)
+    return table_of(TEXTS, {"words": words}, texts)
 
 
 def distinct_texts(texts: pa.Table) -> pa.Table:
     """A table of TEXTS without the rows that repeat an earlier one's hash, split and source."""
     if len(texts["hash"].unique()) == len(texts):
         return texts
-    keys = zip(*texts.select(["hash", "split", "source"]).to_pydict().values(), strict=True)
-    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
-    return texts if len(firsts) == len(texts) else texts.take(sorted(firsts.values()))
+    numbered = texts.select(["hash", "split", "source"]).append_column("number", pa.array(np.arange(len(texts))))
+    firsts = numbered.group_by(["hash", "split", "source"], use_threads=False).aggregate([("number", "min")])
+    return texts.take(np.sort(firsts["number_min"].to_numpy()))

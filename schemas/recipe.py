@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tokenmill.schemas.benchmark import check_benchmark
+from tokenmill.schemas.benchmark import Benchmark
 from tokenmill.schemas.errors import UsageError, suggestion
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.settings import Count, Positive, Word, about, plain
@@ -36,7 +36,7 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
     near_copies: Annotated[
         Literal["drop", "keep"], about("What to do with a train document that holds most of a held-out text.")
     ] = "drop"
-    decontaminate: Annotated[tuple[Source, ...], about("Texts to keep out of train, such as benchmarks.")] = ()
+    decontaminate: Annotated[tuple[Benchmark, ...], about("Benchmarks and other texts to keep out of train.")] = ()
     lasting_benchmarks: Annotated[
         tuple[Word, ...],
         about("The benchmarks that stay when a later recipe omits them. --decontaminate adds to these."),
@@ -92,8 +92,6 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         for name in self.lasting_benchmarks:
             if name not in benchmarks:
                 raise UsageError(f'lasting_benchmarks names "{name}", which is no [[decontaminate]] table.')
-        for source in self.decontaminate:
-            check_benchmark(source)
         self.check_against(self.sources)
         check_weights(self.sources, self.phases)
         quotas = Counter((split.name, source.name) for split in self.held_out() for source in self.sources_of(split))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tokenmill.schemas.benchmark import Benchmark
 from tokenmill.schemas.errors import UsageError, listed, suggestion
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.recipe import Recipe
@@ -18,7 +19,7 @@ from tokenmill.schemas.weights import Phase
 _TABLES: dict[str, tuple[type[Settings], str]] = {
     "": (Recipe, "at the top, before the first table"),
     "sources": (Source, "under [[sources]]"),
-    "decontaminate": (Source, "under [[decontaminate]]"),
+    "decontaminate": (Benchmark, "under [[decontaminate]]"),
     "validation": (Quota, "under [validation]"),
     "splits": (Split, "under [[splits]]"),
     "phases": (Phase, "under [[phases]]"),

@@ -17,10 +17,11 @@ def _reconsidered(name: str, meaning: str) -> DropReason:
 # Each key is a module in transforms/select/, and its value lists the reasons for which that step drops rows.
 STEPS: dict[str, list[DropReason]] = {
     "takedowns": [_lasting("excluded", "has the text or id of a document that was taken down")],
+    "benchmarks": [],
     "hold_out": [_lasting("held_out_copy", "has the text, id or group of a held-out document")],
     "near_copies": [
-        _lasting("near_copy", "holds most of a held-out text"),
-        _lasting("contaminated", "holds most of a text that is kept out of train"),
+        _lasting("near_copy", "holds most of a held-out text, or is a piece of one"),
+        _lasting("contaminated", "holds an item of a benchmark"),
     ],
     "usable": [
         DropReason("no_tokens", "yields no token", reconsidered=True),

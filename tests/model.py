@@ -1,8 +1,5 @@
 """The format's rules in plain Python, sharing no code with tokenmill, for tests to compare it with."""
 
-import functools
-import unicodedata
-
 import xxhash
 
 SPLIT, SAMPLE, SHUFFLE = 1, 2, 3
@@ -68,36 +65,3 @@ def held_out(rows, docs=None):
     if docs:
         taken.update(sorted(passed, key=lambda text: leaving({text}))[: docs - len(taken)])
     return [text for text in ordered if text in taken]
-
-
-UNSPACED = (
-    "CJK ", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC",
-)  # fmt: skip
-
-
-@functools.cache
-def _as_word(character):
-    if unicodedata.category(character)[0] not in "LM" and unicodedata.category(character) != "Nd":
-        return " "
-    return f" {character} " if unicodedata.name(character, "").startswith(UNSPACED) else character.casefold()
-
-
-def words(text):
-    """By this Python's Unicode table, and for the commoner scripts without spaces."""
-    return tuple(filter(None, "".join(map(_as_word, text)).split(" ")))
-
-
-def shingles(text):
-    found = words(text)
-    return {found[start : start + 5] for start in range(len(found) - 4)}
-
-
-def is_near_copy(document, text, named=False):
-    own = words(text)
-    if not own:
-        return document == text
-    if len(wanted := shingles(text)) >= 9:
-        return 5 * len(wanted & shingles(document)) >= 4 * len(wanted)
-    if named and len(own) >= 8:
-        return f" {' '.join(own)} " in f" {' '.join(words(document))} "
-    return words(document) == own

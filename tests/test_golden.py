@@ -101,6 +101,8 @@ def test_the_extended_dataset_opens_refreshes_and_is_what_its_recipe_still_gives
 
 # Format 1 with the shingles of held-out texts and of a benchmark, held-out groups, and the figures of the overlap.
 SHINGLED = ROOT / "tests" / "golden" / "format-1-shingles"
+# The same dataset with the sealed words and the sketches that have replaced the shingles.
+SEALED = ROOT / "tests" / "golden" / "format-1-protected"
 HELD = "The miller rose before dawn that April, for the wheel by the river had not turned for seven weeks."
 QUESTION = "How many sacks of flour does the mill grind?"
 
@@ -124,14 +126,17 @@ def make_shingled(out, add):
     )
 
 
-def test_stored_shingles_and_groups_still_keep_texts_out(tmp_path, sources):
-    golden = Dataset.open(SHINGLED).manifest
+@pytest.mark.parametrize("root", [SHINGLED, SEALED], ids=["shingles", "sealed words"])
+def test_stored_texts_and_groups_still_keep_texts_out(tmp_path, sources, root):
+    golden = Dataset.open(root).manifest
     assert golden.counts.dropped == {"held_out_copy": 1, "near_copy": 1, "contaminated": 1}
     make_shingled(tmp_path / "made", sources)
     made = Dataset.open(tmp_path / "made").manifest
-    assert (made.fingerprint, made.overlap) == (golden.fingerprint, golden.overlap)
+    assert made.fingerprint == golden.fingerprint
+    assert made.overlap["validation"].shingle_share == golden.overlap["validation"].shingle_share
+    assert_sound(root, sources=True)
 
-    out = shutil.copytree(SHINGLED, tmp_path / "out")
+    out = shutil.copytree(root, tmp_path / "out")
     texts = {f"{HELD}\n": "c", "Same site again": "a", QUESTION.lower(): "c", "later": "c"}
     sources("fresh.jsonl", [{"text": text, "site": site} for text, site in texts.items()])
     refresh(out)

@@ -4,17 +4,22 @@ import os
 import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from tokenmill.pipelines import recipes
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.planning import permissions
-from tokenmill.pipelines.planning.protected_texts import listed_texts
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import DatasetError, UsageError
+from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.protected import with_words
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.settings import plain
 from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import TRAIN
@@ -22,6 +27,7 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import new_workspace
+from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
 
@@ -40,7 +46,7 @@ def overlap(
     Args:
         root: The dataset's folder, as a path or a URL. Any release may have built it.
         runner: Where the job runs. By default on this machine.
-        against: Measure the texts of these sources, in place of the held-out splits.
+        against: Measure these benchmarks, each a `Benchmark` or a `Source`, in place of the held-out splits.
         version: By default the current one.
         allow_code: The modules that the dataset may name as its tokenizer.
         scratch: Where workers on other machines report. By default the dataset's `work/`.
@@ -53,8 +59,6 @@ def overlap(
         DatasetError: The dataset is absent or damaged, or has nothing to compare.
         InputError: The texts cannot be read.
     """
-    from tokenmill.overlap.stored import held_out_texts
-
     root, runner = urls.absolute(root), runner or Runner()
     if not runner.wait:
         raise UsageError("overlap has to wait for its result, so it does not take --no-wait.")
@@ -74,9 +78,7 @@ def overlap(
         runner.check_reachable([root, workspace.root])
         stack.enter_context(workspace.ending_run())
         tokenizer = PinnedTokenizer.of(root, manifest)
-        # A lossy tokenizer has changed train's words, so the given texts have to be changed in the same way.
-        lossy = tokenizer.load() if manifest.splits[TRAIN].lossy else None
-        texts = listed_texts(recipe, lossy) if against else held_out_texts(root, manifest, recipe, tokenizer.load())
+        texts = _texts_to_measure(recipe, manifest, tokenizer.load())
         saved = save_table(texts, workspace.own("texts"), workspace.scratch)
 
         def construct(pipeline: Any) -> None:
@@ -87,3 +89,22 @@ def overlap(
         with watching(workspace, size, watcher):
             launcher.run(construct)
         return msgspec.json.decode(files.read(workspace.own("overlap.json")), type=dict[str, SplitOverlap])
+
+
+def _texts_to_measure(recipe: Recipe, manifest: Manifest, codec: Codec) -> pa.Table:
+    """The recipe's benchmarks, or else the held-out splits, as a table of TEXTS."""
+    from tokenmill.overlap.ledger import stored_texts
+    from tokenmill.overlap.stored import held_out_texts
+    from tokenmill.pipelines.planning.benchmarks import read_benchmarks
+
+    # A lossy tokenizer has changed train's words, so the other texts have to be changed in the same way.
+    is_lossy = bool(manifest.splits[TRAIN].lossy)
+    if recipe.decontaminate:
+        return read_benchmarks(recipe, recipe.decontaminate, partial(_as_spelt, codec) if is_lossy else None)
+    texts = held_out_texts(recipe.out, manifest, recipe, codec)
+    return texts if is_lossy else with_words(texts, stored_texts(recipe.out, manifest))
+
+
+def _as_spelt(codec: Codec, texts: list[str]) -> list[str]:
+    ids, offsets = codec.encode_leniently(texts)
+    return [codec.text_of(ids[start:stop]).decode(errors="replace") for start, stop in pairwise(offsets)]

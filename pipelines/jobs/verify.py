@@ -19,11 +19,13 @@ from tokenmill.pipelines import recipes
 from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.planning import permissions
 from tokenmill.pipelines.planning.changes import Changes
+from tokenmill.pipelines.planning.protected_texts import texts_of_version
 from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.spooling import given_again, spool
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
+from tokenmill.schemas.protected import RULE_VERSION
 from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, column
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.stages.registry import render_stage, text_stages
@@ -32,6 +34,7 @@ from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import check_listed, read_manifest, shards_of
 from tokenmill.storage.work import plans
+from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace, new_workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
@@ -82,7 +85,8 @@ def verify(
         raise UsageError("verify has to wait for its result, so it does not take --no-wait.")
     manifest = read_manifest(root, version)
     if sources:
-        reading = permissions.reading_code(recipes.stored_recipe(root, manifest).sources)
+        recipe = recipes.stored_recipe(root, manifest)
+        reading = permissions.reading_code((*recipe.sources, *recipe.decontaminate))
         references = [*reading, *permissions.tokenizer_code(root, manifest)]
         permissions.check_allowed(references, permissions.allowed_modules(allow_code))
     elif skip_ids or data:
@@ -153,7 +157,11 @@ def _plan_audit(
     runner.check_reachable([file.url for file in found])
     units = planning.plan_units(list(enumerate(found)), recipe.sources, {source.name: "" for source in recipe.sources})
     plans.write_inputs(workspace, Changes.from_nothing(found).inputs(units), units)
-    stages = text_stages(recipe, words=bool(manifest.ledger.shingles))
+    compares_words = bool(manifest.ledger.protected) and manifest.near_copy_rule == RULE_VERSION
+    if compares_words:
+        saved = save_table(texts_of_version(recipe, manifest), workspace.own("protected"), workspace.scratch)
+        files.write(workspace.own("protected.json"), msgspec.json.encode(saved), workspace.scratch, durable=False)
+    stages = text_stages(recipe, words=compares_words)
     if manifest.tokenizer.chat:
         stages.append(render_stage(recipe, PinnedTokenizer.of(root, manifest), max_bad_rows=sys.maxsize))
     readers = unit_readers(recipe, stages, workspace, found, max_bad_rows=sys.maxsize)

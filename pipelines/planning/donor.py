@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.pipelines.planning.changed_recipe import with_lasting
 from tokenmill.pipelines.planning.permissions import reading_code, tokenizer_code
+from tokenmill.pipelines.planning.protected_texts import lacks_held_out_words
 from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.manifest import Manifest
-from tokenmill.schemas.protected import SHINGLES, as_texts
+from tokenmill.schemas.protected import TEXTS
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.settings import plain
@@ -27,14 +27,13 @@ class Donor:
     manifest: Manifest
 
     def texts(self) -> pa.Table:
-        """Its held-out texts as TEXTS: from its shingles, which have the withdrawn ones too, or else its tokens."""
+        """Its held-out texts as its tokens spell them, as a table of TEXTS, unless its ledger has their words."""
+        if not lacks_held_out_words(self.root, self.manifest):
+            return TEXTS.empty_table()
         from tokenmill.overlap.stored import held_out_texts
 
-        root, manifest, file = self.root, self.manifest, self.manifest.ledger.shingles
-        stored = read_listed_table(root, file, SHINGLES) if file else SHINGLES.empty_table()
-        if len(held := stored.filter(pc.field("split").is_valid())):
-            return as_texts(held)
-        return held_out_texts(root, manifest, stored_recipe(root, manifest), PinnedTokenizer.of(root, manifest).load())
+        codec = PinnedTokenizer.of(self.root, self.manifest).load()
+        return held_out_texts(self.root, self.manifest, self.recipe, codec)
 
     @property
     def recipe(self) -> Recipe:

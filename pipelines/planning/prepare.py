@@ -22,7 +22,9 @@ from tokenmill.schemas.changes import RunRecord
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.fields import common_type, decode_type, encode_type, only_fields
 from tokenmill.schemas.manifest import IndexEntry, Manifest
+from tokenmill.schemas.part import Extent
 from tokenmill.schemas.plan import InputFile, Plan
+from tokenmill.schemas.protected import RULE_VERSION
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import VOCABULARY
@@ -37,9 +39,9 @@ from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace, new_workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-# Change this when a release gets other rows from the same file, or finds other near copies among them. The next
-# refresh of every dataset then reads all its files again.
-INDEX_RULES = "rows 1, near copies 1"
+# Change this when a release gets other rows from the same file, and RULE_VERSION when it finds other near copies.
+# The next refresh of every dataset then reads all its files again.
+INDEX_RULES = f"rows 1, near copies {RULE_VERSION}"
 
 LIBRARIES = (
     *("tokenmill", "apache-beam", "numpy", "pyarrow", "numba", "msgspec", "xxhash", "isal", "backports.zstd", "fsspec"),
@@ -112,7 +114,12 @@ def prepare(plan: Plan, workspace: Workspace, changes: Changes, texts: pa.Table,
     units = planning.plan_units(to_read, recipe.sources, digests)
     plans.write_inputs(workspace, changes.inputs(units), units)
 
-    protects = compares_words or bool(parent and parent.ledger.shingles)
+    protects = compares_words or bool(parent and (parent.ledger.protected or parent.ledger.shingles))
+    is_held_out = texts["split"].is_valid().to_numpy()
+
+    def saved(name: str, rows: pa.Table) -> Extent:
+        return save_table(rows, workspace.own(f"texts/{name}"), workspace.scratch)
+
     partly_read = {
         file.source for file, state in zip(changes.files, changes.states, strict=True) if state == FileState.UNCHANGED
     }
@@ -127,7 +134,8 @@ def prepare(plan: Plan, workspace: Workspace, changes: Changes, texts: pa.Table,
         spread=any(unit.spread for unit in units),
         input_bytes=sum(unit.size for unit in units),
         weight=sum(planning.weight(file) for _, file in to_read),
-        known_texts=save_table(texts, workspace.own("texts/known"), workspace.scratch) if protects else None,
+        known_texts=saved("known", texts.filter(is_held_out)) if protects else None,
+        benchmark_texts=None if is_held_out.all() else saved("benchmarks", texts.filter(~is_held_out)),
         parent_rows=parent.counts.read if parent else 0,
         parent_tokens=sum(split.tokens for split in parent.splits.values()) if parent else 0,
         finds_stored=bool(changes.renames()) or any(changes.states[number] != FileState.ADDED for number, _ in to_read),

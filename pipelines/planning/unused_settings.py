@@ -50,6 +50,10 @@ def _unused(recipe: Recipe, donor: Recipe | None) -> Iterator[str]:
             yield f'--markers-in-fields needs --template and --unscored-span. Remove it from source "{source.name}".'
         if source.apply_digest and not source.apply:
             yield f'apply_digest describes the function of --apply. Remove it from source "{source.name}".'
+    for benchmark in recipe.decontaminate:
+        for setting in ("keep_field", "markers_in_fields"):
+            if getattr(benchmark, setting):
+                yield f'"{benchmark.name}" is only kept out of train, so it takes no {setting}. Remove it.'
 
 
 def check_sample_seed(recipe: Recipe, seed_before: int = 0) -> None:

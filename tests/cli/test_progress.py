@@ -31,9 +31,13 @@ def test_a_build_ends_with_a_summary_that_info_repeats(tmp_path, cli):
     corpus = write(tmp_path / "in" / "a.jsonl", [*make_texts(5), "", "a\0b", {"text": None}])
     status, built, stderr = cli("build", corpus, "--tokenizer", "bytes", "--out", tmp_path / "out")
     assert (status, stderr) == (0, "")
-    assert built.splitlines()[-3:] == [
+    read, stripped, lengths, overlap = built.splitlines()[-4:]
+    assert (read, stripped) == (
         "read 8 rows: kept 6, dropped 2 (1 missing, 1 empty)",
         "NUL was removed from 1 document",
-        "validation: 0 of 1 text with a near copy in train (0 documents); train has 0.0% of their shingles",
-    ]
+    )
+    assert lengths.startswith("tokens in a train document: median")
+    assert (
+        overlap == "validation: 0 of 1 text with a near copy in train (0 documents); train has 0.0% of their shingles"
+    )
     assert cli("info", tmp_path / "out")[1].endswith(built.partition("\n")[2])

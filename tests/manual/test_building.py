@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from inputs import COMPRESSORS, parquet, records_of
-from manual.pages import runs
+from manual.pages import Block, runs
 
 from tokenmill.reader import Dataset
 from tokenmill.storage import files
@@ -119,10 +119,12 @@ def test_tokens_without_a_dataset(session, program):
     assert session.python(program) == "first [50256 15496   995] [0 5 6]\n"
 
 
-@runs("guides/validation.md", command="--decontaminate benchmark", measuring="tokenmill overlap")
-def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, command, measuring):
+@runs("guides/validation.md", quiz='"q1"', command="--decontaminate quiz", measuring="tokenmill overlap")
+def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, quiz, command, measuring):
     question = "Which river flows through the most capital cities in the world?"
     write(Path("corpus/a.jsonl"), [*TEXTS[:9], f"Quiz night! {question} The Danube."])
-    write(Path("benchmark.jsonl"), [question])
-    assert "1 contaminated" in session.shell(command)
-    assert session.shell(measuring).count("0 of 1 text with a near copy") == 2
+    session.save(quiz, "quiz.jsonl")
+    _, shown = Block("guides/validation.md", "took the question").find()
+    assert shown in session.shell(command)
+    assert session.shell(measuring).count(" with a near copy in train (0 documents)") == 2
+    assert '"id":"q3","found":null' in Path("found.jsonl").read_text()

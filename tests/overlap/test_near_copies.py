@@ -6,6 +6,7 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+from overlap import rule_model
 
 from tokenmill.pipelines import overlap, refresh, verify
 from tokenmill.reader import Dataset
@@ -39,17 +40,17 @@ def test_a_default_build_leaves_no_near_copy_and_says_which_text_each_copies(tmp
     dataset = build_texts(tmp_path, rows, validation=Quota())
     held = texts_of(dataset, "validation")
     assert held == model.by_split_key(rows)[:4]
-    expected = [row for row in rows if not any(model.is_near_copy(row, text) or row == text for text in held)]
+    expected = [row for row in rows if not any(rule_model.is_near_copy(row, text) or row == text for text in held)]
     assert texts_of(dataset) == expected and len(expected) < len(rows) - 4
     for row in dropped(dataset):
         (cause,) = (document for document in dataset["validation"] if f"row {document.row} of" in row["cause"])
-        assert row["reason"] == "near_copy" and model.is_near_copy(rows[row["row"]], rows[cause.row])
+        assert row["reason"] == "near_copy" and rule_model.is_near_copy(rows[row["row"]], rows[cause.row])
 
     # The build's figures are those that `overlap` finds in the stored tokens.
     before = digests(dataset.root)
     assert overlap(dataset.root) == dataset.manifest.overlap and digests(dataset.root) == before
-    figures, in_train = dataset.manifest.overlap["validation"], set().union(*map(model.shingles, expected))
-    own = [model.shingles(text) for text in held]
+    figures, in_train = dataset.manifest.overlap["validation"], set().union(*map(rule_model.shingles, expected))
+    own = [rule_model.shingles(text) for text in held]
     assert figures.shingle_share == pytest.approx(sum(len(each & in_train) for each in own) / sum(map(len, own)), 1e-4)
     assert (figures.near_copies, figures.pairs[0].share < 0.8) == (0, True)
     assert_sound(dataset.root, sources=True)
@@ -101,12 +102,12 @@ def test_a_refresh_keeps_out_rewritten_copies_of_every_text_ever_held_out(tmp_pa
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "bert"])
 @pytest.mark.slow
-def test_a_dataset_without_shingles_gets_them_from_its_tokens_or_sources(tmp_path, tokenizer):
+def test_a_dataset_without_protected_texts_gets_them_from_its_tokens_or_sources(tmp_path, tokenizer):
     rows = [f"Ünïcode ☃{row}" for row in prose(12, words=6)]
     settings = {"tokenizer": hub(tokenizer)} if tokenizer != "bytes" else {}
     dataset = build_texts(tmp_path, rows, validation=Quota(first=2), near_copies="keep", **settings)
     before = digests(dataset.root)
-    assert dataset.manifest.ledger.shingles is None
+    assert dataset.manifest.ledger.protected is None
     write(tmp_path / "in/b.jsonl", [rows[0].upper(), rows[1] + "\n", "new"])
     outcome = refresh(dataset.root, settings={"near_copies": "drop"})
     assert outcome.manifest.counts.dropped == {"near_copy": 2} and outcome.manifest.free_of_near_copies
@@ -198,3 +199,63 @@ def test_no_group_is_in_two_splits_in_any_version(tmp_path):
     refresh(dataset.root)
     assert texts_of(Dataset.open(dataset.root))[90:] == [f"new at {n}" for n in range(20) if f"site {n}" not in sites]
     assert_sound(dataset.root, sources=True)
+
+
+QUIZ = [
+    {"id": "long", "question": prose(1, 1, words=20)[0], "choices": ["yes", "no"], "answer": 0},
+    {"id": "stem", "question": "Which of the following is true?", "choices": ["Mars is red", "Ice sinks"], "answer": 0},
+    {"id": "clean", "question": prose(1, 2, words=20)[0], "choices": ["yes", "no"], "answer": 1},
+    {"id": "short", "question": "Why?", "choices": ["yes", "no"], "answer": 1},
+]
+
+
+def test_a_build_and_overlap_count_the_same_items_in_conversations(tmp_path, cli):
+    def chat(question, answer, system="Be brief.", **more):
+        roles = {"system": system, "user": question, "assistant": answer}
+        messages = [{"role": role, "content": content} for role, content in roles.items()]
+        return {"messages": [*messages[:2], messages[2] | more]}
+
+    long, stem = QUIZ[0]["question"], QUIZ[1]["question"]
+    leaks = [
+        chat(long, "Who knows."),
+        chat("a", "b", long),
+        chat("c", "d", reasoning_content=long),
+        chat(stem, "Ice sinks"),
+    ]
+    write(tmp_path / "in/a.jsonl", [*leaks, chat(stem, "Cats can fly")])
+    template = b"{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content or '' }} {{ m.content }}\n{% endfor %}"
+    template += b"{% if add_generation_prompt %}[assistant]{% endif %}"
+    build = ("build", tmp_path / "in", "--tokenizer", "bytes", "--validation-docs", 0, "--chat-field", "messages")
+    build += ("--chat-template", write(tmp_path / "t.jinja", template))
+    quiz = write(tmp_path / "quiz.jsonl", QUIZ)
+    said = cli(*build, "--decontaminate", quiz, "--out", tmp_path / "clean")[1]
+    assert "quiz.jsonl: took the question from question and the answers from choices" in said
+    assert "2 of 4 items found in 4 documents, which left; 1 is too short" in said
+
+    assert cli(*build, "--out", tmp_path / "all")[0] == 0
+    said = cli("overlap", tmp_path / "all", "--against", quiz, "--found", tmp_path / "found.jsonl")[1]
+    assert "2 of 4 texts with a near copy in train (4 documents)" in said and "1 is too short" in said
+    found = map(json.loads, (tmp_path / "found.jsonl").read_text().splitlines())
+    assert {item["id"]: item["found"] for item in found} == {"long": True, "stem": True, "short": None}
+
+
+def test_the_flag_that_an_error_names_works_for_its_own_benchmark(tmp_path, cli):
+    first, second = prose(2, 1, words=12)
+    write(tmp_path / "in/a.jsonl", [f"So: {first}", f"So: {second}", "clean"])
+    build = ("build", tmp_path / "in", "--tokenizer", "bytes", "--validation-docs", 0, "--out", tmp_path / "out")
+    odd = ("--decontaminate", write(tmp_path / "odd.csv", f"nr,frage\n1,{first}\n".encode()))
+    usual = ("--decontaminate", write(tmp_path / "usual.jsonl", [{"problem": second}]))
+    status, _, error = cli(*build, *odd, *usual)
+    assert status and "Put --question-field frage after its path" in error
+    assert cli(*build, *odd, "--question-field", "frage", *usual)[0] == 0
+    assert texts_of(Dataset.open(tmp_path / "out")) == ["clean"]
+
+
+def test_a_page_with_an_item_is_held_out_only_if_it_is_named(tmp_path):
+    items, clean = prose(20, 1, words=12), prose(6)
+    rows = [*(f"{item} {rest}" for item, rest in zip(items, prose(20, 2), strict=True)), *clean]
+    exam = (benchmark(tmp_path, items),)
+    chosen = build_texts(tmp_path, rows, validation=Quota(docs=5), decontaminate=exam)
+    assert texts_of(chosen, "validation") == model.by_split_key(clean)[:5]
+    named = build_from(tmp_path / "in", tmp_path / "named", validation=Quota(first=1), decontaminate=exam)
+    assert (texts_of(named, "validation"), texts_of(named)) == (rows[:1], clean)

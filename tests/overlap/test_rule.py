@@ -1,124 +1,174 @@
-"""The rule for near copies, against plain Python and against values that are part of the format."""
+"""The rule for near copies: what a reader would call a copy, and exactly what plain Python finds."""
 
-import hashlib
+import html
+import json
 import random
+import re
+import textwrap
+import unicodedata
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from overlap.rule_model import is_near_copy
 
-from tokenmill.overlap.matcher import Matcher
-from tokenmill.overlap.shingles import describe_texts
+from tokenmill.overlap.matcher import Matcher, common_texts
+from tokenmill.overlap.sketches import sketches_of
+from tokenmill.overlap.texts import describe_texts
 from tokenmill.overlap.words import words_of
+from tokenmill.schemas.keys import hash_texts
+from tokenmill.schemas.protected import texts_table
 
-import model
-from support import ROOT
+STORY = (
+    "The café on the corner opens before the bakery has lit its ovens, and its owner doesn't mind who knows it. "
+    "Drivers of the night buses come in for soup at 5, although the menu promises nothing but coffee until 7. "
+    "In winter the windows steam up so thickly that children write their names on them from the inside, while "
+    "their parents argue about whether the river will freeze this year. Nobody remembers who painted the ceiling, "
+    "which shows a fleet of fishing boats under an improbable moon."
+)
 
 
 def words(*texts):
     return words_of([text.encode() for text in texts])
 
 
-def table(texts, named=False):
-    return describe_texts(words(*texts), np.arange(len(texts)), {"named": np.full(len(texts), named)})
+def table(texts):
+    return describe_texts(words(*texts), np.arange(len(texts)), {"hash": hash_texts([t.encode() for t in texts])})
 
 
-def matches(documents, texts, named=False):
-    return set(map(tuple, Matcher(table(texts, named)).find(words(*documents), np.arange(len(documents))).tolist()))
+def matches(documents, texts):
+    matcher = Matcher(table(texts) if isinstance(texts, list) else texts)
+    identities = hash_texts([document.encode() for document in documents])
+    return set(map(tuple, matcher.find(words(*documents), np.arange(len(documents)), identities=identities).tolist()))
 
 
-def word_hash(word):
-    value = 0
-    for character in word:
-        value = (value + ord(character)) * 0x9E3779B1 % 2**32
-    return value
+def copies(documents, text):
+    found = matches(documents, [text] if isinstance(text, str) else text)
+    return [(row, 0) in found for row in range(len(documents))]
 
 
-def sequence_hash(hashes):
-    value = 0
-    for each in hashes:
-        value = (value + each) * 0x9E3779B97F4A7C15 % 2**64
-    return value
+def numbered(start, stop):
+    return " ".join(f"w{number}" for number in range(start, stop))
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("\ufeffDon't STOP_now,\r\n42x!", ["don", "t", "stop", "now", "42x"]),
-        ("Straße STRASSE ΣΊΣΥΦΟΣ", ["strasse", "strasse", "σίσυφοσ"]),
-        ("cafe\u0301 café", ["cafe\u0301", "café"]),
-        ("日本語ですabc ไทย 한국어", ["日", "本", "語", "で", "す", "abc", "ไ", "ท", "ย", "한국어"]),
-        ("🐕 — …", []),
-        # Unicode 15 made this a letter. The table is pinned, so it stays outside words on every Python.
-        ("a\U0001e030b", ["a", "b"]),
-    ],
-)
-def test_words(text, expected):
-    assert words(text).hashes.tolist() == list(map(word_hash, expected))
+def every(step, change, text):
+    return " ".join(change(word) if at % step == step // 2 else word for at, word in enumerate(text.split()))
 
 
-def test_the_hashes_and_the_unicode_table_are_those_of_the_format():
-    (text,) = table(["One two three four five six"]).to_pylist()
-    hashes = [word_hash(word) for word in ("one", "two", "three", "four", "five", "six")]
-    assert (
-        text["shingles"]
-        == sorted([sequence_hash(hashes[:5]), sequence_hash(hashes[1:])])
-        == [6194748746157887802, 17003048460716927300]
-    )
-    assert (text["words"], text["words_hash"]) == (6, sequence_hash(hashes))
-    assert (
-        hashlib.sha256((ROOT / "src/tokenmill/overlap/unicode.json").read_bytes()).hexdigest()[:16]
-        == "3fffc5ce1774d3ad"
-    )
+FORMS = {
+    "decomposed": lambda text: unicodedata.normalize("NFD", text),
+    "soft hyphens": lambda text: re.sub(r"(\w{3})(\w{2,})", "\\1\u00ad\\2", text),
+    "one word in ten changed": lambda text: every(10, lambda word: "other", text),
+    "line numbers": lambda text: "\n".join(f"{n} {line}" for n, line in enumerate(textwrap.wrap(text, 20), 40)),
+    "links": lambda text: every(10, lambda word: f"[{word}](https://example.org/wiki/{word})", text),
+    "a tag on every word": lambda text: every(1, '<span class="w">{}</span>'.format, html.escape(text)),
+    "in JSON": lambda text: json.dumps({"body": textwrap.fill(text, 20)}),
+    "sentences in another order": lambda text: ". ".join(reversed(text.split(". "))),
+    "its first half": lambda text: text[: len(text) // 2],
+    "inside a long page": lambda text: f"{numbered(1000, 6000)} {text} {numbered(6000, 9000)}",
+}
 
 
-@given(st.lists(st.text("aB ß9\n_é\u0301日カก🐕İ\ufeff", max_size=12), max_size=5))
-def test_words_agree_with_plain_python(texts):
-    found = words(*texts)
-    assert found.hashes.tolist() == [word_hash(word) for text in texts for word in model.words(text)]
-    assert np.diff(found.offsets).tolist() == [len(model.words(text)) for text in texts]
+@pytest.mark.parametrize("text", [STORY, f"{STORY} {numbered(0, 100)}"], ids=["short", "long"])
+@pytest.mark.parametrize("form", FORMS)
+def test_what_a_reader_calls_a_copy_is_one(form, text):
+    assert copies([FORMS[form](text)], text) == [True]
 
 
-def test_the_threshold_is_four_fifths():
-    text = [f"w{n}" for n in range(104)]
-    assert matches([" ".join(text[:84]), " ".join(text[:83]), " ".join(["x", *text, "y"])], [" ".join(text)]) == {
-        (0, 0),
-        (2, 0),
-    }
+def test_a_copy_has_five_sixths_of_a_text():
+    page = numbered(1000, 1100)
+    assert copies([f"{numbered(0, 100)} {page}", f"{numbered(0, 99)} {page}"], numbered(0, 120)) == [True, False]
 
 
-def test_short_texts_match_whole_and_named_ones_as_a_phrase():
-    seven, eight = "a b c d e f g", "a b c d e f g h"
-    documents = [seven.upper(), f"{eight}!", f"so {eight} i", "a b c d e f g x h"]
-    assert matches(documents, [seven, eight]) == {(0, 0), (1, 1)}
-    assert matches(documents, [seven, eight], named=True) == {(0, 0), (1, 1), (2, 1)}
+def test_a_piece_has_thirty_words_and_nine_tenths_of_them_from_the_text():
+    documents = [numbered(50, 80), numbered(50, 79), f"{numbered(50, 86)} a b c d", f"{numbered(50, 85)} a b c d"]
+    assert copies(documents, numbered(0, 500)) == [True, False, True, False]
 
 
-@pytest.mark.parametrize("seed", range(12))
+def test_eight_words_are_found_inside_a_page_and_fewer_only_as_a_whole_document():
+    seven, eight = numbered(0, 7), numbered(0, 8)
+    documents = [f"{seven.upper()}!", f"so {eight} on", f"so {seven} on", "🐕", "🐈"]
+    assert matches(documents, [seven, eight, "🐕"]) == {(0, 0), (1, 1), (3, 2)}
+    assert copies(["Ha! " * 12, "ha " * 13], "ha " * 12) == [True, False]
+
+
+def test_runs_that_are_scattered_make_no_copy():
+    phrases = [numbered(start, start + 6) for start in range(0, 60, 6)]
+    pages = [f" {numbered(100, 100 + gap)} ".join(phrases) for gap in (10, 30)]
+    assert copies(pages, numbered(0, 60)) == [True, False]
+
+
+def test_a_repeated_run_counts_once():
+    zeros = "0x00 " * 900
+    assert copies([f"{zeros} {numbered(100, 160)}", zeros], f"{zeros} {numbered(0, 60)}") == [False, False]
+
+
+@pytest.mark.parametrize("letters", ["01", "0123456789"])
+def test_texts_of_few_distinct_words_are_no_copies_by_chance(letters):
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(letters, k=count)) for count in (15, 60, 1000, 20_000) * 2]
+    assert matches([f"{text}." for text in texts], texts[:4]) == {(row, row) for row in range(4)}
+
+
+@pytest.mark.parametrize(("first", "last", "per_word"), [(0xE01, 0xE2E, 5), (0x3042, 0x3093, 3), (0x4E00, 0x5000, 2)])
+def test_in_a_script_without_spaces_a_few_letters_are_no_run(first, last, per_word):
+    rng = random.Random(0)
+
+    def written(count):
+        return "".join(chr(rng.randint(first, last)) for _ in range(count * per_word))
+
+    text = written(40)
+    pairs = [text[start : start + 2 * per_word] for start in range(0, len(text), per_word)]
+    edited = text[:30] + written(1) + text[30 + per_word :]
+    documents = [written(50) + "\n".join(textwrap.wrap(edited, 11)) + written(50), written(4).join(pairs)]
+    assert copies(documents, text) == [True, False]
+
+
+def test_a_context_is_searched_but_makes_no_piece():
+    text, piece, other = (numbered(*span).encode() for span in ((0, 200), (0, 50), (500, 700)))
+    documents = words_of([other, piece, other], [text, other, piece])
+    assert Matcher(table([text.decode()])).find(documents, np.arange(3)).tolist() == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_matches_are_exactly_those_of_plain_python(seed):
     rng = random.Random(seed)
-    vocabulary = [f"w{n}" for n in range(rng.choice([2, 5, 400]))]
+    vocabulary = [f"w{n}" for n in range([3, 12, 40, 400][seed % 4])]
     header = rng.choices(vocabulary, k=rng.choice([0, 30]))
-    texts = [[*header, *rng.choices(vocabulary, k=rng.choice([1, 8, 12, 14, 40, 90]))] for _ in range(20)]
+    texts = [
+        [*header, *rng.choices(vocabulary, k=rng.choice([1, 8, 12, 14, 40, 130]))] for _ in range(rng.choice([8, 40]))
+    ]
 
     def edited(text):
-        rate = rng.choice([0, 0.02, 0.05, 0.1])
-        return ["edit" if rng.random() < rate else word for word in text] + ["more"] * rng.choice([0, 3])
+        rate, kept = rng.choice([0, 0.02, 0.05, 0.1]), []
+        for word in text[rng.choice([0, 0, len(text) // 2]) :]:
+            kept += rng.choice([[], ["edit"], [word, *["gap"] * 40]]) if rng.random() < rate else [word]
+        return kept + rng.choices(vocabulary, k=rng.choice([0, 3, 50]))
 
-    documents = [" ".join(edited(rng.choice(texts))) for _ in range(40)]
-    texts, named = list(map(" ".join, texts)), bool(seed % 2)
+    documents = [" ".join(edited(rng.choice(texts))) for _ in range(20)]
+    texts = list(map(" ".join, texts))
     pairs = ((row, number) for row in range(len(documents)) for number in range(len(texts)))
-    expected = {(row, number) for row, number in pairs if model.is_near_copy(documents[row], texts[number], named)}
-    assert expected and matches(documents, texts, named) == expected
+    expected = {(row, number) for row, number in pairs if is_near_copy(documents[row], texts[number])}
+    assert expected and matches(documents, texts) == expected
 
 
-def test_texts_of_every_length_have_their_distinct_shingles_in_order_and_find_their_copies():
-    rng = random.Random(0)
-    texts = [rng.choices(["a", "b", f"c{length}"], [9, 9, 1], k=length) for length in range(70)]
-    joined = list(map(" ".join, texts))
-    for text, described in zip(texts, table(joined).to_pylist(), strict=True):
-        hashes = list(map(word_hash, text))
-        assert described["shingles"] == sorted({sequence_hash(hashes[at : at + 5]) for at in range(len(text) - 4)})
-        assert (described["words"], described["words_hash"]) == (len(text), sequence_hash(hashes))
-    assert {(row, row) for row in range(1, 70)} <= matches(joined, joined)
+def test_a_page_with_many_texts_is_given_them_all():
+    texts = [numbered(start, start + 20) for start in range(0, 2000, 20)]
+    assert len(Matcher(table(texts)).find(words(" ".join(texts)), np.arange(1), most=1)) == 100
+
+
+def test_texts_that_are_all_alike_are_common():
+    texts = [*(f"{numbered(0, 40)} page{n}" for n in range(300)), *(f"yes{'!' * n}" for n in range(300)), STORY]
+    assert common_texts(table(texts), 100).tolist() == [True] * 600 + [False]
+
+
+def test_a_sketch_finds_plain_copies():
+    long, short = numbered(0, 90), numbered(100, 112)
+    sketched = texts_table(2, {"hash": [bytes(16)] * 2, **sketches_of(words(long, short))})
+    documents = [
+        f"So: {long.upper()}",
+        long.replace("w40", "edit"),
+        numbered(0, 40),
+        f"a {short} b",
+        numbered(100, 111),
+    ]
+    assert matches(documents, sketched) == {(0, 0), (1, 0), (3, 1)}

@@ -37,7 +37,7 @@ def check_near_copies(
     if count <= max(MOST_DOCUMENTS, MOST_SHARE * read):
         return
     plan = plans.read_plan(workspace)
-    texts = load_table(protected.active).drop_columns("shingles")
+    texts = load_table(protected.everything).drop_columns("words")
     text = texts.filter(pc.equal(texts["hash"], identity)).to_pylist()[0]
     excerpt, cure = text["excerpt"], "Remove it from its file."
     if text["source"] in plan.stored_benchmarks:

@@ -25,13 +25,14 @@ from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
-from tokenmill.transforms.select.shingle_tables import gather_texts, matcher_of, save_texts
+from tokenmill.transforms.select.text_tables import gather_texts, matcher_of, save_texts
 from tokenmill.transforms.select.windows import FindWindows, Round, Taken, Window, described, free_rows, quota_size
 
 # These numbers are part of the format: see docs/reference/format.md.
 MOST_COPIES = 100
 MOST_LOST_SHARE = 0.05
-SEARCHED_FACTOR, SEARCHED_SPARE_BYTES = 2, 4_000_000
+SEARCHED_FACTOR = 2
+SEARCHED_SPARE_BYTES, SEARCHED_SPARE_TEXTS = 4_000_000, 5_000
 _NOT_COUNTED = -1
 
 
@@ -169,7 +170,8 @@ def _worth_searching(counts: Counts, round_: Round) -> Any:
             order = order[~searched[places[order]]]
             wanted = min(SEARCHED_FACTOR * quota_size(quota, window.documents), 2**62)
             count = int(np.searchsorted(np.cumsum(window.sizes(quota)[order]), wanted)) + 1
-            count += int(np.searchsorted(np.cumsum(window.source_bytes[order[count:]]), SEARCHED_SPARE_BYTES, "right"))
+            spare_bytes = np.cumsum(window.source_bytes[order[count : count + SEARCHED_SPARE_TEXTS]])
+            count += int(np.searchsorted(spare_bytes, SEARCHED_SPARE_BYTES, "right"))
             order = order[:count]
         searched[places[order]] = True
     return counts.pool[searched]
@@ -188,12 +190,12 @@ def _save_candidates(
 
 def _uncommon(_: object, saved: Iterable[Any], workspace: Workspace, name: str) -> tuple[Extent, Any]:
     """The candidates that are left without those that are common even among themselves: their table and their keys."""
-    from tokenmill.overlap.matcher import Matcher
+    from tokenmill.overlap.matcher import common_texts
 
     texts = gather_texts(saved)
     texts = texts.take(np.unique(column(texts, "key"), return_index=True)[1])
-    if len(texts) > MOST_COPIES and (common := Matcher(texts).common(MOST_COPIES)).any():
-        texts = texts.filter(~common)
+    if len(texts) > MOST_COPIES:
+        texts = texts.filter(~common_texts(texts, MOST_COPIES))
     return save_table(texts, workspace.own(f"texts/{name}/all"), workspace.scratch), column(texts, "key")
 
 

@@ -113,7 +113,10 @@ def quota_size(split: Split, documents: int) -> int:
 def free_rows(part: Part, seed: int, taken: Taken) -> tuple[pa.Table, Array, Array]:
     """A part's table, its rows that would train if no more were held out, and their keys."""
     table, status = rows_of(part)
-    rows = np.flatnonzero((status == Status.TRAIN) & ~taken.has(table) & (part.batch.split is None))
+    is_free = (status == Status.TRAIN) & ~taken.has(table) & (part.batch.split is None)
+    if part.leaks is not None:
+        is_free[part.leaks[:, 0]] = False
+    rows = np.flatnonzero(is_free)
     return table, rows, seeded_keys(column(table, "identity")[rows], Purpose.SPLIT, seed)
 
 

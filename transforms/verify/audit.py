@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,8 +21,8 @@ from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.errors import DatasetError, InputError, counted
 from tokenmill.schemas.fields import FIELDS, converted, decode_type
 from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
-from tokenmill.schemas.part import StoredShard
-from tokenmill.schemas.protected import SHINGLES
+from tokenmill.schemas.part import Extent, StoredShard
+from tokenmill.schemas.protected import RULE_VERSION
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import (
@@ -37,9 +38,11 @@ from tokenmill.schemas.verdict import Audit, Verdict
 from tokenmill.stages.count_bytes import CountBytes
 from tokenmill.stages.registry import STATUSES, status_of
 from tokenmill.stages.tokenize import Encode
+from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import read_documents_table, stream_shard
 from tokenmill.storage.work import plans
+from tokenmill.storage.work.segments import load_table
 from tokenmill.tokenization.codec import Codec
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
@@ -122,10 +125,13 @@ def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, 
         except InputError:  # The source's types have changed.
             rows["fields"] = 1
     if batch.words:
-        is_held_out, matcher = _protected(target)
+        is_held_out, is_promised, matcher = _protected(target)
         found, texts = matcher.in_batch(batch).T
         rows["near"][found[is_held_out[texts]]] = True
-        rows["barred"][found[~is_held_out[texts] | manifest.free_of_near_copies]] = True
+        rows["barred"][found[is_promised[texts]]] = True
+    elif manifest.near_copy_rule != RULE_VERSION:
+        # An earlier rule's drops cannot be checked.
+        rows["near"] = True
     if exclusions := exclusions_of(target):
         names = {"source": pa.repeat(batch.origin.source, len(rows)), "id": pa.array(batch.ids, pa.string())}
         hashes = {"identity": rows["identity"], "hash": rows["hash"], "source_hash": batch.source_hashes}
@@ -152,13 +158,15 @@ def _digests(fields: pa.Array) -> list[int]:
 
 
 @lru_cache(1)
-def _protected(target: Target) -> tuple[Array, "Matcher"]:
+def _protected(target: Target) -> tuple[Array, Array, "Matcher"]:
+    """Whether each protected text is held out, whether the version promises that train lacks it, and their index."""
     from tokenmill.overlap.matcher import Matcher
 
-    file = manifest_of(target).ledger.shingles
-    assert file
-    texts = read_listed_table(target.root, file, SHINGLES)
-    return texts["split"].is_valid().to_numpy(), Matcher(texts)
+    texts = load_table(msgspec.json.decode(files.read(target.workspace.own("protected.json")), type=Extent))
+    is_held_out = texts["split"].is_valid().to_numpy()
+    # A sketch may match a document that the rule left in train while the text's words were known.
+    has_words = texts["words"].is_valid().to_numpy()
+    return is_held_out, has_words & (~is_held_out | manifest_of(target).free_of_near_copies), Matcher(texts)
 
 
 @lru_cache(1)

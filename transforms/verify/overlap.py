@@ -17,8 +17,8 @@ from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
-from tokenmill.transforms.select.near_copies import merged_findings, meter_of
-from tokenmill.transforms.select.shingle_tables import matcher_of
+from tokenmill.transforms.select.measure_overlap import merged_findings, meter_of
+from tokenmill.transforms.select.text_tables import matcher_of
 from tokenmill.transforms.stored import ListShards
 
 
@@ -34,15 +34,21 @@ def MeasureShards(
 def _measure(
     stored: StoredShard, recipe: Recipe, tokenizer: PinnedTokenizer, texts: Extent, workspace: Workspace
 ) -> Iterator[Any]:
-    for table, words in (
-        shard_words(recipe.out, stored.shard, recipe, tokenizer.load()) if stored.split == TRAIN else ()
-    ):
+    if stored.split != TRAIN:
+        return
+    _, matcher = matcher_of(texts)
+    for table, words in shard_words(recipe.out, stored.shard, recipe, tokenizer.load()):
         rows = np.arange(len(table))
-        yield meter_of(texts).measure(words, rows, table, matcher_of(texts)[1].find(words, rows))
+        matches = matcher.find(words, rows, identities=column(table, "hash"))
+        yield meter_of(texts).measure(words, rows, table, matches)
         workspace.beat(input_bytes=int(column(table, "text_bytes").sum()))
 
 
 def _report(findings: Any, texts: Extent, workspace: Workspace) -> None:
-    files.write(
-        workspace.own("overlap.json"), msgspec.json.encode(meter_of(texts).figures(findings)), workspace.scratch
-    )
+    meter = meter_of(texts)
+    figures = meter.figures(findings)
+    for number, name in enumerate(meter.groups.names):
+        if meter.groups.is_benchmark(number):
+            items, fields = meter.groups.findings(number, findings.copied), meter.groups.fields(number)
+            figures[name] = msgspec.structs.replace(figures[name], items=items, fields=fields)
+    files.write(workspace.own("overlap.json"), msgspec.json.encode(figures), workspace.scratch)

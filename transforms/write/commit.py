@@ -33,8 +33,9 @@ from tokenmill.schemas.manifest import (
     fingerprint,
 )
 from tokenmill.schemas.markup import marker_pairs
-from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.overlap import BenchmarkLeaks, SplitOverlap
 from tokenmill.schemas.plan import Plan
+from tokenmill.schemas.protected import RULE_VERSION
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import GROUPS, HELD_OUT, SKIPPED, column, table_of
 from tokenmill.selection.held_out import HeldOut
@@ -49,10 +50,11 @@ from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.review.review import Reviewed
-from tokenmill.transforms.select.near_copies import Protected, publish_shingles
+from tokenmill.transforms.select.near_copies import Protected
 from tokenmill.transforms.stored import Page
 from tokenmill.transforms.write.clear import ClearWork
 from tokenmill.transforms.write.file_ledger import file_ledger
+from tokenmill.transforms.write.protected import publish_protected
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,7 @@ class Results:
     removed: Iterable[tuple[int, File]] = ()
     exclusions: Iterable[Exclusions] = ()
     protected: Iterable[Protected] = ()
+    benchmarks: Iterable[dict[str, BenchmarkLeaks]] = ()
     overlap: Iterable[dict[str, SplitOverlap]] = ()
     fields: Iterable[bytes] = ()
 
@@ -100,7 +103,7 @@ def commit(workspace: Workspace, results: Results) -> None:
     shards = _by_split(results.shards, held_out)
     splits = {name: _paged(workspace, name, SplitEntry.of(listed)) for name, listed in shards.items()}
     inputs = file_ledger(reviewed.files, results.in_train)
-    ledger = _publish_ledger(workspace, results, inputs, exclusions)
+    ledger = _publish_ledger(workspace, results, inputs, exclusions, shards)
     read = int(column(inputs, "rows").sum()) if len(reviewed.files) else reviewed.rows
     digest = fingerprint(shards.items())
     subsets = parent.subsets if parent else []
@@ -124,6 +127,8 @@ def commit(workspace: Workspace, results: Results) -> None:
         ledger=ledger,
         quotas=held_out.quotas,
         free_of_near_copies=plan.is_free_of_near_copies,
+        near_copy_rule=parent.near_copy_rule if parent and not plan.options.reads_sources else RULE_VERSION,
+        benchmarks=next(iter(results.benchmarks), {}),
         overlap=next(iter(results.overlap), {}),
         fields_schema=next(iter(results.fields), None),
         lineage=lineage,
@@ -158,7 +163,9 @@ def _features(plan: Plan, splits: dict[str, SplitEntry], exclusions: Exclusions)
     return [feature for feature, used in is_used.items() if used]
 
 
-def _publish_ledger(workspace: Workspace, results: Results, inputs: pa.Table, exclusions: Exclusions) -> Ledger:
+def _publish_ledger(
+    workspace: Workspace, results: Results, inputs: pa.Table, exclusions: Exclusions, shards: dict[str, list[Shard]]
+) -> Ledger:
     plan, (held_out,) = plans.read_plan(workspace), results.held_out
 
     def publish(name: str, table: pa.Table) -> File:
@@ -167,21 +174,17 @@ def _publish_ledger(workspace: Workspace, results: Results, inputs: pa.Table, ex
     def publish_any(name: str, table: pa.Table) -> File | None:
         return publish(name, table) if len(table) else None
 
-    shingles = None
-    for protected in results.protected:
-        if protected.to_store:
-            shingles = publish_shingles(protected.to_store, workspace)
-        else:
-            shingles = plans.read_holder(workspace)[1].ledger.shingles
     skipped = pa.Table.from_pylist([dict(zip(SKIPPED.names, row, strict=True)) for row in plan.skipped], SKIPPED)
     pages = [*sorted(results.old_pages, key=itemgetter(0)), *sorted(results.new_pages, key=itemgetter(0))]
+    dropped = [page for _, page in pages]
+    protected = next(iter(results.protected), None)
     return Ledger(
         files=publish("files", inputs.drop_columns("stamp")),
         held_out=publish("held_out", table_of(HELD_OUT, {}, held_out.table)),
         held_out_ids=publish("held_out_ids", held_out.ids.table),
-        dropped=[page for _, page in pages],
+        dropped=dropped,
         skipped=publish_any("skipped", skipped),
-        shingles=shingles,
+        protected=publish_protected(protected, shards, dropped, workspace) if protected else None,
         held_out_groups=publish_any("held_out_groups", table_of(GROUPS, {"group": held_out.groups})),
         exclusions=publish_any("exclusions", exclusions.table),
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tokenmill.cli import text
+from tokenmill.schemas.errors import UsageError
 from tokenmill.storage import files, urls
 
 
@@ -44,35 +45,79 @@ def takedowns_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"exclude": entries, "exclude_prefixes": arguments.exclude_prefix}
 
 
+class _BenchmarkFlag(argparse.Action):
+    """Collects a table of settings for each benchmark. A field's flag belongs to the path that comes before it."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        tables = [dict(table) for table in getattr(namespace, self.dest)]
+        # The fields of the first benchmark may also come before its path.
+        if not tables or (self.const == "paths" and "paths" in tables[-1]):
+            tables.append({})
+        table = tables[-1]
+        if self.const == "paths":
+            table["paths"] = [value]
+        elif self.const == "answer_field":
+            table["answer_field"] = [*table.get("answer_field", ()), value]
+        elif "question_field" in table:
+            parser.error("a benchmark takes one --question-field. Put each after the path of its benchmark.")
+        else:
+            table["question_field"] = value
+        setattr(namespace, self.dest, tables)
+
+
+def add_benchmark_flags(parser: Any, flag: str, summary: str) -> None:
+    """Add a flag that names benchmarks, and those for their fields. `benchmark_tables` takes its value."""
+    common = {"action": _BenchmarkFlag, "dest": flag.removeprefix("--"), "default": []}
+    parser.add_argument(flag, const="paths", metavar="PATH", help=summary, **common)
+    summary = f"The field with the questions of the {flag} before it, if its name is not a usual one."
+    parser.add_argument("--question-field", const="question_field", metavar="F", help=summary, **common)
+    summary = f"A field with the answers or choices of the {flag} before it. Repeatable."
+    parser.add_argument("--answer-field", const="answer_field", metavar="F", help=summary, **common)
+
+
 def add_decontaminate(parser: Any) -> None:
-    summary = "Keep the texts of this file, folder or glob out of train. Repeatable. A --recipe can name their fields."
-    parser.add_argument("--decontaminate", action="append", default=[], metavar="PATH", help=summary)
+    summary = "Keep the items of this benchmark, a file, folder or glob, out of train. Repeatable."
+    add_benchmark_flags(parser, "--decontaminate", summary)
 
 
-def with_decontaminate(
-    tables: list[dict[str, Any]], paths: Sequence[str], taken: Iterable[str] = ()
+def benchmark_tables(
+    given: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]] = (), taken: Iterable[str] = ()
 ) -> list[dict[str, Any]]:
-    """Add a table for each path that none has. It is named after its file, with a name that is not `taken`."""
+    """Return a recipe's `tables` with the benchmarks that flags have `given`.
+
+    A table that has a given path takes its fields. Any other path gets a table that is named after its file, and not as
+    any of the `taken` names.
+    """
     tables = list(tables)
-    for url in map(urls.absolute, paths):
-        if not any(url in table.get("paths", ()) for table in tables):
-            stem, used = urls.base_name(files.fixed_part(url)), {*taken, *(table["name"] for table in tables)}
-            names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-            tables.append({"name": next(name for name in names if name not in used), "paths": [url]})
+    for flags in given:
+        fields = dict(flags)
+        if "paths" not in fields:
+            raise UsageError(
+                "--question-field and --answer-field describe a benchmark, and none is given. Add its path."
+            )
+        url = urls.absolute(fields.pop("paths")[0])
+        if any(url in table.get("paths", ()) for table in tables):
+            tables = [table | fields if url in table.get("paths", ()) else table for table in tables]
+            continue
+        stem, used = urls.base_name(files.fixed_part(url)), {*taken, *(table["name"] for table in tables)}
+        names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+        tables.append({"name": next(name for name in names if name not in used), "paths": [url], **fields})
     return tables
 
 
-def add_benchmarks(settings: dict[str, Any], paths: Sequence[str], stored: Sequence[dict[str, Any]] = ()) -> None:
+def add_benchmarks(
+    settings: dict[str, Any], given: Sequence[dict[str, Any]], stored: Sequence[dict[str, Any]] = ()
+) -> None:
     """Add the benchmarks of --decontaminate to a recipe's settings, as lasting ones.
 
     `stored` has a dataset's tables. One of those that has the path is used again, and the others' names are avoided.
     """
-    if not paths:
+    if not given:
         return
-    wanted = set(map(urls.absolute, paths))
+    wanted = {urls.absolute(path) for flags in given for path in flags.get("paths", ())}
     tables = list(settings.get("decontaminate", stored))
     names = {table["name"] for table in tables}
     tables += [table for table in stored if table["name"] not in names and wanted & set(table.get("paths", ()))]
-    settings["decontaminate"] = with_decontaminate(tables, paths, [table["name"] for table in stored])
+    settings["decontaminate"] = benchmark_tables(given, tables, [table["name"] for table in stored])
     lasting = [table["name"] for table in settings["decontaminate"] if wanted & set(table.get("paths", ()))]
     settings["lasting_benchmarks"] = sorted({*settings.get("lasting_benchmarks", ()), *lasting})

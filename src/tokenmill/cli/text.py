@@ -8,7 +8,7 @@ import msgspec
 from tokenmill.schemas.conversation import describe_remark
 from tokenmill.schemas.errors import counted, printable
 from tokenmill.schemas.manifest import Manifest, QuotaResult, Totals
-from tokenmill.schemas.overlap import SplitOverlap
+from tokenmill.schemas.overlap import BenchmarkLeaks, SplitOverlap
 from tokenmill.schemas.splits import TRAIN
 
 
@@ -70,18 +70,46 @@ def summary(manifest: Manifest) -> list[str]:
             f"99th {lengths['99']:,}, longest {lengths['100']:,}"
         )
     lines += [describe_remark(name, count) for name, count in manifest.remarks.items()]
-    lines += overlap(manifest.overlap)
+    lines += [overlap(name, each) for name, each in manifest.overlap.items()]
+    lines += benchmarks(manifest)
     lines += [*map(_quota, manifest.quotas), *_budgets(manifest)]
     return lines + [f"bad rows are in {page.rejects.path}" for page in manifest.ledger.dropped if page.rejects]
 
 
-def overlap(figures: dict[str, SplitOverlap]) -> list[str]:
-    return [
-        f"{name}: {each.texts_with_near_copy:,} of {counted(each.texts, 'text')} with a near copy in train "
-        f"({counted(each.near_copies, 'document')}); train has {each.shingle_share:.1%} of their shingles"
-        + "".join(f", and {pair.share:.0%} of one text's in one document" for pair in each.pairs[:1])
-        for name, each in figures.items()
-    ]
+def overlap(name: str, figures: SplitOverlap) -> str:
+    line = (
+        f"{name}: {figures.texts_with_near_copy:,} of {counted(figures.texts, 'text')} with a near copy in train "
+        f"({counted(figures.near_copies, 'document')}); train has {figures.shingle_share:.1%} of their shingles"
+    )
+    if figures.pairs:
+        line += f", and {figures.pairs[0].share:.0%} of one text's words in one document"
+    return line + _too_short(figures.too_short)
+
+
+def fields_taken(name: str, fields: list[str]) -> list[str]:
+    return [f"{name}: took {each}" for each in fields]
+
+
+def benchmarks(manifest: Manifest) -> list[str]:
+    lines = []
+    for name, leaks in manifest.benchmarks.items():
+        lines += [*fields_taken(name, leaks.fields), _benchmark(name, leaks)]
+    return lines
+
+
+def _benchmark(name: str, leaks: BenchmarkLeaks) -> str:
+    line = f"{name}: {leaks.found:,} of {counted(leaks.items, 'item')} found"
+    if leaks.documents:
+        line += f" in {counted(leaks.documents, 'document')}, which left"
+    if not leaks.searched_all:
+        line += " (counting only the rows that this refresh searched)"
+    return line + _too_short(leaks.too_short)
+
+
+def _too_short(count: int) -> str:
+    if not count:
+        return ""
+    return f"; {count:,} {'is' if count == 1 else 'are'} too short to be looked for inside documents"
 
 
 def _quota(result: QuotaResult) -> str:

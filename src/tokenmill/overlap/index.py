@@ -1,138 +1,133 @@
-"""Hash tables for kernels: from a shingle to the texts that have it, and the set of one document's shingles."""
+"""A table for kernels, from the hash of a run to the texts that have the run."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.overlap.shingles import FACTOR, SHINGLE_FACTOR, SHINGLE_WORDS
+from tokenmill.overlap.runs import hash_of, power_of_factor, rolled
+from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
 
-# A hash's lowest bits are its weakest, so slots are taken from above them.
-_SLOT_SHIFT = 20
-_SHORT_WORDS = 32
+_KEYS_PER_BUCKET = 4
+_FILTER_BITS_PER_KEY = 16
+_MOST_TEXTS = 2**26
 
 
 class Index(NamedTuple):
-    """The texts that have keys[k] are texts[starts[k]:starts[k + 1]]."""
+    """An entry is a run's hash with a text's number in place of its lowest bits, so one sort orders both.
 
-    keys: Array
-    starts: Array
-    texts: Array
-    slots: Array
-    """An open hash table of k + 1."""
-    bloom: Array
-    """A Bloom filter of the keys. It is small enough for the processor's cache, and rules out nearly all lookups."""
-
-
-def make_index(shingles: Array, texts: Array) -> Index:
-    """An index in which texts[i] has shingles[i]."""
-    order = np.argsort(shingles)
-    ordered = shingles[order]
-    repeats = ordered[1:] == ordered[:-1]
-    starts = np.flatnonzero(np.append(True, ~repeats)[: len(ordered)])
-    # Texts are tried in order, which decides the matches of a search that stops early. A stable sort is far slower.
-    shared = np.flatnonzero(np.append(repeats, False) | np.append(False, repeats))
-    order[shared] = order[shared][np.lexsort((texts[order[shared]], ordered[shared]))]
-    size = 2 << len(starts).bit_length()
-    slots, bloom = np.zeros(size, np.int32), np.zeros(size // 8 + (size < 8), np.uint64)
-    index = Index(ordered[starts], np.append(starts, len(ordered)), texts[order].astype(np.int32), slots, bloom)
-    _fill(index)
-    return index
-
-
-@kernel
-def _slot(shingle: Any, table: Array) -> Any:
-    return shingle >> np.uint64(_SLOT_SHIFT) & np.uint64(len(table) - 1)
-
-
-@kernel
-def _next(slot: Any, table: Array) -> Any:
-    return slot + np.uint64(1) & np.uint64(len(table) - 1)
-
-
-@kernel
-def _bits(shingle: Any) -> Any:
-    u: Any = np.uint64
-    return u(1) << (shingle >> u(8) & u(63)) | u(1) << (shingle >> u(14) & u(63))
-
-
-@kernel
-def _fill(index: Index) -> None:
-    for number, key in enumerate(index.keys):
-        index.bloom[_slot(key, index.bloom)] |= _bits(key)
-        slot = _slot(key, index.slots)
-        while index.slots[slot]:
-            slot = _next(slot, index.slots)
-        index.slots[slot] = number + 1
-
-
-@kernel
-def look_up(index: Index, shingles: Array, seen: Array, document: int) -> Array:
-    """The distinct k whose keys are among a document's shingles. `seen` holds each key's last document, from 1."""
-    bloom, slots, keys = index.bloom, index.slots, index.keys
-    likely, count = np.empty(len(shingles) + 1, np.uint64), np.uint64(0)
-    for shingle in shingles:
-        likely[count] = shingle
-        count += np.uint64(bloom[_slot(shingle, bloom)] & _bits(shingle) == _bits(shingle))
-    found, count = np.empty(count, np.int64), np.uint64(0)
-    for shingle in likely[: len(found)]:
-        slot = _slot(shingle, slots)
-        while slots[slot] and keys[slots[slot] - 1] != shingle:
-            slot = _next(slot, slots)
-        if slots[slot] and seen[slots[slot] - 1] != document:
-            seen[slots[slot] - 1], found[count] = document, slots[slot] - 1
-            count += np.uint64(1)
-    return found[:count]
-
-
-@kernel
-def worth_looking_up(bloom: Array, words: Array, offsets: Array, rows: Array) -> Array:
-    """These rows, without the short documents of which an index's Bloom filter rules out all of `shingles_of`.
-
-    It allocates nothing for a row, whereas setting up `look_up` takes longer than a short document does.
+    Two runs may agree in the bits that are left. A caller therefore confirms what it finds on the words.
     """
-    u: Any = np.uint64
-    prefix, kept, count = np.zeros(_SHORT_WORDS + 1, np.uint64), np.empty(len(rows) + 1, np.int64), 0
-    last = u(len(bloom) - 1)
-    for row in rows:
-        start, size = offsets[row], offsets[row + 1] - offsets[row]
-        is_likely = size > _SHORT_WORDS
-        if not is_likely:
-            for at in range(size):
-                prefix[at + 1] = (prefix[at] + u(words[start + at])) * u(FACTOR)
-            for end in range(min(SHINGLE_WORDS, size + 1), size + 2):
-                key = ~prefix[size] if end > size else prefix[end] - prefix[end - SHINGLE_WORDS] * u(SHINGLE_FACTOR)
-                is_likely |= bloom[key >> u(_SLOT_SHIFT) & last] & _bits(key) == _bits(key)
-        kept[count] = row
-        count += is_likely
-    return kept[:count]
+
+    entries: Array
+    text_mask: Any
+    """The bits of an entry that hold the text's number."""
+    buckets: Array
+    """Where the entries start that have each value of the highest bits."""
+    bloom: Array
+    """A Bloom filter of the runs. It is small enough for the processor's cache, and rules out most lookups."""
+
+
+def text_mask_for(texts: int) -> np.uint64:
+    if texts >= _MOST_TEXTS:
+        raise UsageError(
+            f"near copies can be found of fewer than {_MOST_TEXTS:,} texts, not {texts:,}. Hold out fewer."
+        )
+    return np.uint64((1 << texts.bit_length()) - 1)
 
 
 @kernel
-def make_set(shingles: Array) -> Array:
-    """An open hash table of the shingles."""
-    size = 2
-    while size < 2 * len(shingles):
-        size *= 2
-    table = np.zeros(size, np.uint64)
-    for shingle in shingles:
-        slot = _slot(shingle, table)
-        while table[slot] and table[slot] != shingle:
-            slot = _next(slot, table)
-        table[slot] = shingle
-    return table
+def entry_of(run: Any, text: int, text_mask: Any) -> Any:
+    return run & ~text_mask | np.uint64(text)
+
+
+def make_index(entries: Array, text_mask: np.uint64) -> Index:
+    """An index of these entries, which are sorted in place."""
+    entries.sort()
+    buckets = np.zeros(len(entries) // _KEYS_PER_BUCKET + 2, np.uint32)
+    bloom = np.zeros(len(entries) * _FILTER_BITS_PER_KEY // 64 + 1024, np.uint64)
+    _fill(entries, buckets, bloom)
+    return Index(entries, text_mask, buckets, bloom)
 
 
 @kernel
-def holds(table: Array, shingles: Array, needed: int) -> bool:
-    """Whether a set has at least `needed` of these distinct shingles."""
-    spare = len(shingles) - needed
-    for shingle in shingles:
-        slot = _slot(shingle, table)
-        while table[slot] and table[slot] != shingle:
-            slot = _next(slot, table)
-        spare -= table[slot] != shingle
-        if spare < 0:
-            return False
-    return True
+def slot_of(run: Any, slots: int) -> Any:
+    """One of so many slots, by a hash's highest bits, which are its best."""
+    return (run >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32)
+
+
+@kernel
+def _bits(run: Any) -> Any:
+    """The three bits that a run sets in its word of the filter. They come from above any text's number."""
+    one, six_bits = np.uint64(1), np.uint64(63)
+    first = one << (run >> np.uint64(26) & six_bits)
+    second = one << (run >> np.uint64(32) & six_bits)
+    return first | second | one << (run >> np.uint64(38) & six_bits)
+
+
+@kernel
+def _fill(entries: Array, buckets: Array, bloom: Array) -> None:
+    for entry in entries:
+        bloom[slot_of(entry, len(bloom))] |= _bits(entry)
+        buckets[slot_of(entry, len(buckets) - 1) + np.uint64(1)] += 1
+    for at in range(1, len(buckets)):
+        buckets[at] += buckets[at - 1]
+
+
+@kernel
+def may_have(bloom: Array, run: Any) -> bool:
+    bits = _bits(run)
+    return bool(bloom[slot_of(run, len(bloom))] & bits == bits)
+
+
+@kernel
+def likely_runs(bloom: Array, words: Array, length: int, places: Array, runs: Array) -> Any:
+    """Write the place and the hash of each run that a filter does not rule out, and return their number.
+
+    This loop sees every word of the corpus. It has no branch: a run is always written, and is kept by counting it.
+    """
+    if len(words) < length:
+        return np.int64(0)
+    run, power = hash_of(words[:length]), power_of_factor(length)
+    places[0], runs[0] = 0, run
+    count = np.uint64(may_have(bloom, run))
+    entering = words[length:]
+    for at in range(len(entering)):
+        run = rolled(run, entering[at], words[at], power)
+        places[count], runs[count] = at + 1, run
+        count += np.uint64(may_have(bloom, run))
+    return np.int64(count)
+
+
+@kernel
+def _first_at_least(entries: Array, start: int, stop: int, value: Any) -> int:
+    while start < stop:
+        middle = (start + stop) >> 1
+        if entries[np.uint64(middle)] < value:
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@kernel
+def look_up(index: Index, runs: Array, starts: Array, stops: Array) -> None:
+    """Write where the entries of each run start and stop."""
+    entries, text_mask, buckets, _ = index
+    # The buckets are read in a loop of their own, so that the processor waits for many of them at once.
+    for at in range(len(runs)):
+        bucket = slot_of(runs[at], len(buckets) - 1)
+        starts[at], stops[at] = buckets[bucket], buckets[bucket + np.uint64(1)]
+    for at in range(len(runs)):
+        lowest, highest = runs[at] & ~text_mask, runs[at] | text_mask
+        start, stop = starts[at], stops[at]
+        if stop - start > 4 * _KEYS_PER_BUCKET:
+            starts[at] = _first_at_least(entries, start, stop, lowest)
+            stops[at] = _first_at_least(entries, start, stop, highest)
+            continue
+        below = within = 0
+        for place in range(start, stop):
+            below += entries[np.uint64(place)] < lowest
+            within += entries[np.uint64(place)] < highest
+        starts[at], stops[at] = start + below, start + within

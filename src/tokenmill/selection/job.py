@@ -30,7 +30,8 @@ class Job:
     weight: int
     """A guess at the bytes of text to read."""
     known_texts: Extent | None
-    """The texts that the launcher knows must stay out of train. None if nothing has to, so that no words are kept."""
+    """The held-out texts that the launcher knows of. None if no text is protected, so that no words are kept."""
+    benchmark_texts: Extent | None
     parent_rows: int
     parent_tokens: int
     finds_stored: bool

@@ -5,20 +5,23 @@ import argparse
 import msgspec
 
 from tokenmill.cli import flags, text
-from tokenmill.cli.commands.build import READING_FLAGS, sources_of
-from tokenmill.cli.lasting_flags import add_allow_code
+from tokenmill.cli.commands.build import READING_FLAGS
+from tokenmill.cli.lasting_flags import add_allow_code, add_benchmark_flags, benchmark_tables
 from tokenmill.cli.progress import Progress
 from tokenmill.cli.runner_flags import add_runner, runner_of
-from tokenmill.schemas.overlap import Place
+from tokenmill.schemas.benchmark import Benchmark
+from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.overlap import Place, SplitOverlap
 from tokenmill.schemas.source import Source
+from tokenmill.storage import files, urls
 
 
 def register(commands: flags.Commands) -> None:
     parser = flags.add_command(commands, "overlap", command, "Measure how much of each held-out split is in train.")
     flags.add_dataset(parser)
-    parser.add_argument(
-        "--against", action="append", default=[], metavar="PATH", help="Measure these texts instead. Repeatable."
-    )
+    add_benchmark_flags(parser, "--against", "Measure this benchmark instead. Repeatable.")
+    summary = "Write the items of --against that are in train, or too short to be looked for, as JSON Lines."
+    parser.add_argument("--found", metavar="FILE", help=summary)
     parser.add_argument("--scratch", metavar="DIR", help="Where remote workers report. Default: the dataset's work/.")
     flags.add_settings(parser.add_argument_group("reading the texts of --against"), Source, READING_FLAGS)
     flags.add_json(parser)
@@ -29,19 +32,35 @@ def register(commands: flags.Commands) -> None:
 def command(arguments: argparse.Namespace) -> None:
     from tokenmill.pipelines import overlap
 
-    against = msgspec.convert(sources_of(arguments.against, flags.given(arguments, Source)), list[Source])
-    options = {"against": against, "version": arguments.version, "scratch": arguments.scratch}
+    against = _benchmarks(arguments)
+    options = {"version": arguments.version, "scratch": arguments.scratch, "allow_code": arguments.allow_code}
     with Progress("comparing") as progress:
-        figures = overlap(
-            arguments.root, runner_of(arguments), allow_code=arguments.allow_code, watcher=progress, **options
-        )
+        figures = overlap(arguments.root, runner_of(arguments), against=against, watcher=progress, **options)
+    if arguments.found:
+        _write_found(figures, urls.absolute(arguments.found))
     if arguments.json:
         text.print_json(figures)
         return
-    for line, each in zip(text.overlap(figures), figures.values(), strict=True):
-        text.say(
-            line, *(f"  {pair.share:4.0%} of {_place(pair.text)} is in {_place(pair.train)}" for pair in each.pairs)
-        )
+    for name, each in figures.items():
+        pairs = [f"  {pair.share:4.0%} of {_place(pair.text)} is in {_place(pair.train)}" for pair in each.pairs]
+        text.say(*text.fields_taken(name, each.fields), text.overlap(name, each), *pairs)
+
+
+def _benchmarks(arguments: argparse.Namespace) -> list[Benchmark]:
+    reading = flags.given(arguments, Source)
+    if "dataset" in reading:
+        tables = [{"name": urls.base_name(reading["dataset"])} | fields for fields in arguments.against or [{}]]
+    else:
+        tables = benchmark_tables(arguments.against)
+    if not tables and (reading or arguments.found):
+        flag = next(iter(reading), "found").replace("_", "-")
+        raise UsageError(f"--{flag} applies to a benchmark. Give one with --against.")
+    return msgspec.convert([table | reading for table in tables], list[Benchmark])
+
+
+def _write_found(figures: dict[str, SplitOverlap], url: str) -> None:
+    rows = [{"benchmark": name} | msgspec.structs.asdict(item) for name, each in figures.items() for item in each.items]
+    files.write(url, msgspec.json.Encoder().encode_lines(rows))
 
 
 def _place(place: Place) -> str:

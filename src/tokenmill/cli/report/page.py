@@ -30,11 +30,13 @@ def page(dataset: Dataset) -> str:
     manifest, name = dataset.manifest, urls.base_name(dataset.root)
     style = Markup(resources.files("tokenmill.cli.report").joinpath("report.css").read_text("utf-8"))
     splits = list(dataset.splits.values())
+    benchmarks = [tag("p", printable(line)) for line in text.benchmarks(manifest)]
     sections = {
         "Splits and sources": [_splits(manifest)],
         "Documents": [_plots(dataset, split) for split in splits],
         "Dropped rows": [_drops(manifest)],
         **({"Overlap with train": list(_overlap(dataset))} if manifest.overlap else {}),
+        **({"Benchmarks": benchmarks} if benchmarks else {}),
         "Lossy documents": list(_lossy(dataset)),
         "Versions": list(_history(dataset)),
         "Samples": [
@@ -137,14 +139,24 @@ def _drops(manifest: Manifest) -> Markup:
 def _overlap(dataset: Dataset) -> Iterator[Markup]:
     figures = dataset.manifest.overlap
     rows = [
-        (tag("b", name), each.texts, each.texts_with_near_copy, each.near_copies, f"{each.shingle_share:.1%}")
+        (
+            tag("b", name),
+            each.texts,
+            each.too_short,
+            each.texts_with_near_copy,
+            each.near_copies,
+            f"{each.shingle_share:.1%}",
+        )
         for name, each in figures.items()
     ]
-    yield table(("", "Texts", "With a near copy in train", "Near copies", "Shingles that train has"), rows)
+    yield table(
+        ("", "Texts", "Too short to look for", "With a near copy in train", "Near copies", "Shingles that train has"),
+        rows,
+    )
     for name, each in figures.items():
         for pair, excerpts in pair_examples(dataset, name, each.pairs):
             place = f"Row {pair.text.row:,} of {printable(pair.text.file)}"
-            yield tag("p", f"{place} ({name}) has {pair.share:.0%} of its shingles in one train document.")
+            yield tag("p", f"{place} ({name}) has {pair.share:.0%} of its words in one train document.")
             yield tag("div", *(_excerpt(*excerpt) for excerpt in excerpts), class_="plots")
 
 

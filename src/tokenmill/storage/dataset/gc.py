@@ -32,7 +32,7 @@ from tokenmill.storage.work.workspace import FRESH_SECONDS, Workspace, heartbeat
 # Only files that tokenmill names so are ever removed. Whatever else a user keeps in the folder stays.
 _CONTENT = r"[0-9a-f]{16}(?:\.v(\d+))?"
 _DATA = re.compile(
-    r"ledger/(?:files|held_out|held_out_ids|held_out_groups|shingles|exclusions|dropped|rejects|skipped|removed)"
+    r"ledger/(?:files|held_out|held_out_ids|held_out_groups|protected|shingles|exclusions|dropped|rejects|skipped|removed)"
     rf"-{_CONTENT}\.(?:parquet|jsonl)"
     rf"|[^/]+/\d{{6,}}-{_CONTENT}\.(?:(?:tokens|byte_lengths|text_mask|word_lengths)\.npy|documents\.parquet)"
     rf"|[^/]+/shards-{_CONTENT}\.json"
