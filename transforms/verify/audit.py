@@ -6,7 +6,6 @@ decoder, and none of these uses the vocabulary table. Its ids are compared with 
 
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
@@ -18,17 +17,17 @@ import xxhash
 
 from tokenmill.schemas import ragged
 from tokenmill.schemas.batch import TextBatch
-from tokenmill.schemas.errors import DatasetError, InputError, counted
+from tokenmill.schemas.errors import DatasetError, InputError
 from tokenmill.schemas.fields import FIELDS, converted, decode_type
-from tokenmill.schemas.keys import HASH, Array, groups, hash_texts
+from tokenmill.schemas.keys import Array, groups, hash_texts
 from tokenmill.schemas.part import Extent, StoredShard
 from tokenmill.schemas.protected import RULE_VERSION
-from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import (
     DROPPED,
     GROUPS,
     HASH_TYPE,
+    VARIANT,
     arrow,
     column,
     conversation_rows,
@@ -48,42 +47,10 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.stored import Page
 from tokenmill.transforms.verify.check import Target, exclusions_of, held_out_rows, manifest_of
+from tokenmill.transforms.verify.compare import CLAIM, DROPPED_ROW, SOURCE_ROW, compare
 
 if TYPE_CHECKING:
     from tokenmill.overlap.matcher import Matcher
-
-# `near` is true for a near copy of a held-out text, and `barred` for a row that the version promises is not in train.
-_SOURCE = np.dtype(
-    [
-        ("identity", HASH),
-        ("hash", HASH),
-        ("ids", "<u8"),
-        ("mask", "<u8"),
-        ("bytes", "<i8"),
-        ("status", "u1"),
-        ("near", "?"),
-        ("barred", "?"),
-        ("excluded", "?"),
-        ("fields", "<u8"),
-    ]
-)
-# `split` indexes the manifest's splits, and is -1 for a row that the ledger says was dropped.
-_CLAIM = np.dtype(
-    [
-        ("row", "<i8"),
-        ("split", "<i2"),
-        ("status", "u1"),
-        ("exact", "?"),
-        ("identity", HASH),
-        ("hash", HASH),
-        ("ids", "<u8"),
-        ("mask", "<u8"),
-        ("meta", "<i8"),
-        ("decoded", "<i8"),
-        ("decoded_hash", HASH),
-        ("fields", "<u8"),
-    ]
-)
 
 
 @transform
@@ -101,11 +68,11 @@ def AuditSources(
         "stored": stored.claims,
         "dropped": pages | beam.FlatMap(_dropped, target),
     }
-    return by_file | beam.CoGroupByKey() | beam.Map(_compare, target, ids), stored.verdicts
+    return by_file | beam.CoGroupByKey() | beam.Map(compare, target, ids), stored.verdicts
 
 
 def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, Any]]:
-    rows = np.zeros(len(batch.utf8), _SOURCE)
+    rows = np.zeros(len(batch.utf8), SOURCE_ROW)
     rows["identity"], rows["bytes"], rows["status"] = batch.identities, batch.text_bytes, status_of(batch)
     manifest = manifest_of(target)
     rows["hash"] = batch.rendered.hashes if batch.rendered else batch.identities
@@ -207,12 +174,13 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
                 _decoded(codec, tokens[a + 1 : b][known[a + 1 : b]], written_bos if is_chat else None)
                 for a, b, is_chat in places
             ]
-            claims = np.zeros(len(table), _CLAIM)
+            claims = np.zeros(len(table), CLAIM)
             claims["split"], claims["exact"] = list(manifest.splits).index(split), column(table, "exact")
             claims["ids"] = _hash_ids(tokens, offsets[:-1] + 1, stops)
             claims["hash"], table = column(table, "hash"), with_identity(table)
             if manifest.tokenizer.chat and documents.text_mask is not None:
                 claims["mask"] = _hash_ids(documents.text_mask, offsets[:-1] + 1, stops)
+            claims["rendered_earlier"] = _rendered_earlier(table)
             claims["meta"] = np.add.reduceat(documents.byte_lengths, offsets[:-1], dtype=np.int64)
             claims["decoded"], claims["decoded_hash"] = list(map(len, decoded)), hash_texts(decoded)
             if manifest.fields_schema:
@@ -228,6 +196,14 @@ def _stored(listed: StoredShard, target: Target) -> Iterator[Any]:
         yield beam.pvalue.TaggedOutput("verdicts", Verdict(problems=[str(error)]))
 
 
+def _rendered_earlier(documents: pa.Table) -> Array:
+    """Tell which documents are conversations that release 0.2 rendered. It stored no variant for them."""
+    is_earlier: Array = conversation_rows(documents)
+    if VARIANT.name in documents.column_names:
+        is_earlier = is_earlier & documents[VARIANT.name].is_null().to_numpy()
+    return is_earlier
+
+
 def _decoded(codec: Codec, ids: Array, written_bos: int | None) -> bytes:
     """A decoder may treat the start of a text specially, so a conversation is decoded behind its template's BOS."""
     if written_bos is None:
@@ -238,85 +214,7 @@ def _decoded(codec: Codec, ids: Array, written_bos: int | None) -> bytes:
 
 def _dropped(page: Page, target: Target) -> Iterator[tuple[int, bytes]]:
     table = read_listed_table(target.root, page[1].file, DROPPED)
-    claims = np.zeros(len(table), _CLAIM)
-    claims["split"] = -1
+    claims = np.zeros(len(table), CLAIM)
+    claims["split"] = DROPPED_ROW
     claims["status"] = pa.array(STATUSES.values()).take(pc.index_in(table["reason"], pa.array(STATUSES.keys())))
     return _by_file(table, claims, target)
-
-
-def _function_of(source: str, target: Target) -> str | None:
-    return next((each.apply for each in manifest_of(target).settings.sources if each.name == source), None)
-
-
-def _compare(joined: tuple[int, dict[str, list[Any]]], target: Target, ids: bool) -> Verdict:
-    number, found = joined
-    source = np.frombuffer(b"".join(data for _, data in sorted(found["source"], key=itemgetter(0))), _SOURCE)
-    claims = np.frombuffer(b"".join([*found["stored"], *found["dropped"]]), _CLAIM)
-    file = None if number == plans.NO_FILE else plans.input_file(target.workspace, number)
-
-    exists = (claims["row"] >= 0) & (claims["row"] < len(source))
-    rows = np.append(source, np.zeros(1, _SOURCE))[np.where(exists, claims["row"], -1)]
-    times_claimed = np.bincount(claims["row"][exists], minlength=len(source))
-    had_text = (claims["split"] >= 0) | (claims["status"] >= Status.FIRST_OF_SELECTION)
-    same_row = exists & np.where(had_text, rows["identity"] == claims["identity"], rows["status"] == claims["status"])
-    same_count = claims["meta"] == rows["bytes"]
-    same_decoding = claims["decoded_hash"] == rows["hash"]
-
-    verdict, splits = Verdict(), list(manifest_of(target).splits)
-    stored = claims["split"] >= 0
-    lossy = stored & same_row & same_count & ~same_decoding & ~claims["exact"]
-    other_ids = stored & same_row & (claims["ids"] != rows["ids"]) & ids
-    other_text = stored & same_row & (claims["hash"] != rows["hash"])
-    other_mask = stored & same_row & (rows["mask"] != 0) & (claims["mask"] != rows["mask"])
-    bad = stored & ~(same_row & same_count & same_decoding) | other_ids | other_mask
-    for split, of_split in groups(claims["split"]):
-        if split >= 0:
-            verdict.audit[splits[split]] = Audit(
-                source_docs=int(exists[of_split].sum()),
-                stored_docs=len(of_split),
-                source_bytes=int(rows["bytes"][of_split].sum()),
-                meta_bytes=int(claims["meta"][of_split].sum()),
-                decoded_bytes=int(claims["decoded"][of_split].sum()),
-                bad_docs=int(bad[of_split].sum()),
-                lossy_docs=int(lossy[of_split].sum()),
-            )
-    if file and len(unclaimed := source[(times_claimed == 0) & (source["status"] == Status.TRAIN)]):
-        absent = Audit(source_docs=len(unclaimed), source_bytes=int(unclaimed["bytes"].sum()), bad_docs=len(unclaimed))
-        verdict.audit.setdefault(file.split or TRAIN, Audit()).add(absent)
-
-    in_train = claims["split"] == (splits.index(TRAIN) if TRAIN in splits else -2)
-    # A held-out document keeps the fields that it had in the first version.
-    follows_source = in_train | (stored & (target.version == 1))
-    differing = "in the dataset, and absent or different in the source"
-    if file and (function := _function_of(file.source, target)):
-        differing = f"for which {function} gives another result than the dataset has, or that the source no longer has"
-    faults = {
-        "with other kept fields than the source has": claims["row"][
-            follows_source & same_row & (claims["fields"] != rows["fields"])
-        ],
-        "in train, with most of a text or in a group that must stay out": claims["row"][
-            in_train & same_row & rows["barred"]
-        ],
-        "dropped as near_copy, without most of a held-out text": claims["row"][
-            (claims["status"] == STATUSES["near_copy"]) & same_row & ~rows["near"]
-        ],
-        "dropped as excluded, without a hash or id that was taken down": claims["row"][
-            (claims["status"] == STATUSES["excluded"]) & same_row & ~rows["excluded"]
-        ],
-        "not in the dataset or its ledger exactly once": np.flatnonzero(times_claimed != 1),
-        differing: claims["row"][~same_row],
-        "with byte lengths that do not sum to the source's bytes": claims["row"][stored & same_row & ~same_count],
-        "with other ids than the tokenizer's own library gives": claims["row"][other_ids],
-        "with another text than the chat template gives": claims["row"][other_text],
-        "with a mask that is not the assistant's turns": claims["row"][other_mask],
-        "marked exact, for which the tokenizer's decoder gives another text": claims["row"][
-            same_row & ~same_decoding & claims["exact"]
-        ],
-    }
-    place = file.url if file else "input files that are gone"
-    verdict.problems = [
-        f"{place}: {counted(len(at), 'row')} {fault} (first: row {at.min()})."
-        for fault, at in faults.items()
-        if len(at)
-    ]
-    return verdict
