@@ -18,7 +18,6 @@ from tokenmill.schemas.benchmark import Benchmark
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.ids import id_text
 from tokenmill.schemas.keys import hash_texts
-from tokenmill.schemas.markup import parse_template
 from tokenmill.schemas.protected import TEXTS
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
@@ -26,6 +25,7 @@ from tokenmill.schemas.source import Source
 from tokenmill.schemas.splits import Quota
 from tokenmill.stages.registry import status_of, text_stages
 from tokenmill.stages.stage import Stage
+from tokenmill.stages.words import FindWords
 
 _EXCERPT_CHARACTERS = 200
 # The name of the column in which `_TakeQuestions` leaves each row's item, with the fields that it was taken from.
@@ -101,11 +101,10 @@ def _read(recipe: Recipe, benchmark: Benchmark) -> Iterator[_Row]:
         files = [each for each in enumerate(listing.files) if FORMATS[each[1].format].has_fields == has_fields]
         if files and not has_fields and (benchmark.question_field or benchmark.answer_field):
             raise UsageError(f"{files[0][1].url} has no fields. Leave out the question and answer fields.")
-        stages = text_stages(own, to_train=False)
+        # The stage that finds words also asks the reader for each of a template's fields.
+        stages = text_stages(own, words=bool(benchmark.template), to_train=False)
         if has_fields and not benchmark.makes_its_text:
             stages.insert(0, _TakeQuestions(benchmark=benchmark))
-        elif benchmark.template:
-            stages.append(_TakeTemplateFields())
         for batch in read_texts(own, files, stages, listing.files):
             yield from _rows(batch, benchmark)
 
@@ -132,27 +131,10 @@ class _TakeQuestions(Stage, frozen=True, kw_only=True):
         return batch.replace(texts=["\n".join(item.questions) for item in items], ids=ids, columns=columns)
 
 
-class _TakeTemplateFields(Stage, frozen=True, kw_only=True):
-    """Asks the reader for the fields of a template, each by itself."""
-
-    def columns(self, source: Source) -> tuple[str, ...]:
-        return _template_fields(source)
-
-    def apply(self, batch: TextBatch) -> TextBatch:
-        return batch
-
-
-def _template_fields(source: Source) -> tuple[str, ...]:
-    # The fields are not the text where they hold token ids, or where a function has changed it.
-    if not source.template or source.apply or source.source_tokenizer:
-        return ()
-    return tuple(field for _, field in parse_template(source.template) if field)
-
-
 def _rows(batch: TextBatch, benchmark: Benchmark) -> Iterator[_Row]:
     kept = np.flatnonzero(status_of(batch) == Status.TRAIN)
     pieces = np.searchsorted([first for first, _, _ in batch.files], kept, "right") - 1
-    names = _template_fields(benchmark)
+    names = FindWords.for_sources([benchmark]).columns(benchmark)
     in_template = ItemFields(names[:1], names[1:], None)
     for row, piece in zip(kept.tolist(), pieces.tolist(), strict=True):
         taken_from = None

@@ -53,6 +53,11 @@ def test_settings_name_other_fields_and_errors_name_a_setting_that_works():
         read(record, question_field="frage", template="{frage}")
 
 
+def test_a_csv_without_a_header_is_not_advised_to_lose_its_first_item():
+    with pytest.raises(InputError, match="Add a first line"):
+        read({"Which river is the longest one?": "Which sea is the deepest?", "Nile": "Red"})
+
+
 def found(items, *documents):
     """For each document, the items that it holds when it is put inside a page."""
     texts, words, owners = texts_to_look_for(items)

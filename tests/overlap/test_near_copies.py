@@ -244,10 +244,12 @@ def test_the_flag_that_an_error_names_works_for_its_own_benchmark(tmp_path, cli)
     write(tmp_path / "in/a.jsonl", [f"So: {first}", f"So: {second}", "clean"])
     build = ("build", tmp_path / "in", "--tokenizer", "bytes", "--validation-docs", 0, "--out", tmp_path / "out")
     odd = ("--decontaminate", write(tmp_path / "odd.csv", f"nr,frage\n1,{first}\n".encode()))
-    usual = ("--decontaminate", write(tmp_path / "usual.jsonl", [{"problem": second}]))
+    usual = ("--decontaminate", write(tmp_path / "usual.json", json.dumps({"examples": [{"input": second}]}).encode()))
     status, _, error = cli(*build, *odd, *usual)
     assert status and "Put --question-field frage after its path" in error
-    assert cli(*build, *odd, "--question-field", "frage", *usual)[0] == 0
+    odd += ("--question-field", "frage")
+    assert "Put --items-field examples after its path" in cli(*build, *odd, *usual)[2]
+    assert cli(*build, *odd, *usual, "--items-field", "examples")[0] == 0
     assert texts_of(Dataset.open(tmp_path / "out")) == ["clean"]
 
 

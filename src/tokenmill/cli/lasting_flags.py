@@ -58,10 +58,10 @@ class _BenchmarkFlag(argparse.Action):
             table["paths"] = [value]
         elif self.const == "answer_field":
             table["answer_field"] = [*table.get("answer_field", ()), value]
-        elif "question_field" in table:
-            parser.error("a benchmark takes one --question-field. Put each after the path of its benchmark.")
+        elif self.const in table:
+            parser.error(f"a benchmark takes one {option}. Put each after the path of its benchmark.")
         else:
-            table["question_field"] = value
+            table[self.const] = value
         setattr(namespace, self.dest, tables)
 
 
@@ -73,6 +73,8 @@ def add_benchmark_flags(parser: Any, flag: str, summary: str) -> None:
     parser.add_argument("--question-field", const="question_field", metavar="F", help=summary, **common)
     summary = f"A field with the answers or choices of the {flag} before it. Repeatable."
     parser.add_argument("--answer-field", const="answer_field", metavar="F", help=summary, **common)
+    summary = f"The field that lists the items of the {flag} before it, if that is one JSON object."
+    parser.add_argument("--items-field", const="records_field", metavar="F", help=summary, **common)
 
 
 def add_decontaminate(parser: Any) -> None:
@@ -92,9 +94,7 @@ def benchmark_tables(
     for flags in given:
         fields = dict(flags)
         if "paths" not in fields:
-            raise UsageError(
-                "--question-field and --answer-field describe a benchmark, and none is given. Add its path."
-            )
+            raise UsageError("a flag names a field of a benchmark, and no benchmark is given. Add its path.")
         url = urls.absolute(fields.pop("paths")[0])
         if any(url in table.get("paths", ()) for table in tables):
             tables = [table | fields if url in table.get("paths", ()) else table for table in tables]

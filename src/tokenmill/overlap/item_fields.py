@@ -19,6 +19,7 @@ _ANSWER_NAME = re.compile(
     r"(correct|best|final|gold)?answers?|(canonical)?solution|completion|response|output|targets?|code|reference"
 )
 _ID_NAME = re.compile(r"(task|question|problem|instance|unique|q)?id")
+_MOST_WORDS_IN_A_NAME = 3
 _ASKING_ROLES = ("user", "human")
 _ANSWERING_ROLES = ("assistant", "gpt", "model")
 
@@ -79,7 +80,18 @@ def _cannot_tell(
 ) -> str:
     if not with_text:
         return f'"{benchmark.name}" has no text to keep out of train. Check its files and fields.'
+    if len(names[0].split()) > _MOST_WORDS_IN_A_NAME:
+        return (
+            f'benchmark "{benchmark.name}" seems to start with an item, where the names of its columns belong. '
+            "Add a first line that names them, such as question,A,B,C,D,answer."
+        )
     longest = max(with_text, key=lambda name: sum(len("".join(_strings(record.get(name)))) for record in records))
+    value = records[0].get(longest)
+    if len(records) == 1 and isinstance(value, list) and isinstance(value[0], dict) and not _is_conversation(value):
+        return (
+            f'benchmark "{benchmark.name}" is one object, which seems to list its items in "{longest}". '
+            f"Put --items-field {shlex.quote(longest)} after its path, or give records_field in a recipe."
+        )
     return (
         f'benchmark "{benchmark.name}" has no field that is known to hold a question (found: {listed(names)}). '
         f"Put --question-field {shlex.quote(longest)} after its path, or give question_field in a recipe."
