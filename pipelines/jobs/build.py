@@ -99,7 +99,7 @@ def build(
             tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
             record = new_record(runner.name, engine)
             job = first_job(recipe, readable, listing, tokenizer, record, donor, takedowns, workspace)
-            submitted = submit(job, launcher, watcher)
+            submitted = submit(job, launcher, watcher, recipe.exports)
     outcome = Outcome(
         status="submitted",
         root=recipe.out,

@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TokenmillError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    print(*(f"note: {note}" for note in outcome.notes), sep="\n", file=sys.stderr)
     counts = ", ".join(f"{len(getattr(outcome, how)):,} {how}" for how in ("added", "changed", "removed"))
     print(f"{outcome.root}: input files {counts}")
     return 0

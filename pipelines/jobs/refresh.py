@@ -25,6 +25,7 @@ from tokenmill.pipelines.planning.unused_settings import check_all_used, check_s
 from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
 from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import Options
 from tokenmill.schemas.recipe import Recipe
@@ -105,7 +106,9 @@ def refresh(
     recipe = changed_recipe.next_recipe(stored, parent, given, forget_benchmarks)
     _check_code(recipe, parent, options, permissions.allowed_modules(allow_code, given))
     recipe = _checked_recipe(stored, recipe, parent, options)
-    _check_exports(recipe, given, dry_run)
+    exporting = _with_own_exports(recipe, given)
+    if not dry_run:
+        check_exports(exporting)
     runner.check_reachable(locations(recipe, reads_sources=options.reads_sources))
     with_ids = [*recipe.sources_with_ids, *stored.sources_with_ids]
     takedowns = add_takedowns(read_exclusions(root, parent), exclude, exclude_prefixes, with_ids)
@@ -118,22 +121,35 @@ def refresh(
         manifest=parent,
         settings=planned.settings,
         input_bytes=sum(file.size for _, file in planned.changes.to_read()),
-        writes_to=[root, *(export.out for export in recipe.exports)],
+        writes_to=[root, *(export.out for export in exporting.exports)],
         notes=[*(listing.notes() if listing else ()), *_notes(planned, parent)],
         **planned.changes.names(),  # type: ignore[arg-type]
     )
     is_asked = takedowns.is_new or resample or (drop_carried and parent.counts.carried)
     if is_asked or planned.has_other_inputs or planned.is_outdated:
-        return _run(planned, takedowns, outcome, runner, watcher)
+        outcome = _run(planned, takedowns, outcome, exporting, runner, watcher)
+    else:
+        notes = outcome.notes + unmatched_notes(takedowns.entries)
+        outcome = replace(outcome, unmatched=takedowns.entries, notes=notes)
+        if not dry_run:
+            outcome = _tidy(planned, outcome, exporting, runner)
 
-    outcome = replace(outcome, unmatched=takedowns.entries, notes=outcome.notes + unmatched_notes(takedowns.entries))
-    if dry_run:
-        return outcome
+    # An export that cannot be written never holds up a version, which may be a takedown.
+    absent = [_absent_export(export) for export in recipe.exports if export not in exporting.exports]
+    if absent and outcome.status != "submitted" and not dry_run:
+        raise UsageError(f"{root} is {'committed' if outcome.status == 'committed' else 'up to date'}, but {absent[0]}")
+    return replace(outcome, notes=outcome.notes + absent)
+
+
+def _tidy(planned: NextVersion, outcome: Outcome, exporting: Recipe, runner: Runner) -> Outcome:
+    """Do what is left to do when there is no new version: note the settings and stamps, and update the exports."""
+    root, parent = outcome.root, outcome.manifest
+    assert parent
     if planned.changes.digested:
         history.remember_stamps(root, planned.changes.inputs([]))
-    history.remember_settings(root, parent.version, recipe.operating())
+    history.remember_settings(root, parent.version, planned.plan.recipe.operating())
     history.tidy(root, parent.version)
-    exported = update_exports(recipe, runner)
+    exported = update_exports(exporting, runner)
     return replace(outcome, notes=outcome.notes + exported, is_exporting=bool(exported) and not runner.wait)
 
 
@@ -165,16 +181,19 @@ def _checked_recipe(stored: Recipe, recipe: Recipe, parent: Manifest, options: O
     return recipe
 
 
-def _check_exports(recipe: Recipe, given: Mapping[str, Any], dry_run: bool) -> None:
-    """The dataset may be somebody else's, so an export that only its runs/ name must already be its own."""
-    for export in recipe.exports if "exports" not in given else ():
-        if export_ownership(export.out, recipe.out) == "absent":
-            raise UsageError(
-                f"this dataset's runs/ name an export in {export.out}, and there is none. To create it, name it in a "
-                f"--recipe, or run `tokenmill export` once. To refresh without exports, give --unset exports."
-            )
-    if not dry_run:
-        check_exports(recipe)
+def _with_own_exports(recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
+    """The dataset may be somebody else's, so an export that only its runs/ name is updated only if it exists."""
+    if "exports" in given:
+        return recipe
+    existing = (export for export in recipe.exports if export_ownership(export.out, recipe.out) != "absent")
+    return msgspec.structs.replace(recipe, exports=tuple(existing))
+
+
+def _absent_export(export: Export) -> str:
+    return (
+        f"the {export.format} export in {export.out}, which this dataset's runs/ name, does not exist, and a refresh "
+        "does not create it. Name it in a --recipe, run `tokenmill export` once, or give --unset exports."
+    )
 
 
 def _list_sources(stored: Recipe, recipe: Recipe, max_removed: float) -> Listing:
@@ -211,7 +230,12 @@ def _notes(planned: NextVersion, parent: Manifest) -> Iterator[str]:
 
 
 def _run(
-    planned: NextVersion, takedowns: Takedowns, outcome: Outcome, runner: Runner, watcher: Watcher | None
+    planned: NextVersion,
+    takedowns: Takedowns,
+    outcome: Outcome,
+    exporting: Recipe,
+    runner: Runner,
+    watcher: Watcher | None,
 ) -> Outcome:
     plan, changes, known = planned.plan, planned.changes, planned.known
     root, recipe, parent = outcome.root, plan.recipe, outcome.manifest
@@ -250,11 +274,13 @@ def _run(
             record=new_record(runner.name, engine),
             entries=takedowns.entries,
         )
-        submitted = submit(prepare(plan, workspace, changes, known.texts, takedowns.exclusions), launcher, watcher)
+        submitted = submit(
+            prepare(plan, workspace, changes, known.texts, takedowns.exclusions), launcher, watcher, exporting.exports
+        )
 
     outcome = with_report(replace(outcome, notes=[*notes, *outcome.notes, *known.notes]), submitted)
     if outcome.status == "committed":
-        outcome.notes.extend(update_exports(recipe, runner))
+        outcome.notes.extend(update_exports(exporting, runner))
     if outcome.status != "planned" and (takedowns.is_new or plan.options.drop_carried):
         outcome.notes.append(
             f"older versions and exports still hold the text of removed documents. Run `tokenmill gc {root} --keep 1`, "

@@ -1,5 +1,6 @@
 """Running a prepared build, refresh or subset, and telling what came of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.planning.takedowns import unmatched_notes
 from tokenmill.schemas.changes import Removal, Report
 from tokenmill.schemas.errors import JobLeftRunning, TokenmillError
+from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.selection.job import Job
 from tokenmill.storage import files
@@ -77,7 +79,8 @@ def with_report(outcome: Outcome, submitted: Submitted) -> Outcome:
     )
 
 
-def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> Submitted:
+def submit(job: Job, launcher: Launcher, watcher: Watcher | None, exports: Sequence[Export] = ()) -> Submitted:
+    """Run a job. On Dataflow, the job also brings these exports up to its version."""
     workspace, is_dry_run = job.workspace, job.plan.options.dry_run
 
     def construct(pipeline: object) -> None:
@@ -85,10 +88,10 @@ def submit(job: Job, launcher: Launcher, watcher: Watcher | None) -> Submitted:
 
         committed = version_graph(pipeline, job)
         # A Dataflow job may outlive its launcher. Any other's launcher updates the exports when the job has ended.
-        if launcher.runner.name == "dataflow" and job.recipe.exports and not is_dry_run:
+        if launcher.runner.name == "dataflow" and exports and not is_dry_run:
             from tokenmill.pipelines.exporting.graph import UpdateExports
 
-            committed | UpdateExports(workspace.root, workspace.version, job.recipe.exports, workspace.run)
+            committed | UpdateExports(workspace.root, workspace.version, exports, workspace.run)
 
     try:
         with watching(workspace, job.input_bytes, watcher):

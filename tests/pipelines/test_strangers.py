@@ -101,7 +101,7 @@ def test_a_copy_creates_no_export_and_says_where_a_refresh_writes(tmp_path, cli)
     assert f"a refresh writes to {copy}, {exported}" in cli("info", copy)[1]
     assert f"a refresh writes to {original}, {exported}" in cli("refresh", original, "--dry-run")[1]
     shutil.rmtree(exported)
-    with pytest.raises(UsageError, match=r"name an export in .* and there is none"):
+    with pytest.raises(UsageError, match=r"is up to date, but the jsonl export in .* does not exist"):
         refresh(copy)
     assert cli("refresh", copy, "--unset", "exports")[0] == cli("refresh", copy)[0] == 0
     assert not exported.exists()

@@ -170,7 +170,7 @@ def test_with_no_wait_each_job_writes_the_exports_that_a_local_run_does(dataflow
     write(source / "b.jsonl", ["later"])
     both(lambda folder: ("refresh", folder / "out"))
     shutil.rmtree(tmp_path / "job/export")
-    both(lambda folder: ("refresh", folder / "out"))
+    both(lambda folder: ("refresh", folder / "out", *with_export(folder, format=kind)))
     assert cli("refresh", tmp_path / "job/out", "--no-wait", *dataflow.flags)[0] == 0 and not dataflow.jobs
 
 

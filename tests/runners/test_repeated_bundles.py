@@ -118,5 +118,5 @@ def test_every_step_twice_at_once_and_again_after_the_commit_changes_no_byte(tmp
     assert digests(twice) == digests(once)
     # The build's steps, its commit among them, now come a whole version late.
     assert replay() == digests(once)
-    assert {"parts", "shuffle", "shards", "dropped", "commit", "restore"} <= {name.split(".")[-1] for name, _ in CALLS}
+    assert {"parts", "shuffle", "shards", "dropped", "commit", "fetch"} <= {name.split(".")[-1] for name, _ in CALLS}
     assert verify(str(twice), sources=True).ok

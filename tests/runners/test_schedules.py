@@ -18,7 +18,7 @@ from tokenmill.cli.main import make_parser
 from tokenmill.cli.runner_flags import runner_of
 from tokenmill.pipelines.runners import beam_options, spark
 from tokenmill.reader import Dataset
-from tokenmill.schemas import Export, UsageError
+from tokenmill.schemas import Export, InputError, UsageError
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -59,16 +59,19 @@ def test_each_launch_of_the_template_lists_the_sources_anew(gcs, dataflow, monke
     files.write("gs://bucket/in/a.jsonl", jsonl(["first"]))
     build_from("gs://bucket/in", "gs://bucket/out", exports=(Export(format="llmc", out="gs://bucket/llmc"),))
     files.write("gs://bucket/in/b.jsonl", jsonl(["second"]))
-    for is_lost in (False, False, True):
-        files.remove_folder("gs://bucket/llmc" if is_lost else "gs://bucket/none")
+    for _ in range(2):
         assert launch(monkeypatch, dataflow, template, dataset) == 0
         assert files.read("gs://bucket/llmc/latest.txt") == b"versions/000002\n"
         assert Dataset.open("gs://bucket/out").manifest.version == 2
     assert texts_of(Dataset.open("gs://bucket/out")) == ["first", "second"]
 
+    files.remove_folder("gs://bucket/llmc")
+    assert launch(monkeypatch, dataflow, template, dataset) == 1
+    assert "is up to date, but the llmc export" in capsys.readouterr().err
+
     files.remove(["gs://bucket/in/a.jsonl"])
-    assert launch(monkeypatch, dataflow, template, dataset, "--max_removed=10") == 1
-    assert "would lose 1 of 2" in capsys.readouterr().err
+    with pytest.raises(InputError, match="would lose 1 of 2"):
+        launch(monkeypatch, dataflow, template, dataset, "--max_removed=10")
     assert not dataflow.jobs
 
 
@@ -77,8 +80,7 @@ def test_an_export_that_cannot_be_written_stops_no_refresh(dataflow, monkeypatch
     with pytest.raises(UsageError, match="is committed, but the megatron export"):
         build_from("gs://bucket/in", "gs://bucket/out", exports=(Export(format="megatron", out="gs://bucket/m"),))
     files.write("gs://bucket/in/b.jsonl", jsonl(["second"]))
-    with pytest.raises(Exception, match="the megatron export"):
-        launch(monkeypatch, dataflow, tmp_path / "job_object", "--dataset=gs://bucket/out")
+    launch(monkeypatch, dataflow, tmp_path / "job_object", "--dataset=gs://bucket/out")
     assert texts_of(Dataset.open("gs://bucket/out")) == ["first", "second"]
 
 
@@ -110,7 +112,7 @@ def test_the_images_have_this_beam_and_name_files_that_exist():
 def test_the_cronjobs_commands_parse_and_point_executors_at_the_pod(tmp_path):
     job = yaml.safe_load((DEPLOY / "kubernetes/cronjob.yaml").read_text())
     (container,) = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
-    assert [variable["name"] for variable in container["env"]] == ["POD_IP"]
+    assert [variable["name"] for variable in container["env"]] == ["TOKENMILL_ALLOW_CODE", "POD_IP"]
     command = [
         word.replace("/opt/tokenmill", str(ROOT)).replace("$(POD_IP)", "192.0.2.7")
         for word in container["command"] + container["args"]
@@ -134,7 +136,7 @@ def test_the_crontabs_line_refreshes_in_crons_bare_environment(tmp_path):
     build_texts(tmp_path, make_texts(20))
     write(tmp_path / "in" / "b.jsonl", ["this week"])
     text = (DEPLOY / "cron/crontab").read_text().replace("/opt/tokenmill/.venv/bin", str(Path(sys.executable).parent))
-    _, path, line = (
+    *_, path, _, _, line = (
         text.replace("/opt/tokenmill", str(ROOT)).replace("/data/tokens/web", f"{tmp_path}/out").splitlines()
     )
     environment = {"PATH": path.removeprefix("PATH="), "HOME": str(tmp_path)}
