@@ -60,6 +60,7 @@ def with_worker_command(runner: Runner, defaults: Iterable[str]) -> PipelineOpti
             | {worker_command.EXPECTED: json.dumps(worker_command.versions())}
             | ProcessEnvironment.parse_environment_variables(filter(None, variables)),
         }
-        portable.environment_type, portable.environment_config = "PROCESS", json.dumps(process)
+        portable.environment_type = "PROCESS"
+        portable.environment_config = json.dumps(process)
         portable.environment_options = None
     return options

@@ -33,7 +33,7 @@ _SLICES_PER_WORKER = 128
 
 
 class CachedOptions(PipelineOptions):
-    """Options that keep their views. Beam parses all flags anew for each view, several times for each step."""
+    """Options that cache their views. Beam would parse all flags again for each view, several times per step."""
 
     def view_as(self, cls: type) -> Any:
         views = self.__dict__.setdefault("views", {})
@@ -43,7 +43,10 @@ class CachedOptions(PipelineOptions):
 
 
 class _StatelessFunction(CallableWrapperDoFn):
-    """The DoFn of a Map or FlatMap. Beam searches every method that `dir` lists for state and timers, many times."""
+    """The DoFn of a Map or FlatMap, which hides all methods but `process` from `dir`.
+
+    This saves time, since Beam searches every listed method for state and timers, many times over.
+    """
 
     def __dir__(self) -> list[str]:
         return ["process"]
@@ -122,7 +125,10 @@ class _Channel:
 
 
 class _Processor(BundleProcessor):
-    """A bundle ends by waiting for the thread that times its steps to wake. No option shortens its 200 ms period."""
+    """A BundleProcessor whose timing thread wakes every 5 ms.
+
+    The end of each bundle waits for that thread to wake. Beam's period is 200 ms, and no option shortens it.
+    """
 
     def create_execution_tree(self, descriptor: Any) -> Any:
         self.state_sampler = StateSampler(descriptor.id, self.counter_factory, sampling_period_ms=5)

@@ -72,7 +72,8 @@ def _wait(result: Any, client: Any, job: str) -> None:
         try:
             print("note: cancelling the job, which can take minutes.", file=sys.stderr)
             result.cancel()
-        except BaseException as error:  # Also a second Ctrl-C, after which the job may still need its plan.
+        # This also catches a second Ctrl-C. The job may then still be running, so its plan must not be deleted.
+        except BaseException as error:
             raise _left_running(f"the job could not be cancelled ({_brief(error)})", job) from None
         raise
     if state != PipelineState.DONE:

@@ -68,7 +68,8 @@ async def _serve(socket_path: str, port: int, command: list[str]) -> int:
 
 def main() -> None:
     socket_path, port, *command = sys.argv[1:]
-    # No interface is up in a new namespace. Some kernels put idle tunnel devices there, so names do not tell.
+    # No interface is up in a new namespace. The interfaces' names would be no test, since some kernels put idle tunnel
+    # devices into every namespace.
     if any(_is_up(name) for _, name in socket.if_nameindex()):
         sys.exit("error: this is not a new network namespace, so Prism was not started.")
     _bring_loopback_up()

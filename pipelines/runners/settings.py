@@ -32,7 +32,7 @@ class Runner:
     beam_options: Sequence[str] = ()
     """Beam's own flags, as a list of words."""
     wait: bool = True
-    """Whether to wait for the job's end. Only Dataflow can do without."""
+    """Whether to wait for the job's end. Only on Dataflow may this be false."""
     shared_paths: bool = False
     """Whether local paths mean the same files on every worker, as on a shared mount."""
 

@@ -69,7 +69,7 @@ def _master(runner: Runner, workers: int) -> str:
 
 
 def configuration(runner: Runner, workers: int, weight: int) -> dict[str, str]:
-    """Spark's settings: these defaults, under the user's --conf."""
+    """Return Spark's settings: tokenmill's defaults, overridden by the user's --conf."""
     if wrong := [value for value in runner.values("conf") if "=" not in value]:
         raise UsageError(f'--conf takes NAME=VALUE, as in spark.executor.memory=2g, not "{wrong[0]}".')
     given = {name: value for name, _, value in (pair.partition("=") for pair in runner.values("conf"))}
@@ -114,7 +114,7 @@ def _on_this_machine(master: str) -> bool:
 
 
 def beam_options(runner: Runner, master: str, cores: str) -> PipelineOptions:
-    """Beam's options for executors with this many cores: these defaults, under the user's."""
+    """Return Beam's options for executors with this many cores. The user's options override the defaults."""
     defaults = [
         f"--spark_master_url={master}",
         "--app_name=tokenmill",
@@ -174,7 +174,10 @@ def run(construct: Construct, runner: Runner, weight: int) -> None:
 
 
 def _follow(driver: subprocess.Popen[bytes]) -> None:
-    """Pass the driver's log on until it tells the outcome. Beam's idle threads keep its JVM a minute longer."""
+    """Forward the driver's log until it shows the job's outcome.
+
+    Waiting for the process to exit would take a minute longer, since Beam's idle threads keep the JVM alive.
+    """
     tail: deque[str] = deque(maxlen=2000)
     starved = False
     for line in (data.decode(errors="replace") for data in driver.stdout or ()):

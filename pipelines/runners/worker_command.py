@@ -22,9 +22,10 @@ _MISMATCH = 96
 def versions() -> dict[str, str]:
     """Return the versions that the launcher and its workers must share.
 
-    The graph is pickled for the first three, and pyarrow decides the bytes of Parquet files.
+    The pickled graph loads only with the same Python, tokenmill and Beam, and pyarrow's version decides the bytes of
+    Parquet files.
     """
-    # Two commits of a clone have one version number.
+    # Different commits may have the same version number, so a digest of the code is compared too.
     code = hashlib.sha256(b"".join(data for name, data in source_files() if name.endswith(".py"))).hexdigest()
     return {
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
@@ -52,7 +53,7 @@ def mismatch_error(status: int) -> JobError | None:
 
 
 def main() -> NoReturn:
-    """Serve the runner that started this process, until it goes."""
+    """Serve the runner that started this process, until that runner ends."""
     parser = argparse.ArgumentParser(prog="tokenmill-worker", description=__doc__)
     parser.add_argument("--id", required=True)
     parser.add_argument("--provision_endpoint", required=True)

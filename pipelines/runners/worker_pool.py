@@ -65,8 +65,8 @@ class WorkerPool:
     def start(self, preload: Callable[[], object] | None = None, modules: Sequence[str] = ()) -> Future[Any]:
         """Have the fork server call `preload`, and then fork the workers, which inherit what it loaded.
 
-        Returns the future result of `preload`, which is None if it raised. While the launcher goes on with that, the
-        fork server calls `warm_up` in each of the `modules`.
+        Returns a future with the result of `preload`, or with None if it raised. Once that result is sent, the fork
+        server calls `warm_up` in each of the `modules`, and the launcher need not wait for this.
         """
 
         def exchange() -> object:

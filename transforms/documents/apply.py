@@ -29,7 +29,11 @@ def of_batches(collection: Any) -> PCollection[Any]:
 
 
 class BatchCoder(beam.coders.Coder):
-    """Beam measures many batches for its metrics. Its default coder pickles them for that, in a fifth of a build."""
+    """A coder that estimates a batch's size without encoding it.
+
+    Beam measures many batches for its metrics. Its default coder pickles them to do so, which takes a fifth of a
+    build's time.
+    """
 
     def encode(self, batch: RawBatch) -> bytes:
         return pickle.dumps(batch)

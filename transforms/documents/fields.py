@@ -1,4 +1,4 @@
-"""What can be told of a source's fields only when all its files have been read."""
+"""The checks of a source's fields that are possible only once all its files have been read."""
 
 from collections.abc import Iterator
 from operator import itemgetter
@@ -13,12 +13,15 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 
 Absent = dict[str, dict[str, str]]
-"""For each source with rows, the optional fields that none has, each with the message of one file that says so."""
+"""Maps each source with rows to the optional fields that no row has, and each field to one file's error message."""
 
 
 @transform
 def CheckOptionalFields(parts: PCollection[Part], sources: list[str]) -> PCollection[Part]:
-    """Fail if no row of one of these sources has a field. The parts wait for that, so that no other error hides it."""
+    """Fail if an optional field is missing from every row of one of these sources.
+
+    The parts are passed on only after this check, so that no error of a later step hides the real cause.
+    """
     absent = parts | beam.FlatMap(_absent, sources) | Merge(_absent_in_all)
     return parts | beam.Map(_checked, beam.pvalue.AsList(absent))
 
@@ -53,7 +56,7 @@ def _checked(part: Part, absent: list[Absent]) -> Part:
 
 @transform
 def FindFieldsType(parts: PCollection[Part], known: bytes) -> PCollection[bytes]:
-    """The one type of the `fields` of all these parts and of the `known` type, as the manifest stores it."""
+    """Find a type that fits the `fields` of all parts and the `known` type, encoded as the manifest stores it."""
     types = parts | beam.FlatMap(_fields_type) | Merge(_first_places)
     return parts.pipeline | beam.Impulse() | beam.Map(_common, known, beam.pvalue.AsList(types))
 
@@ -66,7 +69,7 @@ def _fields_type(part: Part) -> Iterator[dict[bytes, str]]:
 
 
 def _first_places(found: list[dict[bytes, str]]) -> dict[bytes, str]:
-    """Each distinct type, with one place that has it."""
+    """Merge mappings from a type to a file that has it. For each type, the file that sorts first is kept."""
     return dict(sorted((item for each in found for item in each.items()), reverse=True))
 
 

@@ -72,7 +72,8 @@ def CleanText(nul: str = "strip") -> Any:
     """A transform that drops missing and empty texts.
 
     Args:
-        nul: What to do with a text that holds NUL: "strip" that, "drop" the text, or "keep" it. Else a UsageError.
+        nul: What to do with a text that holds NUL: "strip" the NUL, "drop" the text, or "keep" it.
+            Any other value raises a UsageError.
     """
     return _alone("CleanText", Clean(nul=nul))
 
@@ -82,7 +83,8 @@ def Tokenize(tokenizer: PinnedTokenizer, max_document_bytes: int | None = None) 
 
     Args:
         tokenizer: From `tokenmill.pipelines.pin_tokenizer`.
-        max_document_bytes: Fail with an InputError on a text that would take more memory than others of this size.
+        max_document_bytes: Fail with an InputError on a text that needs more memory to tokenize than an ordinary
+            text of this size does.
     """
     return _alone("Tokenize", Encode(tokenizer=tokenizer, max_document_bytes=max_document_bytes))
 
@@ -92,7 +94,8 @@ def AttachByteLengths(tokenizer: PinnedTokenizer, unscored_span: Sequence[str | 
 
     Args:
         tokenizer: The one that made the tokens.
-        unscored_span: A pair of markers between which text is masked, or a list of such pairs. Else a UsageError.
+        unscored_span: A pair of markers between which text is masked, or a list of such pairs.
+            Any other value raises a UsageError.
     """
     return _alone("AttachByteLengths", CountBytes(tokenizer=tokenizer, unscored_span=marker_pairs(unscored_span)))
 
@@ -109,7 +112,10 @@ def InsertBoundaries(tokenizer: PinnedTokenizer, *, eos: bool = False) -> Any:
 
 @transform
 def Unbatch(batches: PCollection[CountedBatch]) -> PCollection[TokenizedText]:
-    """Give each document of batches with byte lengths. Beam's counters `tokenmill:dropped_REASON` count the rest."""
+    """Turn batches with byte lengths into one element for each document.
+
+    Dropped documents are left out, and counted in Beam's counters `tokenmill:dropped_REASON`.
+    """
     return batches | beam.FlatMap(_documents)
 
 

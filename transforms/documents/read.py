@@ -25,8 +25,11 @@ def ReadPlan(pipeline: Any, workspace: Workspace) -> PCollection[Unit]:
 def ReadDocuments(
     units: PCollection[Unit], readers: Mapping[str, UnitReader], workspace: Workspace, spool: bool = False
 ) -> PCollection[RawBatch]:
-    """With `spool`, a unit that one worker must read alone, such as a large .gz file, is first written to the workspace
-    as batches, which all workers then share. The texts never pass through the runner's shuffle."""
+    """Read each unit of input into batches of rows.
+
+    With `spool`, a unit that one worker must read alone, such as a large .gz file, is first written to the workspace
+    as batches, which all workers then share. The texts never pass through the runner's shuffle.
+    """
     if spool:
         units = units | beam.FlatMap(_spool, readers, workspace) | beam.Reshuffle()
     return of_batches(units | beam.FlatMap(_batches, readers, workspace))

@@ -16,7 +16,10 @@ from tokenmill.transforms.documents.apply import of_batches
 
 @transform
 def SortTexts(texts: PCollection[str], source: str, name: str, groups: int) -> PCollection[RawBatch]:
-    """Such texts have no order, so they take that of their hashes. One worker sorts each of the `groups` in memory."""
+    """Sort texts by their hashes, since a PCollection has no order of its own, and cut them into batches.
+
+    The hashes are divided into `groups` ranges, and one worker sorts each range in memory.
+    """
     grouped = texts | beam.Map(_by_hash, groups) | beam.GroupByKey()
     return of_batches(grouped | beam.FlatMap(_sorted_batches, source, name))
 
@@ -39,7 +42,8 @@ def _by_hash(text: Any, groups: int) -> tuple[int, Any]:
 
 
 def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) -> Iterator[RawBatch]:
-    number, texts = group[0], sorted(group[1], key=_digest)
+    number, unsorted = group
+    texts = sorted(unsorted, key=_digest)
     start = sequence = size = 0
     for stop, text in enumerate(texts, 1):
         size += len(text or "")
@@ -49,4 +53,6 @@ def _sorted_batches(group: tuple[int, Iterable[Any]], source: str, name: str) ->
                 unit=number, name=f"{name}-{number}", sequence=sequence, source=source, tallies=[] if last else None
             )
             yield RawBatch(origin=origin, texts=texts[start:stop], ids=[None] * (stop - start))
-            start, sequence, size = stop, sequence + 1, 0
+            start = stop
+            sequence += 1
+            size = 0

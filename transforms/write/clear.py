@@ -14,7 +14,10 @@ FILES_AT_ONCE = 1000
 
 @transform
 def ClearWork(committed: PCollection[int], workspace: Workspace, runner: str) -> PCollection[int]:
-    """Gives the version's number again when that is done. In a bucket or on a cluster, all workers share it."""
+    """Delete the job's work files, and then pass the version's number on.
+
+    In a bucket or on a cluster, the deleting is shared among all workers.
+    """
     if runner in ("local", "direct") and files.backend(workspace.root).is_disk:
         return committed | beam.Map(_clear, workspace)
     folders = committed | beam.FlatMap(lambda _: workspace.bulky_folders) | "Share folders" >> beam.Reshuffle()
@@ -28,7 +31,7 @@ def _listed(folder: str) -> Iterator[list[str]]:
 
 
 def _clear(version: int, workspace: Workspace, removed: object = None) -> int:
-    """`removed` is a side input, which makes this wait for the workers that delete the parts."""
+    """Clear the workspace. `removed` is a side input that makes this step wait until the parts are deleted."""
     if removed is None:
         workspace.clear_parts()
     workspace.clear()

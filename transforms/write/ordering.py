@@ -19,13 +19,15 @@ from tokenmill.transforms.composite import MapPairs, PCollection, transform
 from tokenmill.transforms.grouping import PrefixSums, prefix_sums
 from tokenmill.transforms.write.shuffle import Shuffle, levels_for
 
-# A document's `place` in its file, and its `index` in the references with that `position`.
+# `place` is a document's row in its input file. `position` identifies the DocumentRefs that has the document, and
+# `index` is its index there.
 _PLACE = np.dtype([("place", "<u8"), ("position", "<i8"), ("index", "<u4")])
 
 
 @transform
 def OrderDocuments(documents: PCollection[DocumentRefs], job: Job) -> PCollection[DocumentRefs]:
-    plan, tokens = job.plan, job.weight // 2
+    plan = job.plan
+    tokens = job.weight // 2  # This estimate only decides how many levels the sort has.
     if plan.layout == "reorder":
         documents = documents | _KeysFromInputOrder(job.workspace)
         tokens += job.parent_tokens
@@ -37,14 +39,17 @@ def OrderDocuments(documents: PCollection[DocumentRefs], job: Job) -> PCollectio
 
 
 def _with_index(refs: DocumentRefs, counts: PrefixSums) -> DocumentRefs:
-    """A document's index among the new ones separates copies of a text, however files cut the input."""
+    """Mix each document's index among the new documents into its shuffle key.
+
+    Copies of a text then get different keys, which do not depend on how the input is cut into files.
+    """
     assert refs.key is not None
     return replace(refs, key=mix(refs.key, counts.before(refs.position) + np.arange(len(refs))))
 
 
 @transform
 def _KeysFromInputOrder(documents: PCollection[DocumentRefs], workspace: Workspace) -> PCollection[DocumentRefs]:
-    """Give documents that come in any order the keys which sort them as a fresh build would."""
+    """Give the documents the sort keys that a fresh build would give them, whatever order they arrive in."""
     by_file = documents | beam.FlatMap(_places, workspace) | beam.GroupByKey() | beam.MapTuple(_FileDocuments.of)
     counts = prefix_sums(by_file, "files", lambda file: len(file.places))
     indices = by_file | beam.FlatMap(_indices, counts)
@@ -70,16 +75,21 @@ def _table_of(refs: DocumentRefs) -> Any:
 
 
 def _places(refs: DocumentRefs, workspace: Workspace) -> Iterator[tuple[int, bytes]]:
-    table, places = _table_of(refs), np.zeros(len(refs), _PLACE)
+    table = _table_of(refs)
+    places = np.zeros(len(refs), _PLACE)
     # Texts from a user's own pipeline have no rows, and are in the order of their hashes.
     places["place"] = halves(column(table, "identity"))[0] if table["row"].null_count else column(table, "row")
-    places["position"], places["index"] = refs.position, np.arange(len(refs))
+    places["position"] = refs.position
+    places["index"] = np.arange(len(refs))
     for file, rows in groups(plans.file_numbers(workspace, table)):
         yield file, places[rows].tobytes()
 
 
 def _indices(file: _FileDocuments, counts: PrefixSums) -> Iterator[tuple[int, Any]]:
-    """Yield, for each list of references, some indices in it and those documents' indices in all of train."""
+    """Number a file's documents within the whole train split.
+
+    Yields the position of each DocumentRefs, with the documents' indices in it and their indices in train.
+    """
     for position, rows in groups(file.places["position"]):
         yield position, (file.places["index"][rows], counts.before(file.position) + rows)
 

@@ -26,11 +26,14 @@ FAN_OUT = 256
 ROW_TOKENS = 48
 
 Bucket = tuple[tuple[int, int], Iterable[DocumentRefs]]
-"""A stretch of the input and a range of keys, with the documents that lie in both."""
+"""A bucket's key, which numbers a slice of the input and a range of shuffle keys, and the documents in both."""
 
 
 def levels_for(tokens: int, bucket_tokens: int = BUCKET_TOKENS) -> int:
-    """A wrong estimate changes the fan-out only, never the order or the size of a bucket."""
+    """Return how many levels the sort needs for an estimated number of tokens.
+
+    A wrong estimate changes only the fan-out, never the final order or the size of a bucket.
+    """
     return max(1, math.ceil(math.log(max(tokens / bucket_tokens, 1), FAN_OUT)))
 
 
@@ -65,13 +68,17 @@ def _sorted(bucket: Bucket) -> DocumentRefs:
 def _scatter(
     bucket: Bucket, level: int, levels: int, memory: PrefixSums, bucket_tokens: int, workspace: Workspace, eos: bool
 ) -> Iterator[tuple[tuple[int, int], DocumentRefs]]:
-    (stretch, key_range), refs = bucket[0], _sorted(bucket)
+    """Sort a bucket, write its documents to one file, and yield them under the buckets of the next level."""
+    stretch, key_range = bucket[0]
+    refs = _sorted(bucket)
     assert refs.key is not None
-    buckets, fan_out = -(-memory.total // bucket_tokens), 1
+    buckets = math.ceil(memory.total / bucket_tokens)
+    fan_out = 1
     while fan_out**levels < buckets:
         fan_out += 1
     loaded = Gather(refs, eos).documents()
-    start, written = 0, []
+    start = 0
+    written = []
     url = workspace.own(f"buckets/{level}-{stretch}-{key_range}")
     with files.publishing(url, workspace.scratch, durable=False) as draft:
         for narrower, piece in refs.cut(bucket_of(refs.key, fan_out**level)):

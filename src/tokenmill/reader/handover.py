@@ -1,4 +1,7 @@
-"""Starts a leg where the last one stands, so that no row is repeated or missed, whatever has changed."""
+"""Starts a new leg of a run where the last leg ended, so that no row is repeated or missed.
+
+A leg is a stretch of a run in which the data and the mixture stay the same (see `legs.py`).
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -18,7 +21,7 @@ def opened_data(corpora: Corpora) -> dict[str, Span]:
 
 
 def fresh_cursors(streams: Sequence[StreamName], data: Mapping[str, Span]) -> dict[StreamName, Cursor]:
-    """Return cursors for streams that have used nothing. The streams share the shards that may be open at a time."""
+    """Return cursors for streams that have read nothing yet. The limit on open shards is divided among them."""
     pool_shards = max(order.POOL_SHARDS // len(streams), 2)
     return {
         name: Cursor(key=key, pool_shards=pool_shards, spans=(data[name.dataset],)) for key, name in enumerate(streams)
@@ -46,7 +49,10 @@ def next_leg(corpora: Corpora, seed: int | None, mixture: Mixture, place: int, p
 
 
 def after_the_epoch(corpora: Corpora, seed: int | None, leg: Leg, place: int, progress: Progress) -> Progress:
-    """Return the progress once the epoch that ends at a place is closed, so that added documents join the next."""
+    """Return the progress at the start of the epoch that begins at `place`.
+
+    A stream that has used all its rows starts a new lap, so documents added later join the new epoch.
+    """
     cursors = []
     for name, cursor in progress.cursors:
         whole = leg.data[name.dataset]

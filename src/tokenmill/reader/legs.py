@@ -1,7 +1,10 @@
 """A run is a sequence of legs. In each leg, fixed streams take turns in fixed shares, on one version of each dataset.
 
-Whatever changes, be it the phase, the weights, the data or the documents to skip, the run starts a new leg from the
-cursors at which the last one stands. A saved state holds all legs so far, so any row of the run can be found again.
+A *place* is the index of a row in the whole run. A stream gives the rows of one source or dataset, a pool of shards at
+a time, and its cursor says how far it has got.
+
+When the phase, the weights, the data or the documents to skip change, the run starts a new leg from the cursors at
+which the last leg ended. A saved state holds all legs so far, so any row of the run can be found again.
 """
 
 from collections.abc import Iterator
@@ -42,10 +45,12 @@ class Leg(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For each dataset, all shards of the version that the leg reads."""
     mix: Mix
     turns_start: Count
-    """The place from which the streams have taken turns in these shares."""
+    """The place at which the streams began to alternate in this mix's shares. It may lie before `start`."""
     owed: list[Count] | None = None
-    """If the leg completes an epoch with `repeats`: each stream's rows from `turns_start` to the end of that epoch.
-    These take the place of the mix's units."""
+    """The number of rows that each stream must give from `turns_start` to the end of the epoch.
+
+    It is set only if the leg finishes an epoch with `repeats`, and then replaces `mix.units` as the shares.
+    """
     skipped: list[str] = []
     """The hashes of the documents that are skipped from this leg on."""
 
@@ -64,7 +69,7 @@ class Draw(NamedTuple):
     pool: Pool
     slots: Array
     next_pool: Pool | None
-    """For the stream's last draw, the pool that it will need afterwards."""
+    """The pool that the stream will need next. It is set only in the stream's last draw."""
 
 
 class Turns:
@@ -93,7 +98,10 @@ class Turns:
         return max(self._epoch_rows.up_to(limit), 1)
 
     def _first_end(self, limit: int) -> int:
-        """Return the end of the epoch in which the leg starts. Any number from `limit` on stands for a later place."""
+        """Return the end of the epoch in which the leg starts.
+
+        Counting stops at `limit`, so a result of `limit` or more means only that the epoch does not end before it.
+        """
         leg, mix = self._leg, self._leg.mix
         if leg.owed is not None:
             return leg.turns_start + sum(leg.owed)

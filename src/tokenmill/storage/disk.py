@@ -17,7 +17,7 @@ _NO_LINK = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 class Disk:
-    """Its methods raise OSError. `files.py` turns that into a message, and is what other modules call."""
+    """The operations on local files. They raise OSError, so other modules call them through `files.py`."""
 
     is_disk = True
     """Whether files can be mapped into memory and hard-linked, and have to be synced and checked after a power cut."""
@@ -99,7 +99,7 @@ class Disk:
                 os.rmdir(folder)
 
     def copy(self, source: str, url: str, *, move: bool) -> None:
-        """With `move` a rename. Otherwise a hard link or, on a mount that has none, a copy."""
+        """Rename the file if `move` is set. Otherwise hard-link it, or copy it on a mount without hard links."""
         os.makedirs(parent(url), exist_ok=True)
         if move:
             os.replace(source, url)
@@ -108,7 +108,7 @@ class Disk:
             sync(url)
 
     def has_same_file(self, first: str, second: str) -> bool | None:
-        """Whether `copy` has made one of the other. None if that cannot be told, since there are no links."""
+        """Whether the two names are hard links to one file. None if the file system has no hard links to tell by."""
         if os.path.samefile(first, second):
             return True
         probe = f"{parent(first)}/.probe-{uuid.uuid4().hex}"
@@ -118,7 +118,7 @@ class Disk:
         return False
 
     def publish(self, draft: str, url: str, *, create_only: bool) -> None:
-        """A hard link fails if the name is taken, whereas a rename replaces it."""
+        """Give a draft its final name. `create_only` uses a hard link, which unlike a rename fails on a taken name."""
         os.makedirs(parent(url), exist_ok=True)
         if create_only:
             os.link(draft, url)
@@ -126,7 +126,7 @@ class Disk:
             os.replace(draft, url)
 
     def commit_fault(self, probe: str) -> str | None:
-        """Why a commit would not be atomic beside this file, if it would not."""
+        """Return the reason why commits cannot be atomic in the folder of the file `probe`, or None if they can."""
         if not _linked(probe, f"{probe}-link"):
             return (
                 "its file system has no hard links, so two runs could overwrite each other's version. For a mounted "

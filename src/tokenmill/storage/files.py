@@ -50,7 +50,7 @@ def attempt(verb: str, url: str, action: Callable[[], T]) -> T:
 
 
 def _real_error(error: BaseException, url: str) -> BaseException:
-    """fsspec reports any failure to ask a web server about a file as the file's absence. This gives the failure."""
+    """Return the underlying error, since fsspec reports any failed request to a web server as a missing file."""
     if url.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", None) != 404:
         return error.__cause__
     return error
@@ -95,12 +95,15 @@ def stat(url: str) -> Entry | None:
 
 
 def times(url: str) -> tuple[float, float]:
-    """When a file's content was written, and when the file last changed in any way, which a copy resets."""
+    """Return a file's mtime and ctime. Copying a file can preserve the first, but always resets the second."""
     return attempt("read", url, lambda: backend(url).times(url))
 
 
 def fixed_part(url: str) -> str:
-    """The folder before a glob's first wildcard, or all of any other URL. A name that exists holds no wildcard."""
+    """Return the folder before a glob's first wildcard, or the whole URL if it is no glob.
+
+    If a file or folder exists with *, ? or [ in its name, those characters are not taken as wildcards.
+    """
     for segment in re.finditer(r"[*?[][^/]*", url):
         path = url[: segment.end()]
         if not attempt("read", path, partial(backend(path).exists, path)):
@@ -147,7 +150,7 @@ def copy(source: str, url: str, *, move: bool = False) -> None:
 
 
 def check_can_commit(root: str, work: str) -> None:
-    """Raise a StorageError unless a file there can appear whole, and only if its name is free. A commit needs both."""
+    """Raise a StorageError unless the storage can create a file atomically, and refuse a name that is taken."""
     _probe(work, f"{root} cannot hold a dataset", backend(root).commit_fault)
 
 
@@ -158,11 +161,11 @@ def check_can_export(out: str, work: str) -> None:
 
 
 def _probe(work: str, refusal: str, find_fault: Callable[[str], str | None]) -> None:
-    """Try the storage on a file in a work folder, where the next run removes what a crash has left."""
+    """Test the storage with a temporary file. It lies in a work folder, which the next run clears after a crash."""
     probe = join(work, f".probe-{uuid.uuid4().hex}")
     try:
         write(probe, b"first", durable=False)
-        # Another run that commits clears the folder, and has then shown that the storage will do.
+        # The probe goes missing if another run commits and clears the folder. That commit shows that the storage works.
         with suppress(MissingFileError):
             if fault := attempt("write", probe, lambda: find_fault(probe)):
                 raise StorageError(f"{refusal}: {fault}.")
@@ -176,7 +179,7 @@ def sync_tree(root: str, paths: Iterable[str]) -> None:
 
 
 def map_requests(url: str, function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
-    """Like `map`, for a function that makes requests to the storage of `url`: side by side, where those are slow."""
+    """Like `map`, for a function that makes requests to the storage of `url`. Remote requests run in threads."""
     threads = backend(url).request_threads
     if threads == 1:
         return list(map(function, *arguments))
@@ -257,7 +260,7 @@ def write(url: str, data: bytes, scratch: str | None = None, *, durable: bool = 
 
 
 def overwrite(url: str, data: bytes) -> None:
-    """Write a small file often, always with as many bytes, and with no promise that a reader sees it whole."""
+    """Overwrite a small file with data of the same length. This is cheap, but a reader may see a partial write."""
     if isinstance(storage := backend(url), Disk):
         attempt("write", url, lambda: storage.overwrite(url, data))
     else:

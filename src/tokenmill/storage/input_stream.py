@@ -1,6 +1,7 @@
 """Reading an input file while digesting it, so that the ledger's digest costs no second download."""
 
 import io
+import math
 import os
 import tempfile
 from typing import IO, Any
@@ -13,7 +14,8 @@ from tokenmill.storage import files
 from tokenmill.storage.remote import never_changes
 from tokenmill.storage.urls import Entry
 
-# The largest request for a format that seeks. Each request to the Hub counts against a limit, whatever its size.
+# The size of the largest request for a format that seeks. Large requests are better on the Hugging Face Hub, which
+# limits the number of requests and not their size.
 _KEPT_REQUEST_BYTES = 1 << 25
 
 
@@ -51,7 +53,7 @@ class InputStream(io.RawIOBase):
 
     def __init__(self, piece: Piece) -> None:
         self._file = piece.file
-        self._blocks = range(piece.start // BLOCK_BYTES, -(-piece.stop // BLOCK_BYTES))
+        self._blocks = range(piece.start // BLOCK_BYTES, math.ceil(piece.stop / BLOCK_BYTES))
         self._undigested = set(self._blocks)
         self._digest = 0
         self._position = 0
@@ -119,7 +121,8 @@ class InputStream(io.RawIOBase):
         elif first < self._blocks.stop:
             wanted = self._blocks.stop - first
         else:
-            # A last line ends soon after its piece, but a last row group may go on. So requests grow with the distance.
+            # Reading has passed the end of the piece. The piece's last line usually ends soon after, but its last row
+            # group may go on for long. So requests grow with the distance from the piece.
             wanted = (first - self._blocks.stop) // 2
         count = max(1, min(wanted, self._request_bytes // BLOCK_BYTES))
         return next((offset for offset in range(1, count) if first + offset in self._copied), count)

@@ -61,7 +61,7 @@ def _is_on_s3(url: str) -> bool:
 
 
 class Remote:
-    """Its methods raise the clients' own errors. `files.py` retries them and turns them into messages."""
+    """The operations on remote files. They raise the clients' own errors, which `files.py` retries and reports."""
 
     is_disk = False
     request_bytes = 1 << 23
@@ -187,7 +187,7 @@ class Remote:
         return None
 
     def commit_fault(self, probe: str) -> str | None:
-        """Why a commit would not be atomic beside this file, if it would not."""
+        """Return the reason why commits cannot be atomic in the folder of the file `probe`, or None if they can."""
         from fsspec import AbstractFileSystem
 
         if fault := self.bucket_fault(probe):
@@ -229,7 +229,7 @@ def _delete_on_s3(fs: Any, paths: Sequence[str]) -> None:
     for start in range(0, len(paths), _KEYS_IN_ONE_DELETE):
         objects = [{"Key": fs.split_path(path)[1]} for path in paths[start : start + _KEYS_IN_ONE_DELETE]]
         reply = fs.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
-        # Deleted by itself, a refused key raises the usual error, or goes if the failure was a passing one.
+        # Each refused key is deleted again on its own. That either succeeds or raises the client's usual error.
         for refused in reply.get("Errors", ()):
             fs.rm_file(f"{bucket}/{refused['Key']}")
 
@@ -261,7 +261,7 @@ def _entry(url: str, info: dict[str, Any]) -> Entry:
 
 def _stamp(info: dict[str, Any]) -> str:
     """A value that changes with the file, and is the same in a listing and in the answer about that one file."""
-    # Cloud Storage's listings leave out the checksums of an object that has a key of the customer's.
+    # Cloud Storage's listings leave out the checksums of an object that is encrypted with the customer's own key.
     if "kmsKeyName" in info or "customerEncryption" in info:
         return str(info["generation"])
     stamp = next((info[key] for key in (*_CONTENT_STAMPS, *_TIME_STAMPS) if info.get(key)), "")

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from tokenmill.schemas.errors import UsageError
 
-# A secret key may hold a slash. A "?" is a glob's, unless a "=" follows it or the URL is the web's.
+# Matches a URL with a password or a query. A password may contain a slash. A "?" counts as a glob's wildcard, unless a
+# "=" follows it or the URL is http(s).
 _WITH_SECRET = re.compile(r"://[^/@]*:(?!\d+/).*@|://.*\?[^/]*=|https?://([^/]*@|.*\?)", re.IGNORECASE | re.DOTALL)
 _IN_ARCHIVE = re.compile(r"\w+://[^[]*::")
 
 
 Test = Callable[[str], bool]
-"""Says something of a URL."""
+"""A predicate on URLs."""
 
 
 class Entry(NamedTuple):

@@ -1,4 +1,8 @@
-"""A loaded tokenizer of any family, with ids checked and bytes counted."""
+"""A loaded tokenizer of any family, with ids checked and bytes counted.
+
+A document is *exact* if the bytes of its tokens, joined, equal its text. A *dummy prefix* is a space that a tokenizer
+adds before a text.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +40,7 @@ PROBES = (
 )
 
 Encoded = tuple[Sequence[Sequence[int] | Array], list[int]]
-"""Some texts' ids, in any number of stretches, and how many ids each text has."""
+"""The ids of some texts, in chunks that need not end where texts do, and the number of ids of each text."""
 
 
 def with_sizes(ids_of_each: Iterable[Sequence[int] | Array]) -> Encoded:
@@ -59,7 +63,8 @@ class Codec:
     def __init__(self, found: TokenizerFiles, allow_special: Sequence[str] = ()) -> None:
         from tokenmill.tokenization.accounting.spelling import UNKNOWN, Spelling
 
-        self._found, self.allow_special = found, allow_special
+        self._found = found
+        self.allow_special = allow_special
         self._users_code = found.family.users_code
         with _reporting(f"the {found.kind} tokenizer does not load"):
             self.tokenizer = found.family.load(found.files, frozenset(allow_special))
@@ -70,7 +75,8 @@ class Codec:
         self.dtype = ragged.narrowest(max(len(vocabulary.pieces) - 1, 65535))
         self.gaps = np.array([piece is None for piece in vocabulary.pieces])
         self._hiding: dict[tuple[str, ...], Codec] = {}
-        # An ordinary added token is its id in any text already. Allowing it matters only in a conversation's messages.
+        # An added token that is not special is always encoded as its own id. Naming it in --allow-special matters only
+        # in a conversation's messages, so it is skipped here.
         named = [token for token in allow_special if token in self.special or token not in self.ordinary_added]
         allowed = {self.special_id(token, "--allow-special") for token in named}
         self._forbidden = self.gaps.copy()
@@ -81,7 +87,8 @@ class Codec:
         self._spellings = spellings if isinstance(spellings, Spellings) else None
         pieces = list(self._spellings.pieces if self._spellings else vocabulary.pieces)
         if (unknown := vocabulary.unknown_id) is not None and unknown not in allowed:
-            # WordPiece's unknown token takes a whole word, and so starts with a space as its other words do.
+            # WordPiece replaces a whole word by the unknown token. That token's piece then starts with a space, like
+            # every other piece that starts a word.
             whole_word = self.encode_leniently(["a\U00013000a"])[0].tolist() == [unknown]
             for index in range(unknown, len(pieces), len(vocabulary.pieces)):
                 pieces[index] = bytes([ord(" "), UNKNOWN] if whole_word else [UNKNOWN])
@@ -106,7 +113,7 @@ class Codec:
 
     @cached_property
     def with_controls(self) -> "Codec":
-        """The same tokenizer for conversations: it takes the spelling of any control token for its id."""
+        """A copy of this codec for conversations, which encodes the text of any control token as that token's id."""
         return Codec(self._found, (*self.control_tokens, *self.allow_special))
 
     @cached_property
@@ -122,7 +129,7 @@ class Codec:
         return any((self.vocabulary.pieces[index] or b"").strip() == spelling.encode() for index in ids.tolist())
 
     def hiding(self, markers: tuple[str, ...]) -> "Codec":
-        """The same tokenizer, for which these of its `ordinary_added` are special, so that their spellings are text."""
+        """Return a codec that encodes these `ordinary_added` tokens as plain text, by marking them as special."""
         with_special = self._found.family.with_special
         if not markers or with_special is None:
             return self
@@ -150,7 +157,8 @@ class Codec:
                 stop = filled + sum(map(len, found))
                 if stop > len(tokens):
                     tokens = np.concatenate([tokens[:filled], np.empty(stop, self.dtype)])
-                # The libraries' ids always fit, and are checked faster once they are narrow.
+                # Ids from the supported libraries always fit `dtype`, so they are checked after the conversion, which
+                # is faster. Ids from a user's class were checked above.
                 self._checked(np.concatenate(found, out=tokens[filled:stop], casting="unsafe"))
             if len(own_sizes) != len(group):
                 raise InputError(f"the tokenizer gave {len(own_sizes)} results for {len(group)} texts.")
@@ -202,7 +210,7 @@ class Codec:
         return text.removeprefix(b" ") if self._decodes_prefix else text
 
     def spell(self, ids: Array) -> bytes:
-        """What one document's tokens spell by the table, any dummy prefix included."""
+        """Return the bytes of one document's tokens, joined, including any dummy prefix. No decoder is called."""
         return self.spelling.spell(self._in_context(ids, np.array([0, len(ids)])))
 
     def measure(self, ids: Array, offsets: Array, texts: list[bytes]) -> tuple[Array, Array]:
@@ -300,7 +308,9 @@ class Codec:
             raise InputError("the tokenizer gave one text two different encodings. Switch off its sampling or dropout.")
         lengths, _ = self.measure(ids, offsets, [text.encode() for text in PROBES])
         digest = hashlib.sha256(b"".join(array.astype("<u4").tobytes() for array in (offsets, ids, lengths)))
-        if self._users_code:  # A dataset holds only its name, so no checksum of a file pins its vocabulary.
+        # A dataset stores only the name of a user's class, and no file with its vocabulary. So the digest covers the
+        # vocabulary too.
+        if self._users_code:
             digest.update(msgspec.msgpack.encode(list(self.vocabulary.pieces)))
         return digest.hexdigest()
 

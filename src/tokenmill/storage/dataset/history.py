@@ -54,11 +54,12 @@ def report_of(workspace: Workspace) -> Report:
 
 def create_version(workspace: Workspace, manifest: Manifest, record: RunRecord, operating: dict[str, Any]) -> None:
     """Commit a manifest whose files are all written, with the run's record and the settings that it leaves out."""
-    root, data = workspace.root, manifest.encode()
+    root = workspace.root
+    data = manifest.encode()
     sha256 = hashlib.sha256(data).hexdigest()
     _write_json(settings_url(root, sha256), operating)
     _write_json(_record(workspace), msgspec.structs.replace(record, committed=time.time(), manifest_sha256=sha256))
-    # Each file was synced before it got its name, which leaves the names.
+    # Each file's content was synced before the file got its name. Only the folders' entries remain to be synced.
     files.sync_tree(root, ["runs", "ledger", "tokenizer", *manifest.splits])
     files.create(version_url(root, manifest.version), data, workspace.scratch)
     if not committed(workspace):
@@ -76,7 +77,8 @@ def tidy(root: str, version: int) -> None:
 def _show_newest(root: str) -> None:
     """Make the versions' names durable, and manifest.json a copy of the newest."""
     files.sync_tree(root, ["versions"])
-    copy, copied = join(root, "manifest.json"), None
+    copy = join(root, "manifest.json")
+    copied = None
     # Another version may come while the copy is being written.
     while copied != (newest := versions(root)[-1]):
         with suppress(MissingFileError):
@@ -87,19 +89,22 @@ def _show_newest(root: str) -> None:
 
 
 def remember_stamps(root: str, inputs: pa.Table) -> None:
-    """Note the stamps under which the input files had their digests."""
+    """Record each input file's stamp with its digest, so that a refresh can tell unchanged files without reading."""
     files.write(join(root, "runs/stamps.parquet"), parquet_bytes(table_of(STAMPS, {}, inputs)))
 
 
 def remember_settings(root: str, version: int, operating: dict[str, Any]) -> None:
-    """Give a version that exists other limits and exports."""
+    """Store new operating settings, such as limits and exports, for an existing version."""
     if operating != recall_settings(root):
         _write_json(settings_url(root, manifest_sha256(root, version)), operating)
         files.sync_tree(root, ["runs"])
 
 
 def recall_stamps(root: str) -> pa.Table:
-    """Without them, a refresh has to read files to see that they are unchanged; nothing worse."""
+    """Return the stamps that `remember_stamps` recorded, or an empty table if they cannot be read.
+
+    Losing them is harmless: a refresh then has to read the files to see that they are unchanged.
+    """
     with suppress(MissingFileError, pa.ArrowException, OSError):
         return parse_parquet(files.read(join(root, "runs/stamps.parquet")))
     return STAMPS.empty_table()

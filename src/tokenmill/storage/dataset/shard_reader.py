@@ -53,7 +53,9 @@ def array_extent(root: str, shard: Shard, name: str, copy: str | None = None) ->
 
 def shard_segment(root: str, shard: Shard) -> Segment:
     table = shard.files.documents
-    names = (*ARRAY_TYPES, *["word_lengths"] * bool(shard.files.word_lengths))
+    names = list(ARRAY_TYPES)
+    if shard.files.word_lengths:
+        names.append("word_lengths")
     arrays = {name: array_extent(root, shard, name) for name in names}
     return Segment(documents=Extent(join(root, table.path), 0, table.bytes, "parquet"), **arrays)  # type: ignore[arg-type]
 
@@ -61,13 +63,16 @@ def shard_segment(root: str, shard: Shard) -> Segment:
 def read_documents_table(
     root: str, shard: Shard, fields_schema: bytes | None = None, columns: tuple[str, ...] = ()
 ) -> pa.Table:
-    """A shard's table, whose rows must cover its arrays end to end. With the manifest's schema, it has its `fields`.
+    """Read a shard's table, and check that its rows cover the shard's arrays end to end.
 
-    If `columns` are given, it has only those, and what tells where each document is.
+    With `fields_schema` from the manifest, the table includes the kept fields. If `columns` are given, it has only
+    those, and `start` and `tokens`.
     """
     url = join(root, shard.files.documents.path)
     schema = DOCUMENTS.append(pa.field(FIELDS, decode_type(fields_schema))) if fields_schema else DOCUMENTS
-    table = read_listed_table(root, shard.files.documents, schema, *(columns and ("start", "tokens", *columns)))
+    if columns:
+        columns = ("start", "tokens", *columns)
+    table = read_listed_table(root, shard.files.documents, schema, *columns)
     required = (name for name in DOCUMENTS.names if name in table.column_names and name not in _NULLABLE)
     if empty := [name for name in required if table[name].null_count]:
         raise DatasetError(f"{url} is damaged: it has nulls in {', '.join(empty)}.")
@@ -87,7 +92,7 @@ def read_documents_table(
 
 
 def stream_shard(root: str, shard: Shard, table: pa.Table | None = None) -> Iterator[Documents]:
-    """The shard's documents, some at a time. A checksum that differs is raised at the end.
+    """Yield the shard's documents in batches. A wrong checksum raises a DatasetError after the last batch.
 
     Each table keeps `start` as in the shard. Ids are not checked against any vocabulary here.
     """

@@ -66,7 +66,7 @@ def _parse_version(root: str, version: int) -> Manifest:
 
 
 def last_whole_version(root: str, before: int) -> str:
-    """For the end of an error about a damaged version: the newest earlier one that has all its files, if any does."""
+    """Return a sentence for an error message that names the newest complete version below `before`, or ""."""
     for version in reversed(versions(root)):
         with suppress(DatasetError):
             if version < before and not missing_files(root, _parse_version(root, version)):

@@ -173,7 +173,10 @@ def _anchor(predicted: Array, spelt: Array) -> tuple[int, int]:
 
 @kernel
 def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
-    """Return how far to advance in two differing slices: to a character that both have, or else in proportion."""
+    """Return how many bytes to skip in each of two slices that differ.
+
+    The skip leads to a nearby character that both slices have. Without one, it is in proportion to their lengths.
+    """
     for distance in range(2, _NEARBY_BYTES):
         for p in range(max(1, distance - len(spelt) + 1), min(distance, len(predicted))):
             s = distance - p
@@ -190,7 +193,10 @@ def _nearby(predicted: Array, spelt: Array) -> tuple[int, int]:
 
 @kernel
 def _unknown_end(predicted: Array, p: int, following: int) -> int:
-    """Return where an unknown token at `p` ends: with its word if a space follows, else with the unknown characters."""
+    """Return where the text of an unknown token at `p` ends, given the byte that is spelt after the token.
+
+    Before a space, the token covers the rest of the word. Otherwise it covers a run of unknown characters.
+    """
     if following == _SPACE:
         while p < len(predicted) and predicted[p] != _SPACE:
             p += 1
@@ -230,7 +236,8 @@ def _match(predicted: Array, spelt: Array) -> Array:
             next_p = max(p, stop_p)
             next_s = max(s, stop_s)
         elif byte == _SPACE and solid > p:
-            next_p = p + 1 if following == _SPACE else solid  # Spaces that were collapsed go to the one that is left.
+            # If the tokenizer collapsed a run of spaces, the remaining space gets the bytes of the whole run.
+            next_p = p + 1 if following == _SPACE else solid
         elif byte == _SPACE and following in (ahead, UNKNOWN):
             next_p = p
         elif byte == UNKNOWN and (following == _SPACE or ahead == UNKNOWN):

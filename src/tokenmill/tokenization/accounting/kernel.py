@@ -24,7 +24,7 @@ def kernel(function: F) -> F:
 
 
 def read_only(array: Array) -> Array:
-    """Numba would compile a kernel once for arrays that can be written, and again for those that cannot."""
+    """Return a read-only view, so that Numba need not compile a kernel for both writable and read-only arrays."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -40,4 +40,4 @@ def _copy_row(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
 
 
 copy_row = intrinsic(_copy_row)
-"""In a kernel, copies ROW_BYTES from `source[at:]` to `target[to:]` in one instruction, which a slice does not."""
+"""In a kernel, copies ROW_BYTES from `source[at:]` to `target[to:]` in one instruction. Slicing is slower."""

@@ -1,4 +1,4 @@
-"""Masks: from a text's unscored spans, or a conversation's scored turns, to its tokens."""
+"""Makes the mask of scored tokens from a text's unscored spans, or from a conversation's scored turns."""
 
 import re
 from collections.abc import Iterable
@@ -38,10 +38,10 @@ def mask_spans(edges: Array, lengths: Array) -> tuple[Array, int]:
 def mask_turns(
     turns: list[list[int]], tokens: Array, offsets: Array, lengths: Array, id_lengths: Array
 ) -> tuple[Array, Array]:
-    """Return a mask of the tokens that have any byte in a turn, as transformers' has.
+    """Return a mask of the tokens that have any byte in a turn. The transformers library uses the same rule.
 
-    `turns` has each document's byte offsets, as start, stop, start, … Also returns three rows: each document's scored
-    tokens, its scored bytes, and its tokens that cross a turn's edge.
+    `turns` has each document's byte offsets, as start, stop, start, … The second result has three rows, with a column
+    for each document: its scored tokens, its scored bytes, and its tokens that cross a turn's edge.
     """
     edges = np.fromiter(chain.from_iterable(turns), np.int64)
     return _mask_turns(edges, offsets_of(list(map(len, turns))), tokens, offsets, lengths, id_lengths)
@@ -58,12 +58,14 @@ def _mask_turns(
         start = 0
         for at in range(offsets[row], offsets[row + 1]):
             stop = start + lengths[at]
-            # Whitespace that a tokenizer swallows counts in the next token, and must not pull that into a turn.
+            # Whitespace that the tokenizer drops counts in the next token's length. Those bytes are left out here, so
+            # that they do not pull the token into a turn.
             spelt_from = max(start, stop - max(id_lengths[tokens[at]], 1))
             while turn < firsts[row + 1] and edges[turn + 1] <= spelt_from:
                 turn += 2
             if stop == start and at > offsets[row] and not id_lengths[tokens[at]]:
-                mask[at] = mask[at - 1]  # The rest of a character, whose bytes count in the token that starts it.
+                # This token continues a character, so it is scored if the token that starts the character is.
+                mask[at] = mask[at - 1]
             elif turn < firsts[row + 1] and edges[turn] < max(stop, start + 1):
                 mask[at] = True
                 totals[2, row] += start < edges[turn] or stop > edges[turn + 1]

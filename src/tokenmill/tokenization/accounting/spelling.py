@@ -1,4 +1,8 @@
-"""Turns ids back into bytes by table lookup, and compares those with a document's text."""
+"""Turns ids back into bytes by table lookup, and compares those with a document's text.
+
+An id's *piece* is its bytes in the vocabulary. A document is *exact* if its pieces, joined, equal its text. A *dummy
+prefix* is a space that a tokenizer adds before a text.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -14,12 +18,13 @@ from tokenmill.tokenization.accounting.kernel import ROW_BYTES, copy_row, kernel
 # The piece of an id that stands for no text. UTF-8 never contains this byte, so it matches no text.
 UNKNOWN = 0xFF
 
-# Each id has a 16-byte row, so that one memory access serves most tokens: the first 14 bytes of its piece, then its
-# byte length in a text, then the size of its piece. The last two differ where a piece holds part of a character.
+# Each id has a 16-byte row, so that one memory access serves most tokens. The row holds the first 14 bytes of the
+# piece, the token's byte length, and the size of the piece. The last two differ if a piece holds part of a character,
+# since all bytes of a character count in the token that starts it.
 _LENGTH, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
-# Bytes of text to decode in one call. Few enough that they are still in the CPU's cache when they are compared.
+# This many bytes of text are decoded in one call, few enough to be still in the CPU's cache when they are compared.
 _GROUP_BYTES = 1 << 18
-# From this many texts in such a group, joining them for a kernel is faster than comparing them one by one.
+# If a group has at least this many texts, joining them for a kernel is faster than comparing them one by one.
 _MANY_TEXTS = 256
 
 Tables = tuple[Array, Array, Array, Array]
@@ -60,8 +65,9 @@ class Spelling:
     ) -> Iterator[memoryview]:
         """Yield the bytes of each document ids[start:stop], without its dummy prefix if `prefix` is set.
 
-        A document that does not decode to its entry in `sizes` yields the one byte UNKNOWN. Each token's byte length
-        is written to `lengths`, and is right only in exact documents.
+        `sizes` has the expected number of bytes of each document. For a document that decodes to another size, the
+        single byte UNKNOWN is yielded. Each token's byte length is written to `lengths`, and is right only in exact
+        documents.
         """
         for _, spelt, spans in self._spell_groups(ids, starts, stops, sizes, prefix, lengths):
             yield from _slices(spelt, spans)
@@ -69,7 +75,11 @@ class Spelling:
     def _spell_groups(
         self, ids: Array, starts: Array, stops: Array, sizes: Array, prefix: bool, lengths: Array
     ) -> Iterator[tuple[slice, Array, Array]]:
-        """Yield some documents' rows, their bytes in one array, and where each starts and stops in that."""
+        """Decode the documents in groups of about _GROUP_BYTES.
+
+        For each group, yields its slice of the documents, their bytes in one array, and each document's start and stop
+        in that array. A document of the wrong size starts at -1, where the array holds UNKNOWN.
+        """
         # A text that starts with an allowed special token may get no dummy space.
         spaced = prefix & (stops > starts)
         spaced[spaced] = self.tables[0][::ROW_BYTES][ids[starts[spaced]]] == ord(" ")
@@ -102,7 +112,10 @@ def _slices(spelt: Array, spans: Array) -> Iterator[memoryview]:
 
 @kernel
 def _equal_each(texts: Array, sizes: Array, spelt: Array, firsts: Array) -> Array:
-    """Which of these texts, end to end, stand in `spelt` at their place in `firsts`. None stands at -1."""
+    """Return whether each text equals the bytes of `spelt` from its offset in `firsts` on.
+
+    `texts` holds the texts end to end. An offset of -1 marks a text that is known to differ.
+    """
     u: Any = np.uint64
     equal = np.zeros(len(sizes), np.bool_)
     start = u(0)

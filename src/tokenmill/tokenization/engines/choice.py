@@ -1,4 +1,4 @@
-"""Which engine a job uses. The launcher calls these where the workers can inherit what they load."""
+"""Chooses a job's engine. These functions run before the workers are forked, so that they inherit what is loaded."""
 
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.tokenizer_entry import TokenizerEntry
@@ -21,10 +21,10 @@ def load_engine(found: TokenizerFiles, recipe: Recipe) -> str:
 
 
 def pin_with_engine(found: TokenizerFiles, recipe: Recipe) -> tuple[TokenizerEntry, dict[str, bytes], str]:
-    """What `pin` and `load_engine` return."""
+    """Call `pin` and `load_engine`, and return the results of both."""
     return *pin(found, recipe), load_engine(found, recipe)
 
 
 def engine_notes(entry: TokenizerEntry, engine: str) -> list[str]:
-    """Advice for the user about the tokenizer's own library, if that did the work."""
+    """Return advice for the user about the tokenizer's own library, unless the fast engine was used instead."""
     return FAMILIES[entry.kind].notes() if engine == REFERENCE else []

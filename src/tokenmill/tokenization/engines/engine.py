@@ -19,7 +19,7 @@ from tokenmill.tokenization.families.hugging_face import HuggingFaceTokenizer
 from tokenmill.tokenization.families.sentence_piece import SentencePieceTokenizer
 from tokenmill.tokenization.families.tik_token import TiktokenTokenizer
 
-# By exact class, since a subclass may encode in its own way.
+# Tokenizers are looked up by their exact class, since a subclass may encode in its own way.
 _ALLOW_LIST: dict[type, Callable[[Any], Form | None]] = {
     HuggingFaceTokenizer: from_json.form_of,
     TiktokenTokenizer: from_ranks.form_of,
@@ -28,7 +28,8 @@ _ALLOW_LIST: dict[type, Callable[[Any], Form | None]] = {
 # gigatoken caches every word for ever, and does not say how many it holds. But each new word takes time, so the cache
 # grows by at most about 170 MB for each second of encoding. It is loaded afresh after this many seconds.
 _CACHE_SECONDS = 3
-# A call costs as much as some 400 bytes do, so a group of this many texts is encoded in one.
+# Each call costs as much as encoding about 400 bytes. So a group of at least this many texts is joined by SEPARATOR and
+# encoded in a single call.
 _MANY_TEXTS = 200
 _SAMPLED_SHARE, _SAMPLED_AT_LEAST = 0.001, 2_000
 
@@ -47,14 +48,17 @@ def fast_engine(codec: Codec) -> "FastEngine | None":
 
 
 class FastEngine:
-    """Gives the ids of `codec.encode`, faster. A text that it is not proven for goes to the tokenizer's own library."""
+    """Gives the same ids as `codec.encode`, faster.
+
+    A text for which gigatoken might give other ids goes to the tokenizer's own library.
+    """
 
     name = "gigatoken"
 
     def __init__(self, codec: Codec, form: Form) -> None:
         self._codec, self._form = codec, form
         self.characters = _stable_characters().copy()
-        """For each code point, whether the engine takes a text that holds it."""
+        """For each code point, whether gigatoken may encode a text that contains it."""
         self.characters[list(map(ord, form.declines))] = False
         self._load()
 
@@ -83,7 +87,7 @@ class FastEngine:
         return [ids[is_text]], (np.diff(np.flatnonzero(~is_text), prepend=-1, append=len(ids)) - 1).tolist()
 
     def _encode_apart(self, texts: list[bytes]) -> list[Sequence[int] | Array]:
-        """Give each text to the engine that takes it."""
+        """Encode each text with gigatoken if `takes` allows that, and otherwise with the tokenizer's own library."""
         taken = list(map(self.takes, texts))
         ours = iter(self._run(self._prepared([text for text, take in zip(texts, taken, strict=True) if take])))
         others = [text.decode() for text, take in zip(texts, taken, strict=True) if not take]
@@ -100,7 +104,7 @@ class FastEngine:
         return encoded
 
     def takes(self, text: bytes) -> bool:
-        """Whether the engine is proven for this text."""
+        """Whether gigatoken is known to give the same ids for this text as the tokenizer's own library."""
         if text.isascii():
             return True
         data = np.frombuffer(text, np.uint8)
@@ -123,7 +127,10 @@ class FastEngine:
 
 
 def _sample(texts: list[str]) -> Iterator[tuple[int, str]]:
-    """Yield rows with their texts, always the same ones. A text that is longer than the rest of the sample is cut."""
+    """Yield a sample of the texts, each with its index. The same texts always give the same sample.
+
+    The sample has a limited number of characters, so a text that would exceed the limit is cut to an excerpt.
+    """
     total = sum(map(len, texts))
     chooser = random.Random(total)
     left = max(int(total * _SAMPLED_SHARE), _SAMPLED_AT_LEAST)

@@ -10,7 +10,10 @@ Json = dict[str, Any]
 Merges = Sequence[str | Sequence[str]]
 SPACE_MARK = "▁"
 SEPARATOR = "\uffff"
-"""The added token with the highest id. It lets many short texts go in one call, and no text that is taken holds it."""
+"""An extra token with the highest id, which joins many short texts for one call.
+
+A text that contains this character is never given to the fast engine.
+"""
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 
 
@@ -62,12 +65,14 @@ def _definition(model: Json, added: Mapping[str, int], **parts: Json) -> bytes:
 
 
 def after_space(text: bytes) -> bytes:
-    """The text with a dummy prefix."""
+    """Return the text with the space that some tokenizers add at its start."""
     return b" " + text
 
 
 def merges_of(ordered: Iterable[str], tokens: Mapping[str, int]) -> list[tuple[str, str]]:
-    """The merges of a model that lists only its tokens, best first: every way to make each token of two others.
+    """Derive BPE merges for a model that lists only its tokens. `ordered` has the tokens by priority.
+
+    Every way to cut a token into two other tokens becomes a merge.
 
     The order among one token's merges does not matter, since BPE always arrives at a token by the same one.
     """

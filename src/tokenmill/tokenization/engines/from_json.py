@@ -29,7 +29,8 @@ def form_of(tokenizer: HuggingFaceTokenizer) -> Form | None:
     tokens = [token for token in config["added_tokens"] if not token.get("special")]
     if any(_given(token) - {"id", "content", "normalized"} for token in tokens):
         return None
-    # The library looks for normalized tokens only between the others.
+    # The library first finds the added tokens that are not normalized, and looks for the normalized ones only in the
+    # text between those. The engine has a single pass, so it cannot take a mix of both.
     normalized = {bool(token.get("normalized")) for token in tokens}
     if len(normalized) > 1:
         return None
@@ -45,7 +46,9 @@ def _given(settings: Json) -> set[str]:
 
 
 def _steps(part: Any, key: str) -> list[Json]:
-    return [] if not part else part[key] if part["type"] == "Sequence" else [part]
+    if not part:
+        return []
+    return part[key] if part["type"] == "Sequence" else [part]
 
 
 def _byte_level(model: Json, added: dict[str, int], normalizers: list[Json], steps: list[Json]) -> Form | None:
@@ -59,7 +62,8 @@ def _byte_level(model: Json, added: dict[str, int], normalizers: list[Json], ste
         found = None if own_pattern or prefix_space else next(allowed, None)
     else:
         found = (patterns.GPT_2,) if own_pattern else None
-    # No text can reach a token with other characters, but the engine would read them as UTF-8.
+    # A token with characters outside the byte alphabet can never be produced. Such tokens are left out, since the
+    # engine would read them as UTF-8.
     is_bytes = re.compile(f"[{re.escape(BYTE_CHARACTERS)}]+").fullmatch
     vocab = {token: index for token, index in model["vocab"].items() if is_bytes(token)}
     if not found or any(BYTE_CHARACTERS[value] not in vocab for value in UTF8_BYTES):
@@ -80,11 +84,12 @@ def _byte_fallback(model: Json, added: dict[str, int], normalizers: list[Json], 
     spelt = (f"<0x{value:02X}>" in vocab or (value < 128 and chr(value) in vocab) for value in UTF8_BYTES)
     if not all(spelt) or SPACE_MARK not in vocab or model.get("ignore_merges") or "<0x" in str(merges):
         return None
-    if normalizers == [MARK_SPACES] and steps in ([], [_SPLIT_AT_SPACES]):  # Gemma's. No space is left to split at.
+    # This is Gemma's form. Its normalizer replaces every space, so the split at spaces does nothing.
+    if normalizers == [MARK_SPACES] and steps in ([], [_SPLIT_AT_SPACES]):
         return form.byte_fallback(vocab, merges, added, None)
-    if added:  # Whether a dummy prefix follows one depends on the library's version.
+    if added:  # Whether a dummy prefix follows an added token depends on the library's version.
         return None
-    if normalizers == [_PREPEND, MARK_SPACES] and not steps:  # Llama 2's.
+    if normalizers == [_PREPEND, MARK_SPACES] and not steps:  # This is Llama 2's form.
         return form.byte_fallback(vocab, merges, {}, form.after_space)
     if not normalizers and steps in ([_METASPACE | {"prepend_scheme": when}] for when in ("first", "always")):
         return form.byte_fallback(vocab, merges, {}, lambda text: b" " + text.removeprefix(b" "))

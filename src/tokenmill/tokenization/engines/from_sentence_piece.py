@@ -21,7 +21,8 @@ def form_of(tokenizer: SentencePieceTokenizer) -> Form | None:
     ids: dict[int, dict[str, int]] = defaultdict(dict)
     scores = {}
     for index, piece in enumerate(model.pieces):
-        ids[piece.type][piece.piece], scores[piece.piece] = index, piece.score
+        ids[piece.type][piece.piece] = index
+        scores[piece.piece] = piece.score
     normal = ids[proto.NORMAL]
     whole = ids[proto.USER_DEFINED]
     # The library splits an unused piece up again, and gives a control symbol of one character for that character.

@@ -1,7 +1,7 @@
 """TokenMonster's capcode, in which markers say "capitalize what follows" or "delete the next character".
 
-A marker at the end of one token can delete the space that starts the next, so an id has two spellings. The markers
-for capitals change no character's place, and the aligner takes them for lower-casing.
+A marker at the end of one token can delete the space that starts the next token, so each id has two spellings. The
+markers for capitals move no character, so they are left out, and the aligner sees the text as lower-cased.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,8 @@ class Capcode:
         plain, after_marker = ([self._spell(piece or b"", deleting) for piece in pieces] for deleting in (False, True))
         self.pieces = [spelt for spelt, _ in plain + after_marker]
         """Each id's spelling, and then each id's spelling after a marker that deletes."""
+        # For each id, `_leaves` says whether the next token's first byte is deleted. It is _KEEPS_STATE if the id
+        # only passes on the state that it found.
         states = zip(plain, after_marker, strict=True)
         self._leaves = np.array([one if one == other else _KEEPS_STATE for (_, one), (_, other) in states], np.int8)
 

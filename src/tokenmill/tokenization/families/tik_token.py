@@ -44,7 +44,8 @@ class TiktokenTokenizer:
         )
         pieces = {rank: piece for piece, rank in ranks.items()}
         for token, index in special.items():
-            pieces.setdefault(index, token.encode())  # o200k_harmony has a reserved name for an id that has its own.
+            # In o200k_harmony, one id has both a real name and a reserved one. The first name is kept.
+            pieces.setdefault(index, token.encode())
         self.vocabulary = Vocabulary(
             pieces=pieces_by_id(pieces),
             special=frozenset(special.values()),

@@ -37,7 +37,8 @@ class TokenMonsterTokenizer:
             if hidden := [index for index, piece in special.items() if piece.decode(errors="replace") not in allowed]:
                 # The library always matches its special tokens in text. Deleting them leaves the other ids as they are.
                 vocab.modify_from_yaml(json.dumps({"delete": [{"id": index} for index in hidden]}).encode())
-        # The helper program sizes an id by the count of tokens, and the library reads it by the highest id.
+        # The helper program chooses the width of an id from the number of tokens, but the library chooses it from the
+        # highest id. The two must agree.
         if vocab.encoding_length > 2 and len(vocab) <= 65536:
             raise InputError(
                 f"this vocabulary has {len(vocab):,} tokens and ids above 65,535, which TokenMonster would cut to "
@@ -79,7 +80,10 @@ def _load(files: Files) -> Any:
 
 
 def _check_whole(data: bytes) -> None:
-    """Walk a .vocab's two lists of tokens to its end. The helper program hangs or crashes on a file that is cut."""
+    """Raise InputError if a .vocab file is truncated, since the helper program would hang or crash on it.
+
+    The file has two lists of tokens. Skipping over both must end exactly at the end of the file.
+    """
 
     def skip(count_at: int, at: int, trailing_bytes: int) -> int:
         for _ in range(min(int.from_bytes(data[count_at : count_at + 3], "little"), len(data))):

@@ -13,7 +13,8 @@ from tokenmill.tokenization.side_files.classes import CLASSES, GENERIC, class_na
 from tokenmill.tokenization.side_files.settings import SIDE_FILES, Settings, added_token, is_marker, with_roles
 from tokenmill.tokenization.side_files.tokenizer_json import settle
 
-# How the names of the two files end: in transformers and Megatron, and in OpenAI's release.
+# Maps the ending of the vocabulary's file name to that of the merges' file name. The first pair is used by transformers
+# and Megatron, and the second by OpenAI's release.
 _PAIRS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 _END = "<|endoftext|>"
 _CURE = "Give the tokenizer.json that AutoTokenizer's save_pretrained() writes."
@@ -68,7 +69,8 @@ def _converted(vocab_data: bytes, merges_data: bytes, url: str, side: Files) -> 
         raise InputError(f"{url} is not of a byte-level BPE such as GPT-2's, and does not say how to split. {_CURE}")
     unreached = vocab.keys() - {"".join(pair) for pair in merges}
     unreached -= {token["content"] for token in settings.numbered.values()}
-    # Merges that are cut short still spell every text, with the wrong ids.
+    # A truncated merges file would still encode every text, but with the wrong ids. It shows in tokens that consist of
+    # two other tokens and that no merge produces.
     lost = [
         t
         for t in unreached
@@ -88,7 +90,7 @@ def _converted(vocab_data: bytes, merges_data: bytes, url: str, side: Files) -> 
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
     boundaries = {role: roles.get(role) for role in ("bos_token", "eos_token") if role not in settings.values}
-    # The notes compare with a tokenizer.json of the user's, and there is none.
+    # The notes of `settle` are dropped. They compare with the user's tokenizer.json, and here there is none.
     return settle(with_roles({MODEL: msgspec.json.encode(config)} | side, boundaries))[0]
 
 

@@ -19,19 +19,19 @@ _QWEN = (
 
 @dataclass(frozen=True)
 class Class:
-    """What one class makes of a vocabulary."""
+    """Describes how one of transformers' tokenizer classes builds a tokenizer from a vocabulary."""
 
     model: str
     """The type of model that it runs."""
     parts: Callable[..., Json]
-    """Given its options, returns parts of a tokenizer.json, with the model's flags under "model"."""
+    """Takes the class's options, and returns parts of a tokenizer.json, with the model's flags under "model"."""
     options: Json = field(default_factory=dict)
     """The keys of tokenizer_config.json that it obeys, with their defaults."""
     roles: dict[str, str] = field(default_factory=dict)
     """Its special tokens, unless the side files name others."""
 
     def build(self, settings: Settings) -> Json:
-        """Return its parts under these settings."""
+        """Return the parts of a tokenizer.json that this class would use with these settings."""
         given = {name: value for name in self.options if (value := settings.values.get(name)) is not None}
         return self.parts(**self.options | given)
 
@@ -88,7 +88,7 @@ def _bert(do_lower_case: bool, tokenize_chinese_chars: bool, strip_accents: bool
 
 
 def _words(add_prefix_space: bool = True) -> Json:
-    """T5's and XLM-R's parts. Of the file's normalizers they keep the precompiled one."""
+    """Return the parts for T5 and XLM-R. Of the file's normalizers, those classes keep only the precompiled one."""
     marker = _metaspace("always" if add_prefix_space else "never", True)
     steps = [{"type": "WhitespaceSplit"}, marker]
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": marker}
@@ -134,7 +134,8 @@ _ALIASES = {
     GENERIC: "PreTrainedTokenizer PythonBackend",
 }
 MISTRAL_TYPES = "ministral ministral3 mistral mistral3 mixtral pixtral voxtral"
-# The class of each common `model_type` of config.json. Those under GENERIC get it whatever class the files name.
+# The class for each common `model_type` of config.json. The types listed under GENERIC get that class even if the files
+# name another.
 MODEL_TYPES = {
     "GPT2Tokenizer": "codegen dbrx gpt2 gpt_neo gptj opt phi starcoder2",
     "RobertaTokenizer": "bart longformer roberta",
@@ -149,7 +150,7 @@ MODEL_TYPES = {
 }
 
 NO_CLASS_TYPES = "bloom deepseek_v2 deepseek_v3 falcon gpt_oss llama llama4 smollm3"
-"""Those that get GENERIC unless the files name a class."""
+"""The model types that get the GENERIC class unless the files name a class."""
 
 
 def class_name(settings: Settings, byte_level: bool) -> str:

@@ -78,7 +78,8 @@ def _add_tokens(pieces: Any, ids: dict[str, int], settings: Settings) -> list[st
     for index, token in sorted(settings.numbered.items()):
         text = token["content"]
         is_new = text not in ids
-        # Only a placeholder can be renamed, since text needs the other pieces.
+        # A new token can be appended, or can replace a placeholder such as <unused0>. Other pieces are needed to encode
+        # text.
         is_free = index == len(pieces) or (0 <= index < len(pieces) and is_marker(pieces[index].piece))
         if not (is_free if is_new else ids[text] == index):
             raise InputError(
@@ -89,7 +90,8 @@ def _add_tokens(pieces: Any, ids: dict[str, int], settings: Settings) -> list[st
         kind = piece.type
         if is_new:
             ids.pop(piece.piece, None)
-            ids[text], piece.piece = index, text
+            ids[text] = index
+            piece.piece = text
         if kind != UNKNOWN and (is_new or kind == CONTROL):
             piece.type = CONTROL if token["special"] else USER_DEFINED
         elif token["special"]:
@@ -100,7 +102,7 @@ def _add_tokens(pieces: Any, ids: dict[str, int], settings: Settings) -> list[st
 
 
 def _make_special(piece: Any) -> bool:
-    """Make a piece a control symbol unless text needs it, and say whether that changed it."""
+    """Make a piece a control symbol, unless ordinary text is encoded with it. Return whether the piece changed."""
     is_free = is_marker(piece.piece) or (piece.type == USER_DEFINED and len(piece.piece.strip("▁ \t\r\n")) > 1)
     if changed := is_free and piece.type not in (UNKNOWN, CONTROL):
         piece.type = CONTROL

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 CONFIG, ROLES, MODEL_CONFIG = "tokenizer_config.json", "special_tokens_map.json", "config.json"
 ADDED = "added_tokens.json"
 SIDE_FILES = (CONFIG, ROLES, MODEL_CONFIG, ADDED)
-# In the order in which transformers gives ids to those that the model lacks.
+# If the model lacks some of these tokens, transformers gives them new ids in this order.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -25,7 +25,7 @@ def parse(files: Files, name: str) -> Json:
         InputError: It is not a JSON object.
     """
     try:
-        # Python's own parser, since transformers writes Infinity and NaN with it.
+        # transformers may write Infinity and NaN, which Python's own parser accepts and msgspec does not.
         content = json.loads(files.get(name, b"{}"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} beside the tokenizer is not JSON: {error}. Repair it, or move it away.") from None
@@ -56,9 +56,9 @@ class Settings:
     """All that the side files say."""
 
     values: Json
-    """Those of tokenizer_config.json, with special_tokens_map.json over them where transformers reads that."""
+    """The values of tokenizer_config.json, overridden by special_tokens_map.json where transformers reads that."""
     model: Json
-    """Those of config.json."""
+    """The values of config.json."""
     numbered: dict[int, Json]
     """The added tokens that come with an id."""
 
@@ -96,7 +96,7 @@ def with_roles(files: Files, roles: dict[str, str | None]) -> Files:
 
 
 def with_new_roles(files: Files, roles: dict[str, str | None]) -> Files:
-    """As `with_roles`, and also in special_tokens_map.json, which transformers may prefer."""
+    """Like `with_roles`, but also updates special_tokens_map.json, which transformers may prefer."""
     given = {name: token for name, token in roles.items() if token}
     if given and ROLES in files:
         files = files | {ROLES: json.dumps(parse(files, ROLES) | given).encode()}

@@ -77,14 +77,18 @@ def with_special(files: Files, wanted: Sequence[str]) -> tuple[Files, dict[str, 
             raise needed_for_text(text)
     files = files | {MODEL: msgspec.json.encode(config | {"added_tokens": list(tokens.values())})}
     settings = parse(files, CONFIG)
-    if settings.get("added_tokens_decoder") is not None:  # transformers takes this list for the whole truth.
+    # If this list exists, transformers trusts it over tokenizer.json, so the new tokens must be in it too.
+    if settings.get("added_tokens_decoder") is not None:
         settings["added_tokens_decoder"] |= {str(tokens[text]["id"]): added_token(tokens[text]) for text in wanted}
         files[CONFIG] = json.dumps(settings).encode()
     return files, {text: tokens[text]["id"] for text in wanted}
 
 
 def _parse_lazily(data: bytes) -> Json:
-    """A tokenizer.json with its vocabulary and merges left as text. Few changes need them, and a build waits."""
+    """Parse a tokenizer.json, but leave its vocabulary and merges as raw JSON.
+
+    Parsing those would delay the start of every build, and few changes need them.
+    """
 
     def split(text: bytes | msgspec.Raw) -> Json:
         parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
@@ -102,21 +106,23 @@ def _vocab(config: Json) -> Any:
 
 
 def _declares_boundaries(config: Json, settings: Settings) -> bool:
-    keys = {"bos_token", "eos_token"} & settings.values.keys() or {
-        "bos_token_id",
-        "eos_token_id",
-    } & settings.model.keys()
-    return bool(keys) or (config.get("post_processor") or {}).get("type") not in (None, "ByteLevel")
+    has_tokens = "bos_token" in settings.values or "eos_token" in settings.values
+    has_ids = "bos_token_id" in settings.model or "eos_token_id" in settings.model
+    return has_tokens or has_ids or (config.get("post_processor") or {}).get("type") not in (None, "ByteLevel")
 
 
 def _model_type(model: Json) -> str:
-    """Old files leave the type out."""
+    """Return the model's type. Old files leave it out, so it is then inferred from the model's other keys."""
     guess = "Unigram" if memoryview(model["vocab"])[0] == ord("[") else "BPE" if "merges" in model else "WordPiece"
     return str(model.get("type", guess))
 
 
 def _apply_options(config: Json, settings: Settings, name: str, known: Class | None) -> list[str]:
-    """Take the class's parts if an option that it obeys contradicts the file. Otherwise the file stands."""
+    """Apply tokenizer_config.json's options to `config`, and return notes for the user.
+
+    If the class obeys an option that contradicts tokenizer.json, the class's parts replace the file's. Otherwise the
+    file is left as it is.
+    """
     values = settings.values
     own = _options_of(config)
     opposed = [key for key, value in own.items() if values.get(key) is not None and bool(values[key]) != value]
@@ -145,7 +151,7 @@ def _apply_options(config: Json, settings: Settings, name: str, known: Class | N
 
 
 def _options_of(config: Json) -> dict[str, bool]:
-    """The values of tokenizer_config.json's options that tokenizer.json amounts to."""
+    """Return the values that tokenizer_config.json's options would need in order to agree with tokenizer.json."""
     steps = {step.get("type"): step for step in components(config, "normalizer", "pre_tokenizer")}
     scheme = _canonical(steps["Metaspace"])["prepend_scheme"] if "Metaspace" in steps else "never"
     prefix = scheme != "never" or "Prepend" in steps or steps.get("ByteLevel", {}).get("add_prefix_space")
@@ -160,7 +166,7 @@ def _options_of(config: Json) -> dict[str, bool]:
 
 
 def _canonical(step: Json) -> Json:
-    """A normalizer or pre-tokenizer with its defaults filled in, and without what changes no id."""
+    """Return a normalizer or pre-tokenizer in a form for comparing: with defaults, and only keys that affect ids."""
     if step.get("type") == "ByteLevel":
         return {"use_regex": True} | step | {"trim_offsets": None}
     if step.get("type") == "Metaspace":
@@ -213,7 +219,8 @@ def _add_tokens(config: Json, settings: Settings, known: Class | None) -> list[s
         if not text or (text in ids and text not in numbered and not is_marker(text)):
             continue
         index = tokens[text]["id"] if text in tokens else ids.get(text, next_id)
-        next_id += text not in tokens and text not in ids
+        if text not in tokens and text not in ids:
+            next_id += 1
         tokens[text] = {"id": index, **token}
         changed.append(f"{text} ({index})")
     if not changed:
@@ -223,7 +230,11 @@ def _add_tokens(config: Json, settings: Settings, known: Class | None) -> list[s
 
 
 def _normalized_spellings(config: Json) -> dict[str, str]:
-    """tokenizers 1.x cannot call a normalizer, but decodes a normalized added token to what it matches."""
+    """Return the normalized text of each added token that the normalizer changes.
+
+    tokenizers 1.x has no way to call a normalizer directly. But decoding such a token gives its normalized text, so a
+    tiny tokenizer is built for that purpose.
+    """
     tokens = [t for t in config.get("added_tokens") or [] if t.get("normalized") and not t.get("special")]
     if not tokens or not config.get("normalizer"):
         return {}
