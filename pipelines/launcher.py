@@ -26,10 +26,14 @@ Watcher = Callable[[int, int, dict[str, int]], None]
 
 
 class Launcher:
-    """A runner made ready for one job of about `weight` bytes. Leaving it ends every process that it started."""
+    """A context manager that prepares a runner for one job of about `weight` bytes.
+
+    On exit it ends every process that it started.
+    """
 
     def __init__(self, runner: Runner, weight: int) -> None:
-        self.runner, self._weight = runner, weight
+        self.runner = runner
+        self._weight = weight
         self._pool: WorkerPool | None = None
 
     def __enter__(self) -> Self:
@@ -39,7 +43,8 @@ class Launcher:
             handler = logging.NullHandler()
             logging.root.addHandler(handler)
             stack.callback(logging.root.removeHandler, handler)
-            # A check imports Beam, which a plain local job puts off until its workers are loading too.
+            # Checking a runner imports Beam. A local job without options skips the check, so that it can import Beam
+            # later, while its workers are loading.
             if self.runner.name != "local" or self.runner.beam_options:
                 self._module().check(self.runner)
             if self.runner.name == "local" and (workers := self.runner.processes(self._weight)) > 1:

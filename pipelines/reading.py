@@ -58,7 +58,7 @@ def unit_readers(
     `inputs` are all the sources' files, also those that will not be read. `eos` is the spelling of the tokenizer's EOS.
     """
     peers = peers_of(inputs)
-    # Corpora are published with GPT-2's string between documents, whatever tokenizer they are used with.
+    # Published corpora often separate documents with GPT-2's <|endoftext|>, whatever tokenizer is used later.
     marks = sorted({"<|endoftext|>", (eos or b"").decode(errors="replace").strip()} - {"", *recipe.allow_special})
     return {
         source.name: UnitReader(
@@ -81,7 +81,7 @@ def read_texts(
     """Read some of the `inputs` in this process, outside any Beam job, and apply stages that need no tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
         readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows)
-        # Whole files, so that rows count from the start of theirs.
+        # Each file is read whole, so that its rows are numbered from the file's start.
         for number, file in numbered:
             unit = Unit(number=number, name="", pieces=[Piece(number, file, 0, file.size)])
             for batch in readers[file.source].batches(unit):

@@ -21,7 +21,7 @@ from tokenmill.storage import files
 from tokenmill.storage.work.workspace import Workspace, new_workspace
 
 Data = dict[tuple[str, str], tuple[str, list[Writer]]]
-"""By the recipe's table and the source's name: the stem of its file, and the ways to write that."""
+"""Maps a recipe's table and a source's name to the stem of the file to write, and the writers to try in turn."""
 
 
 def detached(recipe: Recipe) -> tuple[Recipe, Data]:
@@ -53,9 +53,10 @@ def detached(recipe: Recipe) -> tuple[Recipe, Data]:
 def given_again(recipe: Recipe, data: Mapping[str, Any]) -> Data:
     """The data of a stored recipe's spooled sources, by their names. Raises UsageError unless each has its own."""
     spooled = {source.name: source for source in recipe.sources if source.is_spooled}
-    for name in sorted(data.keys() - spooled.keys()):
-        raise UsageError(f'{recipe.out} has no source "{name}" that came from memory or standard input.')
-    for name in sorted(spooled.keys() - data.keys()):
+    if unknown := data.keys() - spooled.keys():
+        raise UsageError(f'{recipe.out} has no source "{min(unknown)}" that came from memory or standard input.')
+    if missing := spooled.keys() - data.keys():
+        name = min(missing)
         raise UsageError(
             f'source "{name}" came from memory or standard input. Give its rows again, with --stdin or in Python as '
             "data, or leave out --sources."
@@ -64,7 +65,10 @@ def given_again(recipe: Recipe, data: Mapping[str, Any]) -> Data:
 
 
 def spool(recipe: Recipe, data: Data, workspace: Workspace, *, shared: bool = True) -> Recipe:
-    """Write the data, and return the recipe with the paths of its files. Unless `shared`, they end with this run."""
+    """Write the data to files, and return the recipe with their paths.
+
+    With `shared`, later runs can reuse the files. Otherwise they are deleted when this run ends.
+    """
     folder = workspace.url("spool") if shared else workspace.own("spool")
     paths = {key: (_write(*each, f"{folder}/{at}", workspace.scratch),) for at, (key, each) in enumerate(data.items())}
 
@@ -76,7 +80,10 @@ def spool(recipe: Recipe, data: Data, workspace: Workspace, *, shared: bool = Tr
 
 
 def _write(stem: str, ways: list[Writer], prefix: str, scratch: str) -> str:
-    """A file is named by its content and never replaced, so that a rerun on the same data finds its parts."""
+    """Write the data with the first writer that can take it, and return the file's URL.
+
+    The file is named by its content and never replaced, so that a rerun on the same data can reuse finished parts.
+    """
     for write in ways:
         with suppress(MixedColumn), files.Draft(scratch, xxhash.xxh3_128) as draft:
             extension = write(draft)

@@ -1,4 +1,7 @@
-"""Document ids. An id counts within its source, and once a held-out text has had it, no row with it trains."""
+"""Document ids. An id is only compared with ids of the same source.
+
+Once a held-out text has had an id, no row with that id enters train.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -39,7 +42,8 @@ class HeldOutIds:
 
     @cached_property
     def by_source(self) -> dict[str, pa.Array]:
-        sources, ids = self.table["source"], self.table["id"].combine_chunks()
+        sources = self.table["source"]
+        ids = self.table["id"].combine_chunks()
         return {name: ids.filter(pc.equal(sources, name).combine_chunks()) for name in sources.unique().to_pylist()}
 
     def matches(self, rows: pa.Table) -> Array:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# Sorts and compares as the big-endian number does. NumPy drops trailing zero bytes from a single item,
-# so take bytes out of these arrays with tobytes().
+# A 128-bit hash is held as 16 bytes, which sort and compare as the big-endian number does. NumPy drops trailing zero
+# bytes from a single item, so take bytes out of these arrays with tobytes().
 HASH = np.dtype("S16")
 
 
@@ -28,11 +28,13 @@ def hash_texts(texts: Iterable[bytes | memoryview]) -> Array:
 
 
 def hash_sum(hashes: Array) -> str:
+    """Return the sum of the hashes modulo 2**128, in hex. It does not depend on their order."""
     limbs = np.ascontiguousarray(hashes).view(">u4").reshape(-1, 4).sum(axis=0, dtype=np.uint64)
     return f"{sum(int(limb) << shift for limb, shift in zip(limbs, (96, 64, 32, 0), strict=True)) % 2**128:032x}"
 
 
 def halves(hashes: Array) -> tuple[Array, Array]:
+    """Return the upper and the lower 64 bits of each hash."""
     high, low = np.ascontiguousarray(hashes).view(">u8").reshape(-1, 2).T.astype(np.uint64)
     return high, low
 
@@ -52,7 +54,7 @@ def seeded_keys(hashes: Array, purpose: Purpose, seed: int) -> Array:
 
 
 def bucket_of(keys: Array, buckets: int) -> Array:
-    """Which of so many equal ranges each 64-bit key lies in."""
+    """Divide the 64-bit numbers into `buckets` equal ranges, and return the range of each key."""
     return ((keys >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.int64)
 
 
@@ -72,7 +74,7 @@ def among(values: Array, ordered: Array) -> Array:
 def places_of(keys: Array, ordered: Array) -> Array:
     """Each key's place in a sorted array of distinct keys, or that array's length if it is not there."""
     places = np.full(len(keys), len(ordered))
-    # A quota wants the lowest keys, so this rules out nearly all.
+    # Callers look for the few lowest keys of a corpus, so comparing with the highest of those rules out nearly all.
     likely = np.flatnonzero(keys <= ordered[-1]) if len(ordered) else places[:0]
     found = np.searchsorted(ordered, keys[likely])
     places[likely] = np.where(ordered[found] == keys[likely], found, len(ordered))

@@ -15,22 +15,28 @@ def offsets_of(sizes: Array | list[int]) -> Array:
 
 
 def narrowest(highest: int) -> np.dtype[np.generic]:
+    """Return the smallest little-endian integer type that holds this number."""
     return np.min_scalar_type(highest).newbyteorder("<")
 
 
 def as_binary(values: Array, offsets: Array) -> pa.Array:
+    """View the values as an Arrow array with one binary item for each document."""
     buffers = [None, pa.py_buffer(offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def flat(documents: pa.Array, like: Array) -> Array:
+    """Undo `as_binary`: view the documents as one flat array of the same type as `like`."""
     _, offsets, data = documents.buffers()
     start, stop = np.frombuffer(offsets, np.int64)[[documents.offset, documents.offset + len(documents)]].tolist()
     return np.frombuffer(data or b"", like.dtype, (stop - start) // like.itemsize, start)
 
 
 def take(values: Array, starts: Array, sizes: Array, order: Array | None = None) -> Array:
-    """Join the stretches at these ascending, disjoint places, in the given order."""
+    """Concatenate the slices of `values` with these starts and sizes, in `order` if that is given.
+
+    The starts must ascend, and the slices must not overlap.
+    """
     if not len(starts):
         return values[:0]
     if order is None and np.array_equal(starts[1:], (starts + sizes)[:-1]):

@@ -1,5 +1,6 @@
 """A build's dry run: what would be read, and the tokens and disk that a sample of it suggests."""
 
+import math
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class SourceEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
-    """From a sample, and before held-out copies and duplicates are dropped."""
+    """A build's size, estimated from a sample. It includes the duplicates and held-out copies that a build drops."""
 
     sources: list[SourceEstimate]
     dataset_bytes: int
@@ -63,7 +64,7 @@ class Estimate:
 
 
 def sample(recipe: Recipe, files: list[InputFile]) -> dict[str, list[TextBatch]]:
-    """For each source, the first batch of a few units from all through it."""
+    """For each source, read the first batch of a few units that are spread evenly over the source."""
     permissions.check_allowed(permissions.reading_code(recipe.sources), permissions.allowed_modules((), plain(recipe)))
     return _sample(recipe, _units(recipe, files))
 
@@ -79,7 +80,8 @@ def _sample(
     pinned: tuple[TokenizerEntry, dict[str, bytes]] | None = None,
 ) -> dict[str, list[TextBatch]]:
     with tempfile.TemporaryDirectory() as folder:
-        stages, workspace = text_stages(recipe), new_workspace(folder, 0)
+        stages = text_stages(recipe)
+        workspace = new_workspace(folder, 0)
         if pinned and pinned[0].chat:
             tokenizer = copy_tokenizer(workspace, *pinned, recipe.allow_special, "pinned")
             stages.append(render_stage(recipe, tokenizer, recipe.max_bad_rows))
@@ -88,7 +90,7 @@ def _sample(
         samples: dict[str, list[TextBatch]] = {}
         for (name, _), grouped in groupby(units, lambda unit: (unit.pieces[0].file.source, unit.pieces[0].file.split)):
             own = [_from_the_start(unit) for unit in grouped if not _is_inside_blocks(unit)]
-            chosen = own[:: -(-len(own) // _SAMPLED_UNITS)]
+            chosen = own[:: math.ceil(len(own) / _SAMPLED_UNITS)]
             batches = (next(readers[name].batches(unit)) for unit in chosen)
             samples.setdefault(name, []).extend(apply_all(stages, batch) for batch in batches)
         return samples
@@ -99,7 +101,10 @@ def _is_inside_blocks(unit: Unit) -> bool:
 
 
 def _from_the_start(unit: Unit) -> Unit:
-    """A piece of Parquet has whole row groups, so its size says little of its rows. The whole file's does."""
+    """Extend the first piece of a Parquet file to the whole file.
+
+    A piece is read in whole row groups, so only the whole file's size is in proportion to its number of rows.
+    """
     first = unit.pieces[0]
     if not FORMATS[first.file.format].block_size or first.is_whole:
         return unit
@@ -107,7 +112,7 @@ def _from_the_start(unit: Unit) -> Unit:
 
 
 def thinned(batch: TextBatch, characters: int) -> list[str]:
-    """Texts from all through a batch, of about so many characters together."""
+    """Return evenly spaced texts of a batch, with about this many characters in all."""
     texts = list(filter(None, batch.texts))
     return texts[:: max(1, sum(map(len, texts)) // characters)]
 
@@ -121,16 +126,22 @@ def estimate(recipe: Recipe, allow_code: Collection[str] = ()) -> Estimate:
 
 
 def _estimate(recipe: Recipe) -> Estimate:
-    listing, found = list_sources(recipe), tokenizer_of(recipe)
-    entry, _ = pinned = pin(found, recipe)
-    units, codec = _units(recipe, listing.files), open_codec(found, recipe.allow_special)
+    listing = list_sources(recipe)
+    found = tokenizer_of(recipe)
+    pinned = pin(found, recipe)
+    entry, _ = pinned
+    units = _units(recipe, listing.files)
+    codec = open_codec(found, recipe.allow_special)
     eos = None if entry.eos_id is None else codec.vocabulary.pieces[entry.eos_id]
-    samples, sources, put_down = _sample(recipe, units, eos, pinned), [], 0.0
+    samples = _sample(recipe, units, eos, pinned)
+    sources = []
+    # The bytes of texts and of word hashes that the build writes to its workspace.
+    put_down = 0.0
     unbudgeted: list[tuple[float, float]] = []
     for source in recipe.sources:
         own = [unit for unit in units if unit.pieces[0].file.source == source.name]
         documents = tokens = 0.0
-        # Held-out files are scaled apart from train's, which alone have a limit or a budget.
+        # Train files and held-out files are extrapolated separately, since limits and budgets apply only to train.
         for is_train in (True, False):
             size = sum(unit.size for unit in own if is_train != bool(unit.pieces[0].file.split))
             batches = [batch for batch in samples.get(source.name, []) if is_train != bool(batch.origin.split)]
@@ -140,10 +151,12 @@ def _estimate(recipe: Recipe) -> Estimate:
             kept = scale * sum(sum(map(bool, batch.texts)) for batch in batches)
             count = scale * sum(_tokens(batch, codec) for batch in batches) + kept * (1 + recipe.eos)
             share = min(1, source.token_budget / max(count, 1)) if is_train and source.token_budget is not None else 1
-            documents, tokens = documents + kept * share, tokens + count * share
+            documents += kept * share
+            tokens += count * share
             characters = scale * sum(len(text or "") for batch in batches for text in batch.texts)
             put_down += characters * sum(unit.size for unit in own if unit.spread) / max(sum(u.size for u in own), 1)
-            put_down += characters * _WORD_BYTES_PER_CHARACTER * recipe.compares_words
+            if recipe.compares_words:
+                put_down += characters * _WORD_BYTES_PER_CHARACTER
             unbudgeted.append((kept, count))
         files = [
             ListedFile(file.url, file.format, file.compression, file.size, file.split)
@@ -180,5 +193,7 @@ def _empty_fields(batches: list[TextBatch]) -> list[str]:
 
 
 def _tokens(batch: TextBatch, codec: Codec) -> float:
-    texts, codec = thinned(batch, _SAMPLED_CHARACTERS), codec.with_controls if batch.rendered else codec
+    texts = thinned(batch, _SAMPLED_CHARACTERS)
+    if batch.rendered:
+        codec = codec.with_controls
     return len(codec.encode(texts)[0]) * sum(map(len, filter(None, batch.texts))) / max(sum(map(len, texts)), 1)

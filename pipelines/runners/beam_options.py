@@ -39,7 +39,8 @@ def check_spelling(runner: Runner, own: Iterable[str] = ()) -> None:
     Beam would ignore it, and a misspelt master would then mean a run on this machine.
     """
     if runner.beam_options and (unknown := unknown_options(runner.beam_options) - set(own)):
-        name, known = min(unknown), [*PipelineOptions([]).get_all_options(), *own]
+        name = min(unknown)
+        known = [*PipelineOptions([]).get_all_options(), *own]
         raise UsageError(f"--runner {runner.name} has no option --{name}.{suggestion(name, known)}")
 
 

@@ -75,13 +75,15 @@ class _Stage:
     """The launcher's side of a stage, in place of Beam's BundleManager. Workers call `take`, `write` and `read`."""
 
     def __init__(self, context: Any, pool: WorkerPool | None) -> None:
-        self._context, self._pool = context, pool
+        self._context = context
+        self._pool = pool
 
     def process_bundle(self, inputs: dict[str, Any], outputs: dict[str, bytes], *_: Any, dry_run: bool = False) -> Any:
         count = self._pool.size * _SLICES_PER_WORKER if self._pool else 1
         slices = ((name, b"".join(piece)) for name, buffer in inputs.items() for piece in buffer.partition(count))
         self._waiting = deque((name, data) for name, data in slices if data)
-        self._outputs, self._dry_run = outputs, dry_run
+        self._outputs = outputs
+        self._dry_run = dry_run
         task = partial(_run_bundle, self._context.process_bundle_descriptor.SerializeToString())
         if self._pool:
             self._pool.run(task, self, workers=max(len(self._waiting), 1))

@@ -120,7 +120,9 @@ def Unbatch(batches: PCollection[CountedBatch]) -> PCollection[TokenizedText]:
 
 
 def _documents(batch: Any) -> Iterator[TokenizedText]:
-    offsets, mask, status = batch.offsets, batch.text_mask, status_of(batch)
+    offsets = batch.offsets
+    mask = batch.text_mask
+    status = status_of(batch)
     if mask is None:
         mask = boundary_mask(offsets, batch.boundaries == 2) if batch.boundaries else np.ones(offsets[-1], bool)
     status[(status == Status.TRAIN) & (np.diff(offsets) == batch.boundaries)] = STATUSES["no_tokens"]

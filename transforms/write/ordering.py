@@ -61,7 +61,8 @@ class _FileDocuments:
     """The train documents of one input file, as records of _PLACE in order."""
 
     def __init__(self, position: int, places: Any) -> None:
-        self.position, self.places = position, places
+        self.position = position
+        self.places = places
 
     @classmethod
     def of(cls, file: int, records: Iterable[bytes]) -> "_FileDocuments":

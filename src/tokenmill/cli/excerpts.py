@@ -1,4 +1,4 @@
-"""Stretches of documents, for people. All that a terminal or a browser would act on or hide comes out as an escape."""
+"""Excerpts of documents for display. Characters that a terminal or a browser would act on or hide are escaped."""
 
 import codecs
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Piece:
 
 @dataclass(frozen=True, kw_only=True)
 class Excerpt:
-    """Positions count among all the split's tokens."""
+    """A run of one document's tokens. `start` and `first_shown` are positions among all tokens of the split."""
 
     document: int
     start: int
@@ -67,7 +67,8 @@ def spellings(dataset: Dataset, tokens: Array) -> list[bytes]:
 
 def _pieces(dataset: Dataset, tokens: Array, byte_lengths: Array, text_mask: Array) -> list[Piece]:
     spelt = spellings(dataset, tokens)
-    texts, owner = [""] * len(spelt), 0
+    texts = [""] * len(spelt)
+    owner = 0  # The token in which the current character starts.
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     for index, piece in enumerate(spelt):
         for byte in piece.replace(b"\\", b"\\\\"):
@@ -83,7 +84,8 @@ def _pieces(dataset: Dataset, tokens: Array, byte_lengths: Array, text_mask: Arr
 def of_document(dataset: Dataset, split: SplitReader, index: int, limit: int, skip: int = 0) -> Excerpt:
     """At most `limit` tokens of a document, or all if that is 0, after its first `skip`."""
     number, within = split.locate_document(index)
-    shard, before = split.shard(number), split.before(number, "tokens")
+    shard = split.shard(number)
+    before = split.before(number, "tokens")
     (row,) = shard.documents.slice(within, 1).to_pylist()
     span = slice(row["start"] + skip, row["start"] + min(row["tokens"], skip + (limit or row["tokens"])))
     return Excerpt(
@@ -105,9 +107,12 @@ def around_token(dataset: Dataset, split: SplitReader, position: int, context: i
     number, within = split.locate_token(start)
     starts = column(split.shard(number).documents, "start")
     row = int(starts.searchsorted(within, "right")) - 1
-    index, skip = split.before(number, "documents") + row, within - int(starts[row])
+    index = split.before(number, "documents") + row
+    skip = within - int(starts[row])
     found: list[Excerpt] = []
     while start < stop:
         found.append(of_document(dataset, split, index, stop - start, skip))
-        start, index, skip = start + len(found[-1].pieces), index + 1, 0
+        start += len(found[-1].pieces)
+        index += 1
+        skip = 0
     return found

@@ -10,7 +10,7 @@ _LINE_SECONDS = 10
 
 
 class Progress:
-    """A pipeline's Watcher."""
+    """Shows a job's progress. The launcher calls it with the input bytes done, their total, and other counts."""
 
     def __init__(self, verb: str) -> None:
         self._verb = verb
@@ -25,12 +25,14 @@ class Progress:
             self._bar.close()
 
     def __call__(self, done: int, total: int, counts: dict[str, int]) -> None:
-        now, worked = time.monotonic(), counts.get("input_bytes", 0)
+        now = time.monotonic()
+        worked = counts.get("input_bytes", 0)
         if not worked:
             self._started = now
         rate = worked / max(now - self._started, 1e-3)
         if written := counts.get("shard_tokens"):
-            done, status = total, f"writing shards, {written / 1e6:,.0f}M tokens"
+            done = total
+            status = f"writing shards, {written / 1e6:,.0f}M tokens"
         elif rate:
             minutes, seconds = divmod(round((total - done) / rate), 60)
             status = f"{rate / 1e6:,.1f} MB/s, {minutes}:{seconds:02d} left"

@@ -33,7 +33,8 @@ def _copying(layout: Layout, *folders: str) -> str:
     """Return a command that copies these folders of the export to where `local_folder` says."""
     statements = ["import fsspec", f"fs, _ = fsspec.url_to_fs({layout.out!r})"]
     for folder in folders:
-        source, target = f"{layout.out}/{folder}/", f"{local_folder(layout)}/{folder}/"
+        source = f"{layout.out}/{folder}/"
+        target = f"{local_folder(layout)}/{folder}/"
         statements.append(f"fs.get({source!r}, {target!r}, True)")
     code = "; ".join(statements)
     # Double quotes are easier to read, but a shell acts on some characters inside them.

@@ -50,7 +50,9 @@ class Folder:
 
     def read(self, *, take_over: bool) -> None:
         """See what the folder holds. Raises a DatasetError unless that is nothing, or this export."""
-        layout, manifest, out = self._layout, self._manifest, self._layout.out
+        layout = self._layout
+        manifest = self._manifest
+        out = self._layout.out
         settings = {
             "format": layout.settings.format,
             "name": layout.settings.name,
@@ -202,14 +204,16 @@ class Folder:
             return False
         if isinstance(content, bytes):
             return files.read(self._url(name)) == content
-        url, storage = self._url(name), files.backend(self._layout.out)
+        url = self._url(name)
+        storage = files.backend(self._layout.out)
         if (same := files.attempt("read", url, lambda: storage.has_same_file(url, self._url(content)))) is not None:
             return same
         return self._sizes[name] == self._sizes.get(content) and content not in self.rewritten
 
     def prune(self) -> int:
         """Remove the earlier versions, and then the shard files that no other one lists. Returns how many of those."""
-        earlier, kept_lists = [], []
+        earlier = []
+        kept_lists = []
         for path in self._sizes:
             match = _VERSION_FILE.fullmatch(path)
             if match and int(match[1]) < self._layout.version:

@@ -124,7 +124,8 @@ class HuggingFace(Layout):
 
     @contextmanager
     def writer(self, files: FileSet, drafts: list[Draft]) -> Iterator[Append]:
-        length, bos = self.settings.sequence_length, self.tokenizer.bos_id
+        length = self.settings.sequence_length
+        bos = self.tokenizer.bos_id
         with parquet_file(drafts[0]) as write:
             if not length:
                 yield lambda chunk: write(self._document_rows(chunk))
@@ -168,7 +169,8 @@ class HuggingFace(Layout):
 
     def _document_rows(self, chunk: Documents) -> pa.Table:
         assert chunk.text_mask is not None
-        table, offsets = chunk.table, self.offsets(chunk.table)
+        table = chunk.table
+        offsets = self.offsets(chunk.table)
         columns = {
             "tokens": lists_of(chunk.tokens.astype(np.int32), offsets),
             "byte_lengths": lists_of(chunk.byte_lengths.astype(np.int32), offsets),
@@ -235,7 +237,8 @@ class HuggingFace(Layout):
 
     def _differences_from_loader(self) -> Iterator[str]:
         """Yield a sentence for each way in which `input_ids` differ from what tokenmill's loader gives a model."""
-        chat, bos = self.tokenizer.chat, self.tokenizer.bos_id
+        chat = self.tokenizer.chat
+        bos = self.tokenizer.bos_id
         if chat and not chat.writes_bos:
             yield (
                 f"a conversation's input_ids are those of its chat template. tokenmill's loader puts the BOS {bos} "

@@ -40,7 +40,8 @@ _TYPE_CODES = {1: 8, 2: 16, 4: 32}
 
 def _array(values: Array) -> bytes:
     """Encode an array of one axis. A byte has the number of axes and the type of their lengths, which follow."""
-    axes, uint32_code = 1, 2
+    axes = 1
+    uint32_code = 2
     return struct.pack("<BI", axes << 2 | uint32_code, len(values)) + values.tobytes()
 
 
@@ -141,7 +142,8 @@ class Mds(Layout):
         offsets = offsets_of(sizes) + 4 * (len(sizes) + 2) + len(encoded)
         if (size := int(offsets[-1])) >= 2**32:
             raise UsageError(f"an MDS shard holds less than 4 GiB, and one has {size:,} bytes. Lower --shard-tokens.")
-        raw, packed = xxhash.xxh3_64(), xxhash.xxh3_64()
+        raw = xxhash.xxh3_64()
+        packed = xxhash.xxh3_64()
         compressor = zstandard.ZstdCompressor().compressobj(size)
 
         def write(compressed: bytes) -> None:
@@ -179,7 +181,8 @@ class Mds(Layout):
     def usage(self, splits: Splits) -> list[str]:
         def stream(split: str, source: str | None = None) -> str:
             # Streaming unpacks shards into `local`, and takes what it finds there for its own.
-            folder, remote = folder_of(split, source), self.version_url(folder_of(split, source))
+            folder = folder_of(split, source)
+            remote = self.version_url(folder_of(split, source))
             local = f"/{xxhash.xxh32_hexdigest(f'{remote} {self.fingerprint}'.encode())}-{urls.base_name(folder)}"
             repeat = f", repeat={self.mixture[source].repeats:.9g}" if source else ""
             return f"Stream(remote={remote!r}, local=cache + {local!r}{repeat}, validate_hash='xxh3_64')"

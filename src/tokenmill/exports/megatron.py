@@ -78,7 +78,8 @@ class Megatron(Layout):
             sizes.append(np.diff(self.offsets(chunk.table)).astype("<i4"))
 
         yield append
-        count, lengths = files.documents, np.concatenate(sizes)
+        count = files.documents
+        lengths = np.concatenate(sizes)
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, _TYPE_CODES[self.dtype.str], count, count + 1))
         index.write(lengths)
         index.write((offsets_of(lengths)[:-1] * self.dtype.itemsize).astype("<i8"))

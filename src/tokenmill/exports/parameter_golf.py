@@ -146,7 +146,8 @@ class ParameterGolf(Llmc):
         return {self.table_path: table.getvalue()} | {path: read_listed(self.root, file) for path, file in copies}
 
     def descriptions(self, splits: Splits, up: str) -> dict[str, bytes]:
-        entry, folder = self.tokenizer, self._folder(sidecars=False)
+        entry = self.tokenizer
+        folder = self._folder(sidecars=False)
         shares = {"train": splits.get(TRAIN, []), "val": splits.get(VALIDATION, [])}
         stats = {}
         for label, sets in {"total": shares["train"] + shares["val"], **shares}.items():
@@ -231,7 +232,8 @@ class ParameterGolf(Llmc):
         """Check the exported files against each source text's size and hash. The dataset's tokens are not read."""
         codec = PinnedTokenizer(self.root, self.tokenizer, tuple(self.recipe.allow_special)).load()
         token_url, sidecar_url = (urls.join(self.out, path) for path in self.paths(files))
-        tokens, sidecar = _read_values(token_url, shard.tokens), _read_values(sidecar_url, shard.tokens)
+        tokens = _read_values(token_url, shard.tokens)
+        sidecar = _read_values(sidecar_url, shard.tokens)
         if tokens.max() >= self.tokenizer.vocab_size:
             raise DatasetError(f"{token_url} is damaged: it holds the id {tokens.max()}. Delete it, and export again.")
         counts = table_bytes(self._exported_table(), tokens)
@@ -258,7 +260,8 @@ class ParameterGolf(Llmc):
         return audit
 
     def review(self, audit: Audit, *, allow_lossy: bool) -> Review:
-        found, right = self._exported_table(), self.byte_table()
+        found = self._exported_table()
+        right = self.byte_table()
         # The sums cannot see a wrong entry for an id that validation lacks.
         wrong = np.flatnonzero(np.any([found[name] != right[name] for name in _COLUMNS], axis=0)).tolist()
         record = {

@@ -43,7 +43,8 @@ class TextLayout(Layout):
         ids = chunk.tokens.clip(max=len(codec.vocabulary.pieces) - 1)
         spans = pairwise(self.offsets(chunk.table).tolist())
         rows = chunk.table.select(["id", "hash", "exact", _LOST_TEXT]).to_pylist()
-        texts, are_exact = [], []
+        texts = []
+        are_exact = []
         for row, (start, stop) in zip(rows, spans, strict=True):
             text = row[_LOST_TEXT] or codec.text_of(ids[start + 1 : stop - self.stored_eos])
             is_exact = xxhash.xxh3_128_digest(text) == row["hash"]

@@ -203,7 +203,8 @@ class _Batcher:
         """How many of the unit's bytes the finished batches stand for."""
 
     def _empty(self, sequence: int) -> RawBatch:
-        unit, file = self._unit, self._unit.pieces[0].file
+        unit = self._unit
+        file = self._unit.pieces[0].file
         numbers = [piece.number for piece in unit.pieces]
         origin = Origin(
             unit=unit.number, name=unit.name, sequence=sequence, source=file.source, split=file.split, files=numbers
@@ -335,7 +336,8 @@ class _Batcher:
         return True
 
     def _add(self, row: Row, index: int, reading: Reading) -> None:
-        batch, text = self._batch, row.text
+        batch = self._batch
+        text = row.text
         if isinstance(text, BadRow):
             self._bad_rows += 1
             if self._bad_rows > self._max_bad_rows:

@@ -75,7 +75,8 @@ def list_inputs(recipe: Recipe, revisions: dict[str, str] | None = None) -> List
         InputError: A file's format is unknown or does not suit the settings, or a folder would likely be misread.
         UsageError: A glob is not valid, or a split is named of a source that has none.
     """
-    listing, links = Listing(), Links()
+    listing = Listing()
+    links = Links()
     finders = {
         source.name: Finder(source, root_of(source), recipe, links, (revisions or {}).get(source.name))
         for source in recipe.sources

@@ -104,7 +104,8 @@ def _calls(functions: Any) -> list[dict[str, Any]]:
 
 def _sorted_parts(parts: list[Any]) -> tuple[list[Any], list[Any], list[dict[str, Any]]]:
     """The parts of an assistant's content, sorted into its text, its reasoning and its calls."""
-    text, reasoning = [], []
+    text = []
+    reasoning = []
     calls: list[dict[str, Any]] = []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None

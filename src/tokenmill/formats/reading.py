@@ -125,7 +125,8 @@ class Reading:
     def decode(self, ids: Array, *, bare: bool = False) -> str | BadRow:
         """The text of a document that the source holds as token ids. `bare` ones have no BOS or EOS to remove."""
         assert self.tokenizer
-        entry, codec = self.tokenizer.entry, self._codec
+        entry = self.tokenizer.entry
+        codec = self._codec
         if not bare and len(ids) and ids[0] == entry.bos_id:
             ids = ids[1:]
         if not bare and len(ids) and ids[-1] == entry.eos_id:
@@ -163,7 +164,8 @@ class _Watched(io.BufferedIOBase):
     """Shows each block of bytes to a function as it is read."""
 
     def __init__(self, stream: io.BufferedReader, watch: Callable[[bytes], None]) -> None:
-        self._stream, self._watch = stream, watch
+        self._stream = stream
+        self._watch = watch
 
     def readable(self) -> bool:
         return True

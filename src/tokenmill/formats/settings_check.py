@@ -64,7 +64,8 @@ def check_settings(recipe: Recipe, inputs: list[InputFile], with_folders: set[st
 
 def _check_suits(source: Source, file: InputFile) -> None:
     """Refuse a file that these settings would read wrongly, even if they suit the source's other files."""
-    name, url = file.format, file.url
+    name = file.format
+    url = file.url
     declared = FORMATS[name]
     names_fields = source.template or source.conversation_fields or source.id_field or source.text_field != "text"
     if names_fields and not declared.has_fields and declared.token_ids == "never":

@@ -52,7 +52,8 @@ def plan_batches(
     short = np.flatnonzero(filled < length)
     table = by_row([stretches, stretch_table(padded, shard=PADDING, size=length + 1 - filled[padded])])
     rows, shards, starts, sizes = (np.ascontiguousarray(table[name]) for name in ("row", "shard", "start", "size"))
-    packed, cut = table["packed"], table["cut"]
+    packed = table["packed"]
+    cut = table["cut"]
     columns = offsets_of(sizes)[:-1] - rows * (length + 1)
     firsts = row_in_batch[rows] * length + columns
 

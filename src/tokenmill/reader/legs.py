@@ -102,7 +102,8 @@ class Turns:
 
         Counting stops at `limit`, so a result of `limit` or more means only that the epoch does not end before it.
         """
-        leg, mix = self._leg, self._leg.mix
+        leg = self._leg
+        mix = self._leg.mix
         if leg.owed is not None:
             return leg.turns_start + sum(leg.owed)
         if mix.stop is not None:  # An epoch goes on through all phases.

@@ -29,7 +29,8 @@ class Clean(Stage, frozen=True, kw_only=True):
         for row in with_nul:
             texts[row] = texts[row].replace("\0", "") if self.nul == "strip" else ""
             utf8[row] = texts[row].encode()
-        nul_stripped, sizes = np.zeros(len(texts), bool), np.fromiter(map(len, utf8), np.int64, len(utf8))
+        nul_stripped = np.zeros(len(texts), bool)
+        sizes = np.fromiter(map(len, utf8), np.int64, len(utf8))
         nul_stripped[with_nul] = True
         dropped: dict[str, list[int]] = {reason.name: [] for reason in self.reasons}
         for row in np.flatnonzero(sizes == 0).tolist():

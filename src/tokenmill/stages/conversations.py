@@ -89,7 +89,8 @@ class OpenConversations(Stage, frozen=True, kw_only=True):
 
     def _variant(self, conversation: Conversation) -> int:
         """A hash of what tells two conversations of one identity apart, or 0 if there is nothing of that kind."""
-        scored, answers = conversation.scored_turns(self.score), conversation.answers()
+        scored = conversation.scored_turns(self.score)
+        answers = conversation.answers()
         is_usual = scored == (answers[-1:] if self.score == "last" else answers)
         if is_usual and not conversation.variables and not conversation.identified_by:
             return 0

@@ -66,7 +66,8 @@ def _column(batch: TextBatch, source: Source, rows: list[int], name: str, declar
         return _array(values, name, declared)
     except InputError as error:
         # Bisect for the shortest run of first rows that fails. Its last row is the one to name.
-        low, high = 0, len(rows) - 1
+        low = 0
+        high = len(rows) - 1
         while low < high:
             middle = (low + high) // 2
             try:

@@ -51,13 +51,16 @@ class UserCode(msgspec.Struct, frozen=True):
         """
         if not (match := re.fullmatch(r"python:(\w+(?:\.\w+)*):\w+(?:\.\w+)*", reference)):
             raise UsageError(f'--apply takes python:MODULE:FUNCTION, such as python:clean:scrub, not "{reference}".')
-        name, top = match[1], match[1].partition(".")[0]
+        name = match[1]
+        top = match[1].partition(".")[0]
         if top == "__main__":
             raise UsageError(f"workers cannot import {reference}. Put the function in a module of its own.")
         # The name may come from a dataset that someone else made, and must not reach the likes of subprocess.run.
         if top in sys.stdlib_module_names:
             raise UsageError(f'{reference} is in Python\'s own module "{top}". Name a module of yours otherwise.')
-        modules, trees, pending = dict[str, Module](), dict[str, ast.AST](), [name]
+        modules = dict[str, Module]()
+        trees = dict[str, ast.AST]()
+        pending = [name]
         while pending:
             if (found := pending.pop()) not in modules and (module := _read(found, top)):
                 modules[found], trees[found] = module, _parsed(module)
@@ -104,7 +107,9 @@ class UserCode(msgspec.Struct, frozen=True):
 
     def describe(self, error: BaseException) -> str:
         """An exception, with the last line of the user's code that it passed through."""
-        paths, place, step = {module.path for module in self.modules.values()}, "", error.__traceback__
+        paths = {module.path for module in self.modules.values()}
+        place = ""
+        step = error.__traceback__
         while step:
             if (path := step.tb_frame.f_code.co_filename) in paths:
                 place = f" (at {path}, line {step.tb_lineno})"

@@ -137,7 +137,8 @@ class Remote:
         if depth is None:
             return [_entry(*each) for each in inside(fs.find(path, detail=True).values())]
         # gcsfs's `find` would list all that lies below the folder, and only then apply the depth.
-        entries, folders = [], [folder]
+        entries = []
+        folders = [folder]
         with ThreadPoolExecutor(self.request_threads) as threads:
             for _ in range(depth):
                 listings = threads.map(children, folders) if len(folders) > 1 else map(children, folders)

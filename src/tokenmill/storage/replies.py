@@ -29,13 +29,17 @@ def _own_reply(error: BaseException) -> Reply | None:
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):  # botocore
         details = response.get("ResponseMetadata", {})
-        status, headers = details.get("HTTPStatusCode"), details.get("HTTPHeaders")
+        status = details.get("HTTPStatusCode")
+        headers = details.get("HTTPHeaders")
     elif hasattr(response, "status_code"):  # requests, httpx and Azure's client
-        status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
+        status = getattr(response, "status_code", None)
+        headers = getattr(response, "headers", None)
     elif hasattr(error, "status"):  # aiohttp
-        status, headers = error.status, getattr(error, "headers", None)
+        status = error.status
+        headers = getattr(error, "headers", None)
     else:  # gcsfs
-        status, headers = getattr(error, "code", None), None
+        status = getattr(error, "code", None)
+        headers = None
     if not isinstance(status, int):
         return None
     return Reply(status, {name.lower(): value for name, value in (headers or {}).items()})

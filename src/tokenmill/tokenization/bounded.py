@@ -171,7 +171,8 @@ class _Server:
     """The helper's own end."""
 
     def __init__(self, connection: Connection, step: mmap.mmap) -> None:
-        self._connection, self._step = connection, step
+        self._connection = connection
+        self._step = step
         self._seconds = MOST_SECONDS
 
     def begin_step(self, number: int) -> None:

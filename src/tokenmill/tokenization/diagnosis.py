@@ -54,7 +54,8 @@ def diagnose(codec: Codec, texts: list[str]) -> Diagnosis:
         at = next((i for i, (a, b) in enumerate(zip_longest(text, back)) if a != b), len(text))
         unknown = back[at : at + 2].lstrip().startswith("\ufffd") and np.any(tokens == codec.vocabulary.unknown_id)
         if not len(tokens) and (refusal := codec.refusal(text)):
-            cause, back = "it refuses them, which stops a build", refusal
+            cause = "it refuses them, which stops a build"
+            back = refusal
         elif exact[row]:
             cause = "its decoder changes text that the tokens spell, which fails verify --sources"
         else:

@@ -13,7 +13,7 @@ _CHUNK_CHARACTERS = 1 << 17
 
 
 class Costs(NamedTuple):
-    """How many times the usual memory a tokenizer needs for a byte of any text, and for a byte of one long word."""
+    """A tokenizer's memory need as a multiple of the usual: for each byte of a text, and of a single long word."""
 
     text: int = 1
     word: int = 1

@@ -39,7 +39,8 @@ def is_trailing_comma(text: str, at: int) -> bool:
 
     Python's parser points at the comma since version 3.13, and at the bracket before that.
     """
-    before, after = text[max(at - 1000, 0) : at].rstrip(), text[at : at + 1000]
+    before = text[max(at - 1000, 0) : at].rstrip()
+    after = text[at : at + 1000]
     if after.startswith(","):
         return after[1:].lstrip().startswith(("]", "}"))
     return before.endswith(",") and after.startswith(("]", "}"))

@@ -54,7 +54,8 @@ def _column_names(fields: WantedFields) -> list[str]:
 
 def _row_groups(reading: Reading, footer: Footer) -> Iterator[tuple[int, columnar.Stretch]]:
     """The index and the bytes of each row group that has rows and begins in the piece."""
-    piece, metadata = reading.piece, footer.metadata
+    piece = reading.piece
+    metadata = footer.metadata
     counts = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
     if not piece.start and sum(counts) != metadata.num_rows:
         raise InputError(f"{reading.url} is corrupt: its row groups do not add up to its count of rows.")

@@ -46,7 +46,8 @@ def footprint(stream: IO[bytes], metadata: pq.FileMetaData, group: int, column: 
     dictionary = entries = largest = row = 0
     for header in _headers(stream, chunk):
         if header[_KIND] == _DICTIONARY_PAGE:
-            dictionary, entries = header[_SIZE], _count(header.get(_DICTIONARY))
+            dictionary = header[_SIZE]
+            entries = _count(header.get(_DICTIONARY))
         else:
             values = max(_values(header), 1)
             size = max(header[_SIZE], item * values)

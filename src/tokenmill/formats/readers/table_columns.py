@@ -50,7 +50,8 @@ class TableNames:
 
     def stored_path(self, path: list[str]) -> list[str]:
         """The names in the file for a path in `schema`."""
-        stored, names = [], self._names
+        stored = []
+        names = self._names
         for key in path:
             stored.append(next(own for own, name in names.items() if name.current == key))
             names = names[stored[-1]].inner

@@ -44,7 +44,8 @@ def _llmc_chunks(stream: io.BufferedReader, url: str) -> Iterator[Array]:
 def read_llmc(reading: Reading) -> Rows:
     """The documents that begin in this file. The last may go on in the files that follow."""
     assert reading.tokenizer
-    bos, file = reading.tokenizer.entry.bos_id, reading.piece.file
+    bos = reading.tokenizer.entry.bos_id
+    file = reading.piece.file
     # The chunks of the current document. This is None before the first BOS, where the previous file's last one ends.
     pending: list[Array] | None = None
     size = 0

@@ -109,8 +109,10 @@ class ListedStream:
     """Reads a file that a manifest lists from start to end, and checks it against its size and checksum."""
 
     def __init__(self, root: str, file: File) -> None:
-        self.url, self._file = join(root, file.path), file
-        self._digest, self._position = hashlib.sha256(), 0
+        self.url = join(root, file.path)
+        self._file = file
+        self._digest = hashlib.sha256()
+        self._position = 0
         entry = files.stat(self.url)
         if not entry:
             raise DatasetError(f"{self.url} is missing.")

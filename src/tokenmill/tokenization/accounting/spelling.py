@@ -21,7 +21,8 @@ UNKNOWN = 0xFF
 # Each id has a 16-byte row, so that one memory access serves most tokens. The row holds the first 14 bytes of the
 # piece, the token's byte length, and the size of the piece. The last two differ if a piece holds part of a character,
 # since all bytes of a character count in the token that starts it.
-_LENGTH, _SIZE = ROW_BYTES - 2, ROW_BYTES - 1
+_LENGTH = ROW_BYTES - 2
+_SIZE = ROW_BYTES - 1
 # This many bytes of text are decoded in one call, few enough to be still in the CPU's cache when they are compared.
 _GROUP_BYTES = 1 << 18
 # If a group has at least this many texts, joining them for a kernel is faster than comparing them one by one.

@@ -49,7 +49,8 @@ class Dialect:
     """
 
     def __init__(self, template: Template, usual_tools: Tools) -> None:
-        self._template, self._usual_tools = template, usual_tools
+        self._template = template
+        self._usual_tools = usual_tools
         self._takes_parts = False
         if probes.text(1) not in self._rendering(probes.messages(EXCHANGE), usual_tools):
             # Some templates of models that also see images take only lists of parts.

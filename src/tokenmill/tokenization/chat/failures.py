@@ -26,7 +26,8 @@ class UnreadKeys(Exception):
 
     def __init__(self, row: int, message: str) -> None:
         super().__init__(row, message)
-        self.row, self.message = row, message
+        self.row = row
+        self.message = message
 
 
 class Allowance(NamedTuple):

@@ -15,7 +15,11 @@ from tokenmill.tokenization.chat.failures import TAGGED_TEMPLATE, TemplateFailur
 from tokenmill.tokenization.chat.probes import Shape
 from tokenmill.tokenization.chat.turns import Input, Marked
 
-REASONING, REMARKS, TEXT, TOOLS, DOCUMENTS = "reasoning", "remarks", "text", "tools", "documents"
+REASONING = "reasoning"
+REMARKS = "remarks"
+TEXT = "text"
+TOOLS = "tools"
+DOCUMENTS = "documents"
 _DESCRIPTIONS = {
     REASONING: "the reasoning of message {}",
     REMARKS: "the remark beside the tool call of message {}",

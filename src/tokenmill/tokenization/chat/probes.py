@@ -26,7 +26,9 @@ class Shape(NamedTuple):
     calls: int = 0
 
 
-QUESTION, ANSWER, RESULT = Shape(USER), Shape(ASSISTANT), Shape(TOOL)
+QUESTION = Shape(USER)
+ANSWER = Shape(ASSISTANT)
+RESULT = Shape(TOOL)
 CALL = Shape(ASSISTANT, has_content=False, calls=1)
 EXCHANGE = (QUESTION, ANSWER)
 WITH_CALL = (QUESTION, CALL, RESULT, ANSWER)

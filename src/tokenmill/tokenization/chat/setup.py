@@ -6,7 +6,8 @@ import msgspec
 
 from tokenmill.tokenization.chat.failures import Allowance
 
-DEFAULT, TOOL_USE = "chat_template.jinja", "chat_template_tool_use.jinja"
+DEFAULT = "chat_template.jinja"
+TOOL_USE = "chat_template_tool_use.jinja"
 
 
 class ChatSetup(msgspec.Struct, frozen=True, kw_only=True):

@@ -14,7 +14,8 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 
 def difference_in_rendering(donor: Dataset, recipe: Recipe, tokenizer: PinnedTokenizer) -> str | None:
     """Name what would give a conversation another text or other scored turns in a new dataset, if anything would."""
-    old, new = donor.manifest.tokenizer, tokenizer.entry
+    old = donor.manifest.tokenizer
+    new = tokenizer.entry
     if not old.chat or not new.chat:
         return "chat template"
     stored = donor.manifest.recipe

@@ -47,7 +47,8 @@ class _Mode:
     """How a template writes turns under one setting of its switches."""
 
     def __init__(self, turns: Turns, stops: Stops) -> None:
-        self.turns, self._stops = turns, stops
+        self.turns = turns
+        self._stops = stops
         self.gaps_in_shape = lru_cache(4096)(self._gaps_in_shape)
 
     def mark(self, given: Input) -> tuple[Marked, list[int]]:

@@ -31,7 +31,8 @@ _CACHE_SECONDS = 3
 # Each call costs as much as encoding about 400 bytes. So a group of at least this many texts is joined by SEPARATOR and
 # encoded in a single call.
 _MANY_TEXTS = 200
-_SAMPLED_SHARE, _SAMPLED_AT_LEAST = 0.001, 2_000
+_SAMPLED_SHARE = 0.001
+_SAMPLED_AT_LEAST = 2_000
 
 
 def form_of(codec: Codec) -> Form | None:
@@ -56,7 +57,8 @@ class FastEngine:
     name = "gigatoken"
 
     def __init__(self, codec: Codec, form: Form) -> None:
-        self._codec, self._form = codec, form
+        self._codec = codec
+        self._form = form
         self.characters = _stable_characters().copy()
         """For each code point, whether gigatoken may encode a text that contains it."""
         self.characters[list(map(ord, form.declines))] = False

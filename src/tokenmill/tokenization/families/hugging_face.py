@@ -51,7 +51,7 @@ class HuggingFaceTokenizer:
         named = {name for role in ("bos", "eos") for name in _named(role, files, config)}
         special = {token["content"] for token in added if token.get("special") or token["content"] in named}
         special |= {unknown} & ids.keys()
-        # An added token that the model also has is spelt as the model's, unless it is special.
+        # `own` has the added tokens that the model lacks. The others keep the model's bytes, unless they are special.
         own = [token["content"] for token in added if token["content"] not in ids]
         aliases = _hide(config, special - allowed)
         self._hidden = {alias: token for token, alias in aliases.items()}
@@ -150,9 +150,9 @@ def _speller(config: Json) -> Callable[[str], bytes]:
 def _hide(config: Json, tokens: set[str]) -> dict[str, str]:
     """Rename these special tokens to strings of noncharacters, and return the new names.
 
-    The library's `encode_special_tokens` is not enough: a Unigram or WordLevel model has them in its own
-    vocabulary, and turns "<s>" in a text into the BOS. The space keeps a text from spelling a new name, since those
-    models never see one.
+    The library's `encode_special_tokens` is not enough: a Unigram or WordLevel model has them in its own vocabulary,
+    and turns "<s>" in a text into the BOS. Each new name contains a space. Those models never see a space, so no text
+    can match a new name.
     """
     aliases = {token: f"\U0010ffff{index} \U0010fffe" for index, token in enumerate(sorted(tokens))}
     model = config["model"]

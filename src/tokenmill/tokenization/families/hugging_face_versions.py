@@ -38,7 +38,7 @@ def load(config: Json) -> tuple[Any, bytes]:
     try:
         return library.Tokenizer.from_str(text.decode()).compile(), text
     except ValueError as error:
-        # The library's own advice is for those who build it.
+        # The library's advice is meant for its own developers, so it is cut from the message.
         cause = str(error).split(". Convert the config")[0].removeprefix("tokenizers v1 cannot load this tokenizer: ")
         cause = cause.replace("the slim JSON reader", "it").replace(
             "a `Metaspace` pre-tokenizer", "a `Metaspace` after another pre-tokenizer"
@@ -67,7 +67,8 @@ def _equivalent(config: Json) -> Json:
         first = len(steps)
         while _cuts_of(steps[first - 1]) or _groups_digits(steps[first - 1]):
             first -= 1
-        # To cut a word between two characters is the same as to have no merge that joins them.
+        # Cutting words between two characters has the same effect as removing every merge that joins them. So the last
+        # pre-tokenizers are replaced by a shorter list of merges.
         cuts = list(filter(None, map(_cuts_of, steps[first:])))
         joined = ((pair, pairwise("".join(pair))) for pair in model["merges"])
         model["merges"] = [pair for pair, twos in joined if not any(cut(*two) for two in twos for cut in cuts)]
@@ -77,14 +78,19 @@ def _equivalent(config: Json) -> Json:
 
 
 def _groups_digits(step: Json) -> bool:
-    """Whether a step only cuts runs of ASCII digits, as Falcon's last does. `_cuts_of` moves none of its cuts."""
+    """Whether a step only cuts runs of ASCII digits, as Falcon's last pre-tokenizer does.
+
+    Such a step cuts at the same places when the steps that `_cuts_of` handles are removed.
+    """
     pattern = step.get("pattern", {}).get("Regex", "")
     is_plain = step.get("behavior") == "Isolated" and not step.get("invert")
     return is_plain and bool(re.fullmatch(r"(\[0-9\](\{\d(,\d)?\})?)+", pattern))
 
 
 def _cuts_of(step: Json) -> Callable[[str, str], bool] | None:
-    """For a pre-tokenizer that removes nothing and looks no further, whether it cuts between two characters.
+    """Return a function that tells whether a pre-tokenizer cuts between two given characters.
+
+    Returns None unless the pre-tokenizer keeps all characters, and decides by those two alone.
 
     After ByteLevel the characters are all below U+0150, on which every version of Unicode since 6.1 agrees.
     """

@@ -36,7 +36,8 @@ def _llama_3() -> bytes:
 
 
 def _llama_4() -> bytes:
-    text, vision = "text_post_train_", "vision_"
+    text = "text_post_train_"
+    vision = "vision_"
     names = [
         *("fim_prefix", "fim_middle", "fim_suffix", "header_start", "header_end", "eom", "eot", "step"),
         *(*_reserved(text, 0, 6), "python_start", "python_end", "finetune_right_pad", *_reserved(text, 8, 69)),
@@ -45,6 +46,7 @@ def _llama_4() -> bytes:
         *(*_reserved("reasoning_", 0, 8), "reasoning_thinking_start", "reasoning_thinking_end"),
         *_reserved("", 0, 904),
     ]
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = [f"{_LEAD}{upper}*{lower}+{_CONTRACTION}?", f"{_LEAD}{upper}+{lower}*{_CONTRACTION}?"]
     return _settings([*words, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"], 200_000, names)

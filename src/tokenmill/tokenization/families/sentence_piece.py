@@ -33,7 +33,7 @@ class SentencePieceTokenizer:
             eos_id=model.eos_id() if model.eos_id() >= 0 else None,
         )
         self.definition = _allowing(files[MODEL], allowed)
-        """The model that the library runs. `encode` must add nothing to it, or a fast engine would miss that."""
+        """The model that the library runs. The fast engine is built from it, so `encode` must do nothing more."""
         if allowed:
             self._model = processor(model_proto=self.definition)
 

@@ -13,7 +13,8 @@ from tokenmill.tokenization.families import llama
 from tokenmill.tokenization.family import Family, Files, files_beside, import_extra, needed_for_text, pieces_by_id
 from tokenmill.tokenization.interface import Vocabulary
 
-RANKS, SETTINGS = "tokenizer.tiktoken", "tiktoken.json"
+RANKS = "tokenizer.tiktoken"
+SETTINGS = "tiktoken.json"
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):

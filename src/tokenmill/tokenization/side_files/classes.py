@@ -94,7 +94,8 @@ def _words(add_prefix_space: bool = True) -> Json:
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": marker}
 
 
-_NO_PREFIX, _NFC = {"add_prefix_space": False}, {"type": "NFC"}
+_NO_PREFIX = {"add_prefix_space": False}
+_NFC = {"type": "NFC"}
 _GPT2_ROLES = _roles(bos=_END, eos=_END, unk=_END)
 _ROBERTA_ROLES = _roles(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 CLASSES = {

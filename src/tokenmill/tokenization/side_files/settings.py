@@ -10,7 +10,9 @@ from tokenmill.tokenization.family import Files
 
 Json = dict[str, Any]
 
-CONFIG, ROLES, MODEL_CONFIG = "tokenizer_config.json", "special_tokens_map.json", "config.json"
+CONFIG = "tokenizer_config.json"
+ROLES = "special_tokens_map.json"
+MODEL_CONFIG = "config.json"
 ADDED = "added_tokens.json"
 SIDE_FILES = (CONFIG, ROLES, MODEL_CONFIG, ADDED)
 # If the model lacks some of these tokens, transformers gives them new ids in this order.

@@ -17,7 +17,8 @@ from tokenmill.tokenization.interface import WordRule
 from tokenmill.tokenization.word_streams import segmenters
 from tokenmill.tokenization.word_streams.spaces import cut_long_words, mark_words, word_lengths
 
-WELT, SPACES = "welt", "spaces"
+WELT = "welt"
+SPACES = "spaces"
 # Texts are joined for one call of the kernels, up to about this many bytes.
 _GROUP_BYTES = 1 << 18
 _SCRIPT_PROBES = ("我们在河边的磨坊里磨面粉。", "わたしは川のそばで小麦をひきます", "โรงสีอยู่ริมแม่น้ำ")

@@ -18,7 +18,10 @@ _WIDE_SPACES = (0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x20
 # Words are found by a state machine. Each byte has a 64-bit row in _ROWS, with 6 bits for each state, which hold the
 # state that comes next. A state's number is the position of its bits, so one shift makes a transition. _STARTED is
 # added to the state after a byte that starts a word.
-_BETWEEN, _IN_WORD, _IN_SPACES, _STARTED = 0, 6, 12, 18
+_BETWEEN = 0
+_IN_WORD = 6
+_IN_SPACES = 12
+_STARTED = 18
 
 
 def _row(between: int, in_word: int, in_spaces: int) -> int:
