@@ -17,7 +17,8 @@ def listed(names: Iterable[str], most: int = 12, width: int = 160) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

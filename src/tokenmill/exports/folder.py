@@ -18,7 +18,8 @@ from tokenmill.storage.work.workspace import Workspace
 
 LATEST = "latest.txt"
 _SHARD_FILE = re.compile(r"shards/[^/]+/(part-)?\d{6,}-[0-9a-f]{16}(?=[.-][^/]*$)")
-# Releases 0.1 and 0.2 also put each version's lists into lists/. A prune heeds those, and removes them in their turn.
+# Releases 0.1 and 0.2 also put each version's lists into lists/. A prune keeps the files that those lists name, and
+# removes the lists with their version.
 _VERSION_FILE = re.compile(r"(?:versions|lists)/(\d{6,})/.+")
 
 Contents = Mapping[str, bytes | str]

@@ -39,7 +39,7 @@ _TYPE_CODES = {1: 8, 2: 16, 4: 32}
 
 
 def _array(values: Array) -> bytes:
-    """Encode an array of one axis. A byte has the number of axes and the type of their lengths, which follow."""
+    """Encode a 1-D array: a byte with the number of axes and their lengths' type, the length, and the values."""
     axes = 1
     uint32_code = 2
     return struct.pack("<BI", axes << 2 | uint32_code, len(values)) + values.tobytes()

@@ -49,7 +49,8 @@ class Megatron(Layout):
     def divide(self, split: str, shards: list[Shard]) -> list[FileSet]:
         sources = sorted({name for shard in shards for name in shard.sources})
         if split == TRAIN:
-            # Only a mixture needs each source apart. Otherwise that is the first thing to give up for fewer prefixes.
+            # A mixture needs separate prefixes for each source. Without a mixture, the sources are kept apart only if
+            # that does not make too many prefixes.
             if self.is_mixed or len(_prefixes(split, shards, sources, BLOCK_SHARDS)) <= _MOST_PREFIXES:
                 return _few_prefixes(split, shards, sources, _MOST_PREFIXES)
             return _few_prefixes(split, shards, [None], _MOST_PREFIXES)

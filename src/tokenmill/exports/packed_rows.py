@@ -42,7 +42,7 @@ class Packer:
         self._waiting_tokens = 0
 
     def add(self, ids: Array, scored: Array) -> None:
-        """Add a document. A longer one than a row, which must be a plain text, goes on in pieces after a BOS each."""
+        """Add a document. Only a plain text may be longer than a row. It is cut, and each piece starts with a BOS."""
         self._add_sequence(ids[: self._length], scored[: self._length])
         for start in range(self._length, len(ids), self._length - 1):
             piece = slice(start, start + self._length - 1)

@@ -110,8 +110,8 @@ class ParameterGolf(Llmc):
     def byte_table(self) -> dict[str, Array]:
         """Return the table of each id's bytes.
 
-        The format does not count a leading space after a boundary. That is right only for a tokenizer that adds such
-        a space, so no other's ids are marked as having one.
+        The format does not count a leading space after a boundary. That is right only for a tokenizer that adds such a
+        space. For any other tokenizer, no id is marked as having a leading space.
         """
         vocabulary = self.vocabulary()
         boundary = column(vocabulary, "special") | column(vocabulary, "unknown") | column(vocabulary, "gap")

@@ -75,7 +75,10 @@ def check_owner(state: State, out: str, root: str, manifest: Manifest | None, *,
 
 
 def _has_left(place: str, state: State, out: str) -> bool:
-    """Whether the dataset is certainly gone from its place. A disk that fed a bucket may be another machine's."""
+    """Whether the dataset is certainly gone from its recorded place.
+
+    If the export is in a bucket and the place is a local path, that path may be on another machine.
+    """
     if _on_disk(place) and not _on_disk(out):
         return False
     try:

@@ -28,7 +28,8 @@ class Turn:
     def take(self) -> None:
         """Stop all earlier runs."""
         files.write(self._ticket, b"", durable=False)
-        # The tickets go first, so that the second listing has every file that those runs could still publish.
+        # Each run's `turn` file is deleted first, which stops that run. The second listing then has every file that
+        # those runs could still publish.
         files.remove([url for url in self._others() if urls.base_name(url) == "turn"])
         files.remove(self._others())
 

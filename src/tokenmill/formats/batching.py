@@ -39,7 +39,10 @@ def bad_row_error(place: str, cause: str, allowed: int) -> InputError:
 
 
 def check_fields(tallies: list[PieceTally]) -> None:
-    """Fail if a file, of which these are all the pieces, has rows and none with a wanted field, null or not."""
+    """Fail if a file has rows, but a wanted field is absent from all of them. A null counts as present.
+
+    `tallies` must cover all pieces of the file.
+    """
     parsed = [tally for tally in tallies if tally.parsed]
     if not all(tally.only_nulls for tally in parsed):
         for field, message in parsed[0].lacking.items():
@@ -134,7 +137,7 @@ class UnitReader:
         )
 
     def _check_has_columns(self, reading: Reading) -> None:
-        """A file in a format without fields has only those of its folders."""
+        """Check the wanted columns of a file whose format has no fields. Its folders' names are their only source."""
         file = reading.piece.file
         lacking = [name for name in self.columns if name not in reading.shared]
         if lacking and not FORMATS[file.format].has_fields:
@@ -161,7 +164,8 @@ def _spelling(value: PartitionValue) -> str | None:
 def _whole_texts(pieces: list[Piece], reading: Reading) -> Iterator[tuple[str, str] | None]:
     """For each piece, its one text and its digest, or None if it needs its format's reader.
 
-    Setting a reader up takes several times as long as a small file does. From a bucket, these are read side by side.
+    This shortcut exists because setting up a reader takes several times as long as reading a small file. Files in a
+    bucket are read in parallel.
     """
     short_cuts = {name: FORMATS[name].whole_text for name in {piece.file.format for piece in pieces}}
 
@@ -377,7 +381,7 @@ def _one_by_one(found: Row | list[str | None]) -> Iterable[Row]:
 
 
 def _check_not_pointer(file: InputFile) -> None:
-    """A clone that was made without Git LFS has a few lines of text in place of each file, whatever its format."""
+    """Refuse a Git LFS pointer: the few lines of text that replace each file in a clone made without LFS."""
     if file.size < 1024 and LFS_POINTER.match(files.read(file.url)):
         raise InputError(f"{file.url} is a Git LFS pointer, and not the file itself. Run `git lfs pull`.") from None
 

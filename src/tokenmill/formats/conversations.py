@@ -90,7 +90,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _without_nulls(value: Any) -> Any:
-    """In Parquet and Arrow, each object has the keys of all the others in its column, with null for those it lacks."""
+    """Remove null members from objects. Parquet and Arrow pad each object with the keys of the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -100,7 +100,8 @@ def _chat(values: dict[str, Any], beside: dict[str, Any], field: str) -> Convers
     if field not in values:
         return None
     messages = messages_in(values[field], field)
-    # The system field of a chat is a part of its identity. What `_add_system` adds is not.
+    # A system message that comes from the `system` field counts towards the conversation's identity. One that
+    # `_add_system` adds later does not.
     system = values.get(SYSTEM)
     if isinstance(system, str) and system and messages and messages[0]["role"] != SYSTEM:
         messages.insert(0, {"role": SYSTEM, "content": system})

@@ -119,7 +119,7 @@ class Finder:
         return sorted(found.values())
 
     def _at(self, path: str, search: Search) -> list[Entry]:
-        """The files at one path. `search` learns how much of their surroundings has been seen."""
+        """Return the files at one path, and record in `search` the folders that were looked at."""
         if entry := files.stat(path):
             search.unsearched.add(urls.parent(path))
             return [entry]
@@ -174,7 +174,7 @@ class Finder:
             return True
 
         entries = files.walk(folder, depth=depth, skip=skip, enters=enters)
-        # An export is corpus only for a source that reads token ids.
+        # An export's files are read only by a source that takes token ids. Other sources skip them.
         own = [url for url in output_folders(entries, exports=not self._source.source_tokenizer) if url != folder]
         for url in own:
             self.skip(url, "tokenmill_output")
@@ -187,7 +187,7 @@ class Finder:
         return [entry for entry in entries if not entry.url.startswith(inside)]
 
     def _without_reports(self, entries: list[Entry]) -> list[Entry]:
-        """A report of tokenmill's quotes held-out texts, so it is never corpus."""
+        """Leave out tokenmill's own reports. They quote held-out texts, and so must never be read as corpus."""
         reports = set(reports_among(entries))
         for url in reports:
             self.skip(url, "tokenmill_output")

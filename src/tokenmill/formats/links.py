@@ -18,7 +18,7 @@ class Links:
         """For each path so far: its target, and how many of its names are links."""
 
     def survey(self, paths: Iterable[str]) -> None:
-        """Learn which of many files are no links from their folders' listings, which spares a request for each."""
+        """List the folders of these paths to learn which files are not links. That saves a request for each file."""
         for folder, count in Counter(map(urls.parent, paths)).items():
             if count >= _MANY_FILES and folder.startswith("/"):
                 target, links = self._resolve(folder)

@@ -1,8 +1,9 @@
 """Judging a file that lacks the text field by its peers, the other files of its source.
 
 Spark and others leave null fields out of JSON, so a small part of a corpus may have no text field at all. A file that
-keeps its text under another name looks the same, but for that name. So a file passes only if its peers have the text
-field and every field that it has. Only the start of some peers is read, which can refuse a file but never pass one.
+keeps its text under another name looks the same, except that it has a field which the others lack. So a file is
+accepted only if its peers have the text field, and also every field that the file has. Only the start of some peers is
+read. That may wrongly refuse a file, but never wrongly accepts one.
 """
 
 import heapq

@@ -102,7 +102,8 @@ def _cut(numbered: Iterable[tuple[int, InputFile]], source: Source, target: int,
         count = min(round(size / target), blocks) if _can_be_cut(file, source) else 1
         block_size = FORMATS[file.format].block_size
         if block_size and count > 1:
-            # A source's first file is opened to measure its row groups, and stands for all but the dominant ones.
+            # Measuring row groups means opening a file. So only the first file of each format and the dominant files
+            # are measured, and the others reuse the last result.
             if is_dominant or file.format not in block_sizes:
                 block_sizes[file.format] = block_size(file, is_dominant)
             count = min(count, _most_pieces(file, block_sizes[file.format]))

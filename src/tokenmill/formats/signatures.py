@@ -18,8 +18,8 @@ _BINARY = {
     LFS_POINTER.pattern: "a Git LFS pointer. Run `git lfs pull`",
 }
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _BINARY), re.DOTALL)
-# Each mark has its family of encodings, and that with its byte order. UTF-32 comes first, since its little-endian
-# mark begins with UTF-16's.
+# Each byte-order mark maps to its family of encodings, and to the encoding with that byte order. UTF-32 comes first,
+# since its little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF8: ("utf-8", "utf-8"),
     codecs.BOM_UTF32_LE: ("utf-32", "utf-32-le"),

@@ -151,7 +151,10 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 def _resolve_twice(source: Source, revision: str | None) -> tuple[str | None, list[str], Any]:
-    """The client reports a file as absent when a rate limit hides it. A second try then shows the limit itself."""
+    """Call `_resolve`, and once more if a file seems absent.
+
+    The Hub's client reports a file as absent when a rate limit hides it. The second try then shows the real error.
+    """
     with suppress(FileNotFoundError, InputError):
         return _resolve(source, revision)
     return _resolve(source, revision)

@@ -21,7 +21,8 @@ _CHUNK_BYTES = 8 << 20
 _HEAD_BYTES = 4096
 _COMPRESSED = {b"\x1f\x8b\x08": ".gz", b"\x28\xb5\x2f\xfd": ".zst", b"BZh91AY&SY": ".bz2", b"\xfd7zXZ\0": ".xz"}
 _SIGNATURES = {b"PAR1": ".parquet", b"ARROW1": ".arrow", b"\xff" * 4: ".arrow", b"{": ".jsonl", b"[": ".json"}
-# A slice of views counts, and would store, all the buffers that they point into.
+# A slice of an Arrow view array still counts, and would store, all the buffers of the whole array. So views are
+# converted to these types.
 _UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 Writer = Callable[[Draft], str]
@@ -65,7 +66,7 @@ def writers(data: Any, source: Source) -> list[Writer]:
 
 
 def _is(data: object, module: str, name: str) -> bool:
-    """Whether the data is of a library's class. The library is not imported, since a caller with such data has."""
+    """Whether the data is of a library's class. If the library has not been imported, it cannot be."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
@@ -154,7 +155,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _slices(count: int, take: Callable[[slice], pa.Table]) -> Iterator[pa.Table]:
-    """Rows in tables of about _CHUNK_BYTES, judging each table's rows by the last one's. There is at least one."""
+    """Yield at least one table, each of about _CHUNK_BYTES. The size of a row is estimated from the last table."""
     start = 0
     step = 16
     while start < max(count, 1):

@@ -18,7 +18,7 @@ from tokenmill.reader.stretches import by_row
 from tokenmill.reader.word_batches import WordAssembler
 from tokenmill.schemas.keys import Array
 
-# Batches are planned about this many rows at a time, since a few cost as much as many.
+# Batches are planned about this many rows at a time, since planning a few rows costs as much as planning many.
 _PLANNED_ROWS = 8192
 
 

@@ -1,4 +1,7 @@
-"""Works out where each stretch goes in its batch. That is done for many batches at once, which costs about the same."""
+"""Works out where each stretch of tokens goes in its batch.
+
+Many batches are planned at once, since that costs about as much as planning one.
+"""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -74,7 +77,7 @@ def plan_batches(
         "packed": by_batch(firsts[packed], rows[packed]),
         "untrained": by_batch((firsts + sizes - 1)[cut].tolist(), rows[cut]),
         "short": by_batch(short_rows, short),
-        # Each batch before has had one edge inserted.
+        # One edge has been inserted for each earlier batch, which shifts the starts.
         "edges": _divided(edges, edge_starts + np.arange(len(edge_starts))),
     }
     return list(map(BatchPlan, *(fields[name] for name in BatchPlan._fields)))

@@ -101,7 +101,8 @@ class Assembler:
         mask_shows_starts = not self._has_unscored_text and self._eos is None
         if "label_bytes" in self._fields or self._masks_loss or (self._searches_starts and not mask_shows_starts):
             names.append("byte_lengths")
-        # Where no text can hold a boundary's id, the ids tell the mask, and sooner than its file does.
+        # If no text can contain a boundary's id, the mask follows from the ids. Computing it is faster than reading its
+        # file.
         is_boundary_unknown = any(dataset.vocabulary["unknown"][each].as_py() for each in self._boundaries)
         text_may_hold_boundary = bool(dataset.manifest.settings.allow_special) or is_boundary_unknown
         if self._needs_mask and (self._has_unscored_text or text_may_hold_boundary):

@@ -77,7 +77,8 @@ class BackgroundChecks:
         if not self._failed:
             return
         with self._changed:
-            for check, error in self._failed:
+            if self._failed:  # Another thread may have taken the failure while this one waited for the lock.
+                check, error = self._failed[0]
                 if isinstance(error, StorageError):
                     self._failed.remove((check, error))
                     self._start(check)

@@ -11,8 +11,8 @@ from tokenmill.reader.schedule import Schedule
 from tokenmill.reader.steps import Steps
 from tokenmill.schemas.keys import Array
 
-# Only the sampler knows when its epoch ends. So a process waits for its files' checks once it has served the share of
-# an epoch that it would have among this many.
+# A process must see its files' checks pass before an epoch ends, but only the sampler knows when that is. So it waits
+# for them after serving 1/_MOST_PROCESSES of an epoch, its share in the largest expected job.
 _MOST_PROCESSES = 4096
 
 

@@ -105,4 +105,4 @@ class EvalLoader(Loader):
         return found[:, :-1]
 
     def advance(self, steps: int = 1) -> None:
-        """An evaluation keeps no position."""
+        """Do nothing, since an evaluation keeps no position."""

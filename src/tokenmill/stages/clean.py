@@ -34,8 +34,12 @@ class Clean(Stage, frozen=True, kw_only=True):
         nul_stripped[with_nul] = True
         dropped: dict[str, list[int]] = {reason.name: [] for reason in self.reasons}
         for row in np.flatnonzero(sizes == 0).tolist():
-            has_nul = self.nul == "drop" and nul_stripped[row]
-            dropped["missing" if batch.texts[row] is None else "nul" if has_nul else "empty"].append(row)
+            if batch.texts[row] is None:
+                dropped["missing"].append(row)
+            elif self.nul == "drop" and nul_stripped[row]:
+                dropped["nul"].append(row)
+            else:
+                dropped["empty"].append(row)
         return batch.extended(
             TextBatch,
             texts=texts,

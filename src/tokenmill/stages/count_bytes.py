@@ -94,7 +94,8 @@ class CountBytes(Stage, frozen=True, kw_only=True):
             hidden += own + _HIDDEN * len(given)
         if whole == text:
             return bytes(hidden)
-        # The text is no longer the fields' values. But if it has no more markers than the template, they are those.
+        # The text is no longer just the template filled with the fields. But if it has no more markers than the
+        # template has, those markers are the template's own.
         if all(text.count(marker) == hidden.count(marker) for pair in markers for marker in pair):
             return text
         raise InputError(

@@ -19,7 +19,7 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 class Encode(Stage, frozen=True, kw_only=True):
     tokenizer: PinnedTokenizer
     max_document_bytes: int | None = None
-    """Refuse a text that would cost the tokenizer more memory than others of this size."""
+    """Refuse a text that needs more memory to tokenize than an ordinary text of this size does."""
     fast: bool = True
     """Use the fast engine, if it is proven for this tokenizer."""
 
@@ -39,7 +39,11 @@ class Encode(Stage, frozen=True, kw_only=True):
     def _encode_conversations(
         self, batch: TextBatch, renderings: list[Rendering | None], codec: Codec
     ) -> tuple[Array, Array]:
-        """A template's BOS is encoded too, since what follows may depend on it. Its id is then left to the boundary."""
+        """Encode conversations.
+
+        A BOS that the template wrote is encoded too, since the next tokens may depend on it. Its id is then removed,
+        because the boundary stage adds the BOS.
+        """
         texts = [""] * len(renderings)
         utf8 = [b""] * len(renderings)
         for row, rendering in enumerate(renderings):

@@ -39,7 +39,7 @@ class UserCode(msgspec.Struct, frozen=True):
     """python:MODULE:FUNCTION."""
     modules: dict[str, Module]
     digest: str
-    """Of the modules' syntax, without comments, docstrings and layout."""
+    """A digest of the modules' syntax trees, so comments, docstrings and layout do not change it."""
 
     @classmethod
     def find(cls, reference: str) -> "UserCode":
@@ -188,7 +188,10 @@ def _imports(name: str, module: Module, tree: ast.AST) -> Iterator[str]:
 
 
 def _syntax(value: object) -> Iterator[object]:
-    """The parts of a tree. Unlike ast.dump, it leaves out empty ones, which each version of Python adds to."""
+    """Yield the parts of a syntax tree, without empty ones.
+
+    New versions of Python add fields that are empty for old code, so `ast.dump` would differ between versions.
+    """
     if isinstance(value, list):
         for item in value:
             if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)):

@@ -1,8 +1,8 @@
 """Where: keep the rows for which an SQL expression holds.
 
-A field of JSON may have another type in each row. Rows are evaluated in groups that agree in their values' types, so
-that a row's result never depends on the others of its batch. Each group is one query, so a null joins the other values
-of its field, and a whole number joins the floats, wherever the expression cannot tell the difference.
+A JSON field may have a different type in each row. Rows are evaluated in groups whose values have the same types, so
+that a row's result never depends on the rest of its batch. Each group costs one query. To keep the groups few, nulls
+are grouped with a field's other values, and integers with floats, if the expression cannot tell the difference.
 """
 
 import math
@@ -122,7 +122,7 @@ class _Evaluation:
         except (Refusal, pa.ArrowException, OverflowError, TypeError) as error:
             if len(indices) == 1:
                 raise self._error(indices[0], error) from None
-            # Halving finds the row to name.
+            # The error must name a row, so the rows are bisected to find one that fails.
             middle = len(indices) // 2
             return self._failing(indices[:middle]) + self._failing(indices[middle:])
         return [self._rows[index] for index, kept in zip(indices, holds, strict=True) if not kept]

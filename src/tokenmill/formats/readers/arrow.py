@@ -54,7 +54,10 @@ def read_arrow(reading: Reading) -> Rows:
 
 
 def _check_stream_end(reader: pa.RecordBatchReader, stream: IO[bytes], url: str) -> None:
-    """A stream that is cut between two batches parses without an error, and so does the first of two streams."""
+    """Check that the stream ends properly, and that nothing follows it.
+
+    pyarrow reports no error for a stream that is cut between two batches, or for a second stream after the first.
+    """
     if next(reader, None) is not None or stream.read(1):
         raise InputError(f"{url} goes on after its Arrow stream ends. Keep each stream in its own file.")
     stream.seek(-len(_END_MARKER), io.SEEK_END)

@@ -114,7 +114,10 @@ class WantedFields:
 
 
 def is_nested(kind: pa.DataType) -> bool:
-    """Whether values have parts, other than token ids. Unpacking those, only to refuse each row, has no bound."""
+    """Whether values are nested, other than as lists of token ids.
+
+    Such values are no texts. Unpacking them just to refuse each row could take any amount of memory.
+    """
     if isinstance(kind, LIST_TYPES):
         return not (pa.types.is_primitive(kind.value_type) or pa.types.is_null(kind.value_type))
     return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))

@@ -139,7 +139,10 @@ def _slices(reading: Reading, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]
 
 
 def check_repeats(reading: Reading, batches: Iterable[pa.RecordBatch], at_most: int) -> None:
-    """Refuse rows that would fill the disk with repeats. They are looked at only if `at_most` bytes is too much."""
+    """Refuse rows whose repeated values would fill the disk.
+
+    `at_most` is an upper bound on their bytes. If it is small enough, the rows are not examined.
+    """
     allowed = max(_USUAL_ALLOWANCE * max(reading.limit, UNPACKED_BYTES), _BOMB_RATIO * reading.piece.file.size)
     if at_most <= allowed or reading.source.limit_docs or reading.source.as_is:
         return

@@ -133,7 +133,8 @@ class Dialect:
         with_ids = form._replace(ids="filled in")
         if as_object + as_string and not rendering(with_ids):
             return form._replace(ids="short")
-        # Some templates only match results with calls by their ids. One that writes an id gets none that is made up.
+        # Some templates need ids only to match results with calls. Ids are made up for those, but not for a template
+        # that writes them into the text.
         needs_ids = not rendering(form) or "call_0" not in rendering(with_ids, WITH_CALL)
         return with_ids if "tool_call_id" in self._template.words and needs_ids else form
 
@@ -203,7 +204,10 @@ def _required(name: str, tools: Tools) -> list[str]:
 
 
 def _without_null_arguments(value: Any, required: Sequence[str] = ()) -> Any:
-    """A table gives each call a null for every argument of any other. One that the tool requires is the call's own."""
+    """Remove a tool call's null arguments, unless the tool requires them.
+
+    Parquet and Arrow pad each call with a null for every argument that any other call has.
+    """
     if isinstance(value, dict):
         kept = (key for key, item in value.items() if item is not None or key in required)
         return {key: _without_null_arguments(value[key]) for key in kept}
@@ -224,7 +228,7 @@ def _with_ids(messages: list[Message], *, is_short: bool) -> Iterator[Message]:
         if "tool_calls" in message:
             calls = []
             for call in message["tool_calls"]:
-                # The function goes into a short id, which is trained on, so that rows do not all have the same.
+                # Short ids are trained on. They are derived from the function too, so that they differ from row to row.
                 made_up = f"call_{count}{call['function'] if is_short else ''}"
                 calls.append(call | {"id": final(call.get("id", made_up))})
                 count += 1

@@ -14,7 +14,7 @@ class TemplateFailure(Exception):
     def __init__(self, cause: str, cure: str = OTHER_TEMPLATE) -> None:
         super().__init__(cause)
         self.cure = cure
-        """A sentence that names a way on which keeps the row."""
+        """A sentence that tells the user how to go on without losing the row."""
 
 
 class UnknownRole(TemplateFailure):

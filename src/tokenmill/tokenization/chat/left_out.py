@@ -1,7 +1,8 @@
-"""Finds what a template has left out of a conversation, and checks that it has put each message on its right side.
+"""Finds what a template has left out of a conversation, and checks that each message is in the right turn.
 
-A probe of the same shape shows where each message goes, which a real text cannot, since an answer may quote its
-question. The real rendering shows what a template cuts from some texts only, such as reasoning.
+A probe is a made-up conversation of the same shape, with a unique text in each message. It shows where each message
+goes. Real texts cannot show that, since an answer may quote its question. The real rendering is checked too, for parts
+that a template cuts from some texts only, such as reasoning.
 """
 
 import json
@@ -131,7 +132,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _find(text: str, piece: str, start: int) -> int:
-    """As `text.find`, which takes long to prepare for a long piece. The place of its first words is usually right."""
+    """Like `text.find`, which is slow to start for a long piece. So the piece's first characters are tried first."""
     guess = text.find(piece[:24], start)
     return guess if guess < 0 or text.startswith(piece, guess) else text.find(piece, guess)
 

@@ -37,7 +37,7 @@ def encode_in_pieces(text: str, rendering: Rendering, plain: Codec) -> Array:
 
 
 def _encode_piece(piece: str, primer: str, codec: Codec) -> Array:
-    """Behind a primer, a piece gets no dummy prefix."""
+    """Encode a piece after `primer`, and drop the primer's ids. That keeps the tokenizer from adding a space."""
     return codec.encode([primer + piece])[0][len(codec.encode([primer])[0]) :]
 
 

@@ -145,7 +145,10 @@ class Renderer:
     def _written_controls(
         self, text: str, disguise: Disguise, writer: Writer, limit: int
     ) -> list[tuple[int, int]] | None:
-        """Where the text has control tokens that no message typed. None if that is true of all that it has."""
+        """Return the spans of the control tokens that the template wrote, as opposed to those inside messages.
+
+        Returns None if no message contains one, so that all control tokens in the text are the template's.
+        """
         if not disguise.spellings:
             return None
         disguised = writer.text_of(disguise.conversation, 32 * limit)

@@ -33,7 +33,8 @@ class Stops:
         probe = turns.find(turns.probe(EXCHANGE * 2))
         earlier = _last_stretch(probe, 1)
         last = _last_stretch(probe, 3)
-        # Without these, the control token that ends a tool call would be taken for the end of the turn.
+        # These flags say whether the template itself ends earlier turns, and the last turn, with a control token.
+        # Without them, the token that ends a tool call would be taken for the end of the turn.
         self._closes_earlier = bool(earlier and self._ending_of(probe.text, earlier))
         self._closes_last = bool(last and self._ending_of(probe.text, last))
         self._after_answer = self._stop_of(probe, 1)

@@ -71,7 +71,9 @@ def _byte_fallback(normalizer: Json | None, pre_tokenizer: Json | None, strips: 
 
 
 def _llama(add_prefix_space: bool, legacy: bool) -> Json:
-    scheme = "never" if not add_prefix_space else "always" if legacy else "first"
+    scheme = "never"
+    if add_prefix_space:
+        scheme = "always" if legacy else "first"
     return _byte_fallback(None, _metaspace(scheme, False), bool(add_prefix_space))
 
 

@@ -113,7 +113,12 @@ def _declares_boundaries(config: Json, settings: Settings) -> bool:
 
 def _model_type(model: Json) -> str:
     """Return the model's type. Old files leave it out, so it is then inferred from the model's other keys."""
-    guess = "Unigram" if memoryview(model["vocab"])[0] == ord("[") else "BPE" if "merges" in model else "WordPiece"
+    if memoryview(model["vocab"])[0] == ord("["):
+        guess = "Unigram"
+    elif "merges" in model:
+        guess = "BPE"
+    else:
+        guess = "WordPiece"
     return str(model.get("type", guess))
 
 
