@@ -59,7 +59,7 @@ def Merge(elements: PCollection[Any], merge: Callable[[list[Any]], Any], fanout:
 
 
 def _merge_in_turn(elements: Any, merge: Any) -> Any:
-    """A few at a time, since all of them together may not fit in memory."""
+    """Merge the elements a few at a time, since all of them together may not fit in memory."""
     rest, merged = iter(elements), list[Any]()
     while some := list(islice(rest, _MERGED_AT_ONCE)):
         merged = [merge([*merged, *some])]
@@ -67,7 +67,7 @@ def _merge_in_turn(elements: Any, merge: Any) -> Any:
 
 
 def _by_process(element: Any, fanout: int) -> tuple[int, Any]:
-    """One key for each process, so that a bundle merges its elements before it sends any."""
+    """Key an element by its process, so that a bundle can merge all its elements before it sends any."""
     return hash((socket.gethostname(), os.getpid())) % fanout, element
 
 

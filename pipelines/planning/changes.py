@@ -44,7 +44,7 @@ class Changes:
     missing: list[str] = field(default_factory=list)
     """The version's own files that are absent or cut."""
     damaged: list[Shard] = field(default_factory=list)
-    """The train shards that those belong to. The input files of their documents are read again."""
+    """The train shards that the `missing` files belong to. The input files of their documents are read again."""
 
     @classmethod
     def from_nothing(cls, files: list[InputFile]) -> "Changes":
@@ -150,7 +150,7 @@ def find_changes(recipe: Recipe, manifest: Manifest, files: list[InputFile]) -> 
 
 
 def _compare_contents(changes: Changes, stamps: pa.Table) -> None:
-    """Tell the files that the ledger has into the changed and the unchanged ones."""
+    """Decide, for each file that the ledger lists, whether it has changed."""
     known_stamps = set(zip(*stamps.to_pydict().values(), strict=True))
     sizes, splits, digests = changes.ledger.select(["size", "split", "digest"]).to_pydict().values()
     suspects = []

@@ -1,4 +1,4 @@
-"""For `validation_from`: the dataset whose lasting facts a build takes over, which is called its donor."""
+"""The donor is the dataset that `validation_from` names. A build takes over its held-out texts and benchmarks."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Donor:
     manifest: Manifest
 
     def texts(self) -> pa.Table:
-        """Its held-out texts as its tokens spell them, as a table of TEXTS, unless its ledger has their words."""
+        """Decode the donor's held-out texts into a table of TEXTS. It is empty if the ledger has their words."""
         if not lacks_held_out_words(self.root, self.manifest):
             return TEXTS.empty_table()
         from tokenmill.overlap.stored import held_out_texts
@@ -53,7 +53,7 @@ class Donor:
         return [*tokenizer_code(self.root, self.manifest), *reading_code(self.recipe.decontaminate)]
 
     def notes(self, recipe: Recipe) -> list[str]:
-        """What keeps documents out of its train, and cannot under this recipe."""
+        """Return a note for each way in which the donor keeps documents out of train and this recipe cannot."""
         ledger, notes = self.manifest.ledger, []
         ids = read_listed_table(self.root, ledger.held_out_ids, HELD_OUT_IDS, "source")
         if lacking := sorted(set(ids["source"].unique().to_pylist()) - set(recipe.sources_with_ids)):

@@ -1,4 +1,4 @@
-"""A setting is applied or refused. These are the settings that others can leave without any effect.
+"""Refuses settings that would have no effect because of other settings.
 
 A recipe's own classes do not check this, since a dataset of an earlier release may have stored such a recipe.
 """

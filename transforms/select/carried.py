@@ -1,4 +1,7 @@
-"""For `validation_from`: tokenize anew the held-out texts that the sources lack, from the tokens of the donor."""
+"""For `validation_from`: tokenizes the held-out texts that the new sources lack.
+
+These *carried* texts are decoded from the tokens of the donor, the dataset that `validation_from` names.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -48,7 +51,10 @@ def TokenizeCarried(held_out: PCollection[HeldOut], job: Job) -> PCollection[tup
 
 
 def _carried(held_out: HeldOut) -> Array:
-    """Their ranks, by split and source. A batch has a stretch of these, which starts at its `unit`."""
+    """Return the carried documents' rows in `held_out.table`, sorted by split and source.
+
+    Each batch holds a run of these documents. Its `origin.unit` is the index at which that run starts.
+    """
     table = held_out.table
     ranks = np.flatnonzero(column(table, "state") == "carried")
     return ranks[np.lexsort((column(table, "source")[ranks], column(table, "split")[ranks]))]
@@ -118,7 +124,10 @@ def _batch_key(carried: tuple[dict[str, Any], Document, str]) -> tuple[str, str,
 
 
 def _check_rendering(donor: Dataset, row: dict[str, Any], recipe: Recipe, tokenizer: PinnedTokenizer) -> None:
-    """A dataset stores no conversation's messages, so one without its row can only keep the text that it has."""
+    """Raise InputError if this build renders conversations differently from the donor.
+
+    A dataset stores no messages, so a conversation whose source row is gone cannot be rendered again.
+    """
     difference = difference_in_rendering(donor, recipe, tokenizer)
     if difference:
         raise InputError(

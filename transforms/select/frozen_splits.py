@@ -1,6 +1,9 @@
-"""Keep the held-out splits of the parent or the donor, but for takedowns, and find each document's row as it is now.
+"""Keeps the held-out splits of the previous version, or of the --validation-from dataset.
 
-A document is `present` while any row has its text. It is `carried` while none has, and `withdrawn` once it is removed.
+Each held-out document is paired with the source row that has its text now. Takedowns still remove documents.
+
+A document is `present` while a row has its text, and `carried` while no row has. It is `withdrawn` once it has been
+removed from its split.
 """
 
 from collections import defaultdict
@@ -34,7 +37,9 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 
 _PLACE = ["identity", "source", "file", "row"]
-# How far a row is from a document with its text. The nearest is taken, so that scores by source stay comparable.
+# Several rows may have a held-out document's text. The document is paired with the row in its old place if there is
+# one, else with a row of its old source, so that scores by source stay comparable. These values rank the rows, and are
+# called distances.
 _SAME_PLACE, _SAME_SOURCE, _ELSEWHERE = range(3)
 
 
@@ -52,14 +57,17 @@ def _places(table: pa.Table) -> Iterator[tuple[object, ...]]:
 
 @lru_cache(1)
 def _sought(workspace: Workspace) -> tuple[Array, set[tuple[object, ...]]]:
-    """Return the sorted identities of the stored held-out documents, and each with its source and its whole place."""
+    """Return the sorted identities of the stored held-out documents, and a set for looking up their places.
+
+    The set has two tuples for each document: (identity, source) and (identity, source, file, row).
+    """
     ledger = stored_held_out(workspace)
     ledger = ledger.filter(column(ledger, "state") != "withdrawn")
     return np.sort(column(ledger, "identity")), {each for place in _places(ledger) for each in (place, place[:2])}
 
 
 def _find(part: Part, workspace: Workspace) -> Iterator[pa.Table]:
-    """Yield the rows that have a held-out text, with their distance as their key."""
+    """Yield the rows that have a held-out text. The `key` column holds each row's distance from the document."""
     table, status = rows_of(part)
     identities, known = _sought(workspace)
     is_free = (status == Status.TRAIN) | (status == STATUSES["held_out_copy"])

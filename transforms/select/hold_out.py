@@ -1,6 +1,7 @@
 """Hold out: keep the held-out documents apart, and every copy of them out of train.
 
-A dataset's first version chooses them by its quotas, unless it has a donor. From then on they are lasting facts.
+A dataset's first version chooses them by its quotas, or takes them over from the dataset that `validation_from` names.
+Later versions keep them.
 """
 
 from collections.abc import Iterable, Iterator

@@ -31,7 +31,7 @@ from tokenmill.transforms.select.text_tables import gather_texts, matcher_of, sa
 
 @dataclass(frozen=True)
 class Protected:
-    """Tables of TEXTS."""
+    """Says where the protected texts are saved, as tables with the schema TEXTS."""
 
     held_out: Extent | None
     """The held-out texts whose near copies this run drops, if there are any."""
@@ -111,7 +111,7 @@ def _mark(part: Part, protected: Protected, benchmarks: Extent | None) -> Iterat
             rows = np.intersect1d(rows, part.suspects)
         found.append(("near_copy", protected.held_out, search_part(part, rows, protected.held_out)))
 
-    # A row that has both reasons ends with the later one here, which is the first that applies.
+    # A row may have both reasons. `near_copy` is applied last, so that it wins.
     for reason, extent, pairs in found:
         if len(pairs):
             texts, _ = matcher_of(extent)

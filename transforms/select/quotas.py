@@ -1,7 +1,8 @@
-"""Choose the texts that fill a held-out quota: those with the lowest keys, but for any with too many copies.
+"""Chooses the texts that fill a held-out quota: those with the lowest seeded keys, unless they have many copies.
 
-Every copy of a held-out text has to leave train, so a common text would take much of train with it. Copies are counted
-for the pool of all texts in a round's windows, and one worker then walks through each window.
+Every copy of a held-out text has to leave train, so a common text would take much of train with it. A quota chooses
+from a window of texts, and several quotas choose in one round (see `windows.py`). The texts of all a round's windows
+form its pool. Copies are counted for the whole pool, and one worker then walks through each window.
 """
 
 from collections.abc import Iterable, Iterator
@@ -39,11 +40,11 @@ _NOT_COUNTED = -1
 @dataclass(frozen=True)
 class Choice:
     keys: Array
-    """Sorted."""
+    """The keys of the chosen texts, sorted."""
     groups: Array | None
     """The keys of the groups that the texts are taken from, if there are groups."""
     result: QuotaResult | None
-    """None if no text was passed over."""
+    """The counts for the report, or None if no text was skipped for having too many copies."""
 
 
 class Copies:
@@ -64,13 +65,13 @@ class Copies:
         return ids
 
     def further_loss(self, place: int, lost_ids: set[int]) -> int:
-        """Return a text's copies, without the rows that have already been lost with these ids."""
+        """Return how many more rows train would lose with a text, given that the rows with `lost_ids` are gone."""
         return int(self.of_text[place] - sum(self._rows_of_id[each] for each in self.ids_of(place) if each in lost_ids))
 
 
 @dataclass(frozen=True)
 class Counts:
-    """All that a round's quotas choose by."""
+    """The windows and the counts of copies from which a round's quotas choose."""
 
     windows: dict[int, Window]
     pool: Array
@@ -124,7 +125,7 @@ def _exact_counts(_: object, found: list[dict[int, Window]], by_text: list[Any],
 
 
 def _count_texts(part: Part, seed: int, taken: Taken, pool: Any) -> Iterator[Any]:
-    """Yield rows of a text's place in the pool, and how many rows have that text."""
+    """Yield an array with two columns: a text's place in the pool, and the number of the part's rows with it."""
     if len(pool):
         places = places_of(free_rows(part, seed, taken)[2], pool)
         yield np.column_stack(np.unique(places[places < len(pool)], return_counts=True))
@@ -146,7 +147,7 @@ def _ids(part: Part, seed: int, taken: Taken, pool: Any, by_text: list[Any]) -> 
 
 
 def _count_ids(part: Part, seed: int, taken: Taken, pool: Any, wanted: list[Any]) -> Iterator[Any]:
-    """Yield rows of a text's place in the pool, one of the wanted ids, and how many rows have both."""
+    """Yield an array with three columns: a text's place in the pool, a wanted id, and the rows that have both."""
     for known in wanted:
         ids, places = _with_ids(part, seed, taken, pool)
         yield summed([np.column_stack([places, ids, np.ones_like(ids)])[np.isin(ids, known[:, 0])]])
@@ -155,14 +156,14 @@ def _count_ids(part: Part, seed: int, taken: Taken, pool: Any, wanted: list[Any]
 def _worth_searching(counts: Counts, round_: Round) -> Any:
     """Return the keys of the texts whose near copies are counted.
 
-    For each quota, those are twice its size and some more, in its order of choice. Texts that an earlier quota of the
-    round might take do not count towards that.
+    For each quota, texts are taken in its order of choice until they would fill it twice, and then some spare ones are
+    added. Texts that an earlier quota of the round might take do not count towards that size.
     """
     searched = np.zeros(len(counts.pool), bool)
     for number, window in sorted(counts.windows.items()):
         quota, places = round_.quotas[number], places_of(window.keys, counts.pool)
         copies, order = counts.copies.of_text[places], np.lexsort((window.keys, window.groups))
-        # The texts that are too common come last, and only a number that the user gave can take them.
+        # Texts with too many copies come last. They can be chosen only if the user gave the quota's size.
         order = order[np.argsort(np.maximum(copies[order], MOST_COPIES), kind="stable")]
         if not quota.given:
             order = order[copies[order] <= MOST_COPIES]
@@ -189,7 +190,7 @@ def _save_candidates(
 
 
 def _uncommon(_: object, saved: Iterable[Any], workspace: Workspace, name: str) -> tuple[Extent, Any]:
-    """The candidates that are left without those that are common even among themselves: their table and their keys."""
+    """Remove the candidates with too many near copies among the candidates. Return the others' table and keys."""
     from tokenmill.overlap.matcher import common_texts
 
     texts = gather_texts(saved)
@@ -215,7 +216,7 @@ def _count_near_copies(part: Part, seed: int, taken: Taken, pool: Any, candidate
 
 def _with_near_copies(counts: Counts, searched: Any, candidates: Any, found: list[Any]) -> Counts:
     near = np.full(len(counts.pool), _NOT_COUNTED)
-    # A searched text that is no candidate any more is common even among the searched ones.
+    # A searched text that `_uncommon` removed has too many near copies among the searched texts alone.
     near[places_of(searched, counts.pool)] = MOST_COPIES + 1
     near[places_of(candidates[1], counts.pool)] = 0
     for rows in found:
@@ -256,7 +257,8 @@ def choose(window: Window, quota: Split, counts: Counts) -> Choice:
 
     passed_over, regular = common + costly, len(taken)
     if quota.given:
-        # A number that the user gave is filled from the texts that were passed over, fewest copies first.
+        # If the user gave the quota's size, the rest is filled from the skipped texts, those with the fewest copies
+        # first.
         for text in sorted(passed_over, key=lambda text: (all_copies[text], text)):
             if size < wanted and 0 <= near[text] <= MOST_COPIES:
                 taken.append(text)

@@ -1,7 +1,8 @@
-"""Takedowns: drop every row with a barred text or id, and bar what those rows show to belong with them.
+"""Takedowns: drop every row with a barred text or id, and bar the related texts and ids too.
 
-When an entry first finds a row, it bars that row's text and id, and the ids of the text's exact copies. From then on,
-any row under a barred id bars its own text too. So a document returns neither under another id nor as an edit.
+An entry is an id, a prefix or a hash that the user asked to exclude. When an entry first matches a row, it bars that
+row's text and id, and the ids of the text's exact copies. From then on, the text of any row with a barred id is barred
+too. So a document cannot return, either under another id or with an edited text.
 """
 
 from collections import Counter
@@ -50,13 +51,13 @@ def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
 def _Extend(
     barred: PCollection[Exclusions], parts: PCollection[Part], extend: Any, only_new_texts: bool = False
 ) -> PCollection[Exclusions]:
-    """Find the rows that are barred, and let `extend` add what they have."""
+    """Find the barred rows, and call `extend` to add their texts or ids to the exclusions."""
     found = parts | beam.FlatMap(_find, beam.pvalue.AsSingleton(barred), only_new_texts)
     return barred | beam.Map(extend, beam.pvalue.AsIter(found))
 
 
 def _names_of(table: pa.Table) -> pa.Table:
-    """Return all that a takedown can know the rows by. A held-out document that has had two ids stands twice."""
+    """Return the columns by which a takedown matches rows. A held-out document with two ids gets a row for each."""
     columns = {name: table[name] for name in ("source", "id", "hash", "source_hash") if name in table.column_names}
     names = pa.table(columns | {"identity": identities_or_nulls(table)})
     if "first_id" in table.column_names and table["first_id"].null_count < len(table):
@@ -93,7 +94,10 @@ def _with_texts_and_ids(barred: Exclusions, found: Iterable[pa.Table]) -> Exclus
 
 
 def _with_texts(barred: Exclusions, found: Iterable[pa.Table]) -> Exclusions:
-    """Bar no further id here. A removed page soon reads "Not found", as do many that have nothing to do with it."""
+    """Add the found rows' texts to the exclusions, but not their ids.
+
+    A removed page soon reads "Not found", as do many unrelated pages, whose ids must not be barred.
+    """
     rows = Exclusions().adding(*found).table.select(["entry", "found", "hash"]).to_pylist()
     return barred.adding(Exclusions.of(rows).table)
 

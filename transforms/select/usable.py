@@ -43,7 +43,8 @@ def drop_unusable(part: Part, workspace: Workspace) -> Part:
             f"{described(table, int(failing.argmax()))} is lossy: its tokens do not spell its text. "
             "`tokenmill check-tokenizer` shows what is lost. To go on, give --lossy keep or --lossy drop."
         )
-    # A row has the first reason that applies, so that one is given last.
+    # A row is recorded under the first reason that applies. Each call overwrites the last, so the reasons are applied
+    # in reverse order.
     if recipe.max_tokens:
         part = dropping(part, trains & (tokens > recipe.max_tokens), "too_long")
     if recipe.lossy == "drop":

@@ -1,7 +1,9 @@
-"""A quota's window holds the texts with the lowest keys, among which it chooses. Only their keys and sizes travel.
+"""Finds each held-out quota's window: the texts with the lowest seeded keys, from which the quota chooses.
 
-Quotas are filled in rounds, so that the graph does not grow with the number of sources. A round's windows are found
-side by side.
+Only the texts' keys and sizes pass between workers.
+
+Quotas are filled in rounds, so that the graph does not grow with the number of sources. All windows of a round are
+found in one pass.
 """
 
 from collections import defaultdict
@@ -84,10 +86,10 @@ class Taken:
 @dataclass(frozen=True)
 class Window:
     keys: Array
-    """Sorted."""
+    """The keys of the window's texts, sorted."""
     source_bytes: Array
     groups: Array
-    """The key of each text's group, which without groups is its own."""
+    """The key of each text's group. A text that is in no group has its own key here."""
     documents: int
     """How many documents the quota draws from."""
 
@@ -106,7 +108,7 @@ class Window:
 
 
 def quota_size(split: Split, documents: int) -> int:
-    """In bytes or documents. The default is 1% of the documents."""
+    """Return a quota's size, in bytes or in documents. The default is 1% of the documents, up to DEFAULT_MOST."""
     return split.bytes or split.docs or min(-(-documents // 100), DEFAULT_MOST)
 
 
@@ -121,7 +123,7 @@ def free_rows(part: Part, seed: int, taken: Taken) -> tuple[pa.Table, Array, Arr
 
 
 def group_keys(table: pa.Table, rows: Array, keys: Array, seed: int) -> Array:
-    """The keys of these rows' groups. A text without a group is one by itself."""
+    """Return the keys of these rows' groups. A text without a group counts as a group of its own."""
     groups = column(table, "group")[rows]
     return np.where(groups, mix(mix(mix(np.zeros(1, np.uint64), Purpose.GROUP), seed), groups), keys)
 
@@ -198,7 +200,10 @@ def _merge_groups(found: list[dict[int, tuple[Array, int]]]) -> dict[int, tuple[
 
 
 def _eligible_in_round(found: dict[int, Any], round_: Round) -> dict[int, Any]:
-    """A quota looks past the groups that those before it might take, since sources can share groups."""
+    """Return the eligible groups of each quota.
+
+    Sources can share groups, so a quota does not count on the groups that earlier quotas might take.
+    """
     eligible: dict[int, Any] = {}
     earlier = np.empty(0, np.uint64)
     for number, (groups, documents) in sorted(found.items()):

@@ -1,7 +1,8 @@
 """Audit: read the sources again, and compare every row with what the dataset made of it.
 
-Rows meet by file. A row's bytes are counted from the source, from the stored lengths, and by the tokenizer's own
-decoder, and none of these uses the vocabulary table. Its ids are compared with those of the tokenizer's own library.
+Source rows and stored rows are grouped by file. A row's bytes are counted in three ways: from the source, from the
+stored lengths, and by the tokenizer's own decoder. None of these uses the vocabulary table. The row's ids are compared
+with those of the tokenizer's own library.
 """
 
 from collections.abc import Iterator
@@ -97,7 +98,7 @@ def _source(batch: TextBatch, target: Target, ids: bool) -> Iterator[tuple[int, 
         rows["near"][found[is_held_out[texts]]] = True
         rows["barred"][found[is_promised[texts]]] = True
     elif manifest.near_copy_rule != RULE_VERSION:
-        # An earlier rule's drops cannot be checked.
+        # Rows that an earlier near-copy rule dropped cannot be checked, so any row is accepted as a near copy.
         rows["near"] = True
     if exclusions := exclusions_of(target):
         names = {"source": pa.repeat(batch.origin.source, len(rows)), "id": pa.array(batch.ids, pa.string())}

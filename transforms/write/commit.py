@@ -210,7 +210,8 @@ def _counts(
         nul_stripped=sum(split.nul_stripped for split in splits.values()),
         dropped=in_order(dropped),
     )
-    # The readers counted one side of this, and the writers of the shards and the ledger the other.
+    # The rows read were counted by the readers, and the rows kept or dropped by the writers of the shards and the
+    # ledger. The two counts must agree.
     if counts.read + counts.carried != counts.kept + dropped.total() or counts.dropped != report.dropped:
         raise JobError(f"rows were lost or repeated on the way, so nothing was committed: {counts}.")
     return counts

@@ -1,11 +1,11 @@
 """Filling token budgets.
 
-Texts take their turn in the order of a seeded key. Each goes to its first copy whose budget is still open, and a
-budget closes for good at the first text that does not fit it. So one sweep over the keys fills all budgets at once,
-however many sources share texts.
+Texts are considered in the order of a seeded key. A text may have copies in several sources, and each source may have a
+budget. The first copy whose budget is still open is kept. A budget closes for good at the first text that does not fit
+it. So one sweep over the keys fills all budgets at once, however many sources share texts.
 
-The keys are cut into stretches, which workers sort side by side. The sweep reads only a summary of each stretch, and
-loads the rows of the few in which a budget closes.
+The keys are cut into ranges, called stretches, which workers sort in parallel. The sweep reads only a summary of each
+stretch, and loads the rows of the few stretches in which a budget closes.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,9 @@ import numpy as np
 
 from tokenmill.schemas.keys import Array, mix, summed
 
-# A row's claim on a budget. The rows with one `turn` are copies of one text in order of preference, of which at most
-# one is kept. `position` and `index` name the part and the row in it.
+# A bid is a row's request for tokens from a budget. `turn` is the place of the row's text in the seeded order. The
+# copies of a text share a turn and are sorted by preference, and at most one of them is kept. `position` identifies the
+# row's part, and `index` the row in that part.
 BID = np.dtype([("turn", "<i8"), ("budget", "<i8"), ("tokens", "<i8"), ("position", "<i8"), ("index", "<u4")])
 UNLIMITED = 2**62
 
@@ -44,7 +45,10 @@ def winners(bids: Array, is_open: Array) -> Array:
 
 
 def summarized(bids: Array) -> Array:
-    """Merge the turns that bid for the same budgets in the same order. They go the same way while no budget closes."""
+    """Merge the turns that bid for the same budgets in the same order, and add up their tokens.
+
+    As long as no budget closes, the same budget wins all such turns, so they can be counted as one.
+    """
     firsts = np.searchsorted(bids["turn"], bids["turn"])
     ranks = np.arange(len(bids)) - firsts
     signatures = np.zeros(len(bids), np.uint64)

@@ -1,8 +1,9 @@
-"""Tokens are a cache: in a file that is read again, a row that the parent stores is not tokenized again.
+"""Reuses stored tokens: when a file is read again, a row that the previous version stores is not tokenized again.
 
-Before the files are read, the stored documents of each unit's files are written to the workspace as a table of STORED.
-A row whose key is in that table skips the tokenizer. Afterwards each stored document is claimed by at most one such
-row, and stays in its shard if the selection keeps that row.
+A unit is the input that one worker reads in one go. Before reading starts, each unit gets a table (STORED) of the
+documents that its files gave to the previous version, the parent. A row whose key is in that table skips the tokenizer.
+Afterwards each stored document is paired with, or claimed by, at most one such row. The document stays in its shard if
+the selection keeps that row.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,8 +27,8 @@ from tokenmill.storage.work.plans import FileState
 from tokenmill.storage.work.segments import load_table, save_table
 from tokenmill.storage.work.workspace import Workspace
 
-# `stored_in` is the position of the shard's part, and `stored_at` the document's index in that shard.
-# A saved table is sorted by `key` and `row`.
+# `stored_in` identifies the shard, by the `position` of its Part. `stored_at` is the document's index in that shard. A
+# saved table is sorted by `key` and `row`.
 STORED = pa.schema(
     [
         ("key", HASH_TYPE),
@@ -37,7 +38,7 @@ STORED = pa.schema(
 )
 _ROW_BITS = 40
 
-# A large file's units all use one table.
+# A large file is cut into several units, which all use the same table. So the last table stays loaded.
 _load = lru_cache(1)(load_table)
 
 
@@ -56,7 +57,10 @@ def _keys_of_table(files: Array, table: pa.Table) -> Array:
 
 
 def stored_documents(part: Part, workspace: Workspace) -> Iterator[tuple[int, pa.Table]]:
-    """Yield those of a shard's documents that may be read again, under the first file of the unit that would."""
+    """Yield STORED tables of a shard's documents whose files this run reads again.
+
+    Each table is keyed by the number of the first file in the unit that will read those files.
+    """
     table, _ = rows_of(part)
     inputs, numbers = plans.read_inputs(workspace), file_numbers(part, table)
     may_return = np.append(inputs["successor"].is_valid().to_numpy(), False)
@@ -82,13 +86,13 @@ def save_stored(unit_file: int, tables: Iterable[pa.Table], workspace: Workspace
 
 
 def _first_places(keys: Array, stored: Array) -> tuple[Array, Array]:
-    """Return where each key would first stand among the sorted `stored` keys, and whether it does."""
+    """Search the sorted `stored` keys. Return each key's first position there, and whether it was found."""
     places = np.searchsorted(stored, keys)
     return places, stored.take(places, mode="clip") == keys
 
 
 def skip_stored(batch: TextBatch, saved: dict[int, Extent], checks_masks: bool) -> TextBatch:
-    """Take away the texts of the rows whose tokens the parent stores."""
+    """Remove the texts of the rows whose tokens the parent stores, so that the tokenizer skips those rows."""
     extent = saved.get(batch.origin.files[0])
     if extent is None or not batch.texts or (checks_masks and batch.rendered):
         return batch
@@ -117,7 +121,10 @@ class Claims:
         self._places = places[self._by_place]
 
     def matched(self, part: Part) -> Part:
-        """Return the part with a table that says which stored document each row is, and what that one knows."""
+        """Return the part with columns that name the stored document which each row claims.
+
+        A row that skipped the tokenizer also gets `tokens` and `exact` from the stored document.
+        """
         table, status = rows_of(part)
         files = file_numbers(part, table)
         first, is_cached = _first_places(_keys_of_table(files, table), self._keys)
@@ -150,9 +157,9 @@ class Claims:
         return np.where(exists, places, -1)
 
     def _same_place(self, files: Array, rows: Array, status: Array) -> Array:
-        """For each row that a stage has dropped from an unedited file, find the document that it was, or else -1.
+        """For each row that a stage now drops from an unedited file, return the document stored from it, or -1.
 
-        This only tells the report why that document leaves.
+        The result is used only to report why that document leaves the dataset.
         """
         at, found = _first_places(files << _ROW_BITS | rows, self._places)
         found &= (status != Status.TRAIN) & plans.files_in_state(self._workspace, FileState.READ_AGAIN)[files]

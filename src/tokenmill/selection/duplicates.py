@@ -13,7 +13,7 @@ from tokenmill.schemas.tables import column
 from tokenmill.selection.rows import file_numbers, is_stored, row_numbers, source_numbers, variants
 
 # Of the copies of a text, the one that sorts first by these fields is preferred. `is_new` is false for a document that
-# the parent has, which is how history breaks ties. `position` and `index` name the part and the row in it.
+# the previous version stores, so a stored copy is kept. `position` identifies the part, and `index` the row in it.
 PREFERENCE = ("is_new", "file", "row", "position", "index")
 COPY = np.dtype(
     [

@@ -19,7 +19,11 @@ from tokenmill.storage.work.workspace import Workspace
 
 
 def check_usable(tally: Tally, held_out: HeldOut, workspace: Workspace) -> None:
-    """Raise InputError if there are too many bad rows, if train is empty, or if it needs rows that cannot be read."""
+    """Raise InputError if the selection cannot be written.
+
+    That is so if there are too many bad rows, if train is empty, or if documents without stored tokens would enter
+    train in a run that does not read the sources.
+    """
     plan = plans.read_plan(workspace)
     allowed = plan.recipe.max_bad_rows
     if tally.dropped["bad_row"] > allowed:
@@ -42,9 +46,9 @@ def check_usable(tally: Tally, held_out: HeldOut, workspace: Workspace) -> None:
 def check_loss(tally: Tally, files: pa.Table, workspace: Workspace) -> None:
     """Raise InputError if train loses more documents or bytes than `max_removed` allows.
 
-    Loss is counted for each file, so a new file makes up for nothing, unless it is a removed file under another name.
-    A duplicate that takes a lost document's place does, and so does a row that is now dropped on purpose.
-    `files` is the plan's table of inputs, with the digests that this run has found.
+    Loss is counted for each file, so documents in a new file do not offset it, unless that file is a removed one under
+    another name. Loss is offset by a duplicate that takes a lost document's place, and by a row that is now dropped on
+    purpose. `files` is the plan's table of inputs, with the digests that this run has found.
     """
     plan, (_, parent) = plans.read_plan(workspace), plans.read_holder(workspace)
     # Each array has a value for each file number, and a last zero that stands for no file.
@@ -82,7 +86,10 @@ def check_loss(tally: Tally, files: pa.Table, workspace: Workspace) -> None:
 
 
 def _files_without_a_field(tally: Tally) -> Array:
-    """If a file no longer has a field that --where uses, all its rows are filtered out. The user did not mean that."""
+    """Return the numbers of the files in which no row has a field that --where uses.
+
+    All rows of such a file are filtered out. They count as lost, since the user did not mean to drop them.
+    """
     parsed = tally.pieces.filter(pc.field("parsed"))
     return np.setdiff1d(column(parsed, "file"), column(parsed.filter(~pc.field("lacks_field")), "file"))
 

@@ -1,4 +1,4 @@
-"""The held-out documents of a version, and all else by which a row counts as a copy of one."""
+"""The held-out documents of a version, with the ids and groups that also keep a row out of train."""
 
 from dataclasses import dataclass, field
 from functools import cached_property

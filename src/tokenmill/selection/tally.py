@@ -29,7 +29,8 @@ PIECES = pa.schema(
         ("lacks_field", pa.bool_()),
     ]
 )
-# For the guard against loss: what each file has in train and has had dropped on purpose, now and in the parent.
+# `guards.check_loss` uses these counts of each file's train documents and of its `excused` rows, which were dropped on
+# purpose. The `old_` columns hold the previous version's counts.
 BY_FILE = pa.schema(
     (name, pa.int64())
     for name in ("file", "documents", "bytes", "excused", "excused_bytes", "old_documents", "old_bytes", "old_excused")
@@ -61,7 +62,7 @@ class Tally:
     last_bad_row: tuple[str, str] | None = None
     """The place and the cause of one bad row, for the error if there are too many."""
     lengths: Array = field(default_factory=lambda: np.empty((0, 2), np.int64))
-    """Rows of a number of tokens, and how many documents have it."""
+    """A histogram of the documents' lengths. Each row holds a number of tokens and a number of documents."""
     pieces: pa.Table = field(default_factory=PIECES.empty_table)
     by_file: pa.Table = field(default_factory=BY_FILE.empty_table)
 
@@ -101,7 +102,7 @@ def sizes_of(table: pa.Table, rows: Array) -> Counter[str]:
 
 
 def tally_of(part: Part, workspace: Workspace) -> Tally:
-    """Count a part's rows. What leaves the parent's shards is counted when those are settled."""
+    """Count a part's rows. Documents that leave the parent's shards are counted in `settling.py` instead."""
     plan = plans.read_plan(workspace)
     table, status = rows_of(part)
     counts = np.bincount(status, minlength=256)
@@ -152,7 +153,8 @@ def _by_file(part: Part, table: pa.Table, status: Array, plan: Plan, workspace: 
     excused = np.isin(outcome, DELIBERATE) & ~(is_refiltered & np.isin(outcome, _FILTERED))
     values: dict[str, Array] = dict.fromkeys(BY_FILE.names, np.zeros(len(table), np.int64)) | {"file": files}
     if part.origin:
-        # Of many rows that have become one error page, all but one are lost, although they are dropped as duplicates.
+        # If many pages now show the same error text, they are dropped as duplicates, but their content is lost. So only
+        # one duplicate of each text is excused.
         duplicates = np.flatnonzero(status == STATUSES["duplicate"])
         excused[duplicates] = False
         excused[duplicates[np.unique(column(table, "identity")[duplicates], return_index=True)[1]]] = True

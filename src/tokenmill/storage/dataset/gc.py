@@ -142,7 +142,10 @@ def _linked_folders(root: str, known: list[int]) -> list[str]:
 
 
 def _needed(root: str, version: int) -> list[File]:
-    """A damaged manifest could make data look like garbage, and an older version may be the last whole one."""
+    """Return the files that a version needs, or raise DatasetError if it is damaged.
+
+    With a damaged manifest, needed data could look like garbage, and an older version may be the last complete one.
+    """
     manifest = read_manifest(root, version)
     needed = listed_files(root, manifest)
     paths = [file.path for file in needed]

@@ -24,7 +24,8 @@ def _url(workspace: Workspace, name: str, sequence: int) -> str:
 
 def write_part(workspace: Workspace, origin: Origin, documents: Documents, words: Array | None = None) -> Part:
     url = _url(workspace, origin.name, origin.sequence)
-    # After a power cut a local file may have its size and not its data. A bucket checks what it is sent.
+    # After a power cut, a local file may have the right size but not its data, so it gets a checksum. A bucket checks
+    # uploads itself.
     with files.Draft(workspace.scratch, xxhash.xxh3_64 if files.backend(url).is_disk else None, durable=False) as draft:
         segment = append_segment(draft, url, documents)
         if words is not None:
@@ -63,7 +64,7 @@ def _load(place: Segment | Extent) -> pa.Table:
     return read_table(place) if isinstance(place, Segment) else load_table(place)
 
 
-# Fused steps take the same part one after another.
+# Consecutive steps on one worker read the same part, so the last downloaded table is cached.
 _download = lru_cache(1)(_load)
 
 

@@ -61,7 +61,7 @@ def write_inputs(workspace: Workspace, inputs: pa.Table, units: list[Unit]) -> N
     _write(workspace, "inputs.parquet", parquet_bytes(inputs))
     # The local runner hands units out in order, so the largest go first.
     ordered = sorted(units, key=lambda unit: -unit.size)
-    # An empty page ends the list, so that a page that has been deleted is missed.
+    # An empty page marks the end of the list. So a deleted page causes an error, and is not taken for the end.
     for page, start in enumerate(range(0, len(units) + _UNITS_PER_PAGE, _UNITS_PER_PAGE)):
         _write(workspace, f"units/{page:06d}", msgspec.msgpack.encode(ordered[start : start + _UNITS_PER_PAGE]))
 
@@ -104,7 +104,10 @@ def input_file(workspace: Workspace, number: int) -> InputFile:
 
 @lru_cache(8)
 def files_in_state(workspace: Workspace, state: FileState) -> Array:
-    """Return a flag for each file number. The last one, which NO_FILE picks, counts such rows as unchanged."""
+    """Return, for each file number, whether the file is in this state.
+
+    The array has one more element, which NO_FILE (-1) indexes. Rows without a file count as unchanged.
+    """
     return np.append(column(read_inputs(workspace), "state") == state, state == FileState.UNCHANGED)
 
 

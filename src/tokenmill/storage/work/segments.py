@@ -27,7 +27,7 @@ class Documents:
     byte_lengths: Array
     text_mask: Array | None
     by_id: bool = False
-    """As in a Segment."""
+    """Whether `byte_lengths` has a value for each 16-bit id instead of one for each token."""
 
     def __getitem__(self, rows: slice) -> "Documents":
         """Consecutive rows, with their own stretch of each array."""
@@ -44,7 +44,7 @@ class Documents:
 
 
 def with_lengths_by_id(documents: Documents, id_lengths: Array) -> Documents:
-    """The documents with a table in place of their lengths, if it can hold them and is the smaller."""
+    """Replace each token's byte length by one length for each id, if the lengths fit a byte and that is smaller."""
     if documents.tokens.itemsize > 2 or len(documents.tokens) <= _IDS or documents.byte_lengths.max() > 255:
         return documents
     table = np.pad(id_lengths.clip(max=255).astype(np.uint8), (0, _IDS - len(id_lengths)))

@@ -39,7 +39,7 @@ _lock = threading.Lock()
 
 
 class Workspace(NamedTuple):
-    """Runs that aim at the same version share its folder, and so each other's finished parts."""
+    """One run's work folder. Runs that build the same version share it, and reuse each other's finished parts."""
 
     root: str
     version: int
@@ -62,7 +62,7 @@ class Workspace(NamedTuple):
     def content_name(self, sha256: str) -> str:
         """What makes a file's name unique: a digest of its content and, after the first, the version that wrote it.
 
-        No later version writes a name again, so `gc` can never delete a file that a run is about to commit.
+        A later version never writes the same name again, so `gc` cannot delete a file that a run is about to commit.
         """
         return sha256[:16] + (f".v{self.version}" if self.version > 1 else "")
 
@@ -76,7 +76,8 @@ class Workspace(NamedTuple):
     def beat(self, **done: int) -> None:
         """Say that this process is alive, and add to its counts of work done."""
         url = self.own(f"heartbeats/{socket.gethostname()}-{os.getpid()}")
-        # A wait for this very write cannot be reported with another.
+        # Waits for a rate limit are normally reported in a heartbeat. A wait while writing the heartbeat itself goes to
+        # stderr.
         with _lock, rate_limits.reported_to(rate_limits.say_waiting):
             own = _progress.setdefault(url, _Progress())
             own.done.update(done)
@@ -92,7 +93,7 @@ class Workspace(NamedTuple):
         self.beat(waits=1, waited_seconds=round(seconds))
 
     def progress(self) -> Counter[str]:
-        """The work that this run's processes have reported. Retries count twice: it serves display only."""
+        """Return the work that this run has reported. Retries count twice, so use it only for display."""
         total: Counter[str] = Counter()
         for heartbeat in heartbeats(self.own("heartbeats")):
             total.update(heartbeat.done)
