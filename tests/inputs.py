@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import zstandard
 
 from tokenmill.formats.planning import plan_units
+from tokenmill.pipelines.inputs.reading import unit_readers
 from tokenmill.pipelines.jobs.build import list_sources
-from tokenmill.pipelines.reading import unit_readers
 from tokenmill.stages.registry import apply_all, text_stages
 from tokenmill.storage.work.workspace import new_workspace
 

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.formats.listing import list_inputs
-from tokenmill.pipelines.reading import read_texts
-from tokenmill.pipelines.recipes import stored_recipe
+from tokenmill.pipelines.inputs.reading import read_texts
+from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.schemas.errors import InputError, MissingFileError, counted
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import Recipe

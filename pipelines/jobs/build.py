@@ -9,18 +9,18 @@ import msgspec
 
 from tokenmill.formats import planning
 from tokenmill.formats.listing import Listing, list_inputs
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.inputs import recipes
+from tokenmill.pipelines.inputs.reading import copy_tokenizer
+from tokenmill.pipelines.inputs.spooling import Data, detached, spool
 from tokenmill.pipelines.jobs.export import check_exports, update_exports
 from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
-from tokenmill.pipelines.launcher import Launcher, Watcher
 from tokenmill.pipelines.planning import changed_recipe, permissions
 from tokenmill.pipelines.planning.first_version import checked_for_first_version, first_job
 from tokenmill.pipelines.planning.next_version import plan_next_version
 from tokenmill.pipelines.planning.prepare import locations, new_record
 from tokenmill.pipelines.planning.takedowns import add_takedowns
-from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.spooling import Data, detached, spool
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import DatasetError, InputError, JobLeftRunning, StorageError, UsageError, listed
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.manifest import Manifest

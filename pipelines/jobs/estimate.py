@@ -10,11 +10,11 @@ import msgspec
 
 from tokenmill.formats import planning
 from tokenmill.formats.input_format import FORMATS
+from tokenmill.pipelines.inputs.reading import copy_tokenizer, unit_readers
+from tokenmill.pipelines.inputs.spooling import spooled_for_now
 from tokenmill.pipelines.jobs.build import list_sources
 from tokenmill.pipelines.planning import permissions
 from tokenmill.pipelines.planning.first_version import checked_for_first_version
-from tokenmill.pipelines.reading import copy_tokenizer, unit_readers
-from tokenmill.pipelines.spooling import spooled_for_now
 from tokenmill.schemas.batch import WHOLE_RECORD, TextBatch
 from tokenmill.schemas.plan import InputFile, Unit
 from tokenmill.schemas.recipe import Recipe

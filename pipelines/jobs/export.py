@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.pipelines.planning import permissions
-from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher, watching
 from tokenmill.schemas.errors import DatasetError, TokenmillError, UsageError, counted, listed
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.recipe import Recipe

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import apache_beam as beam
 
 from tokenmill.pipelines.jobs.refresh import refresh
-from tokenmill.pipelines.launcher import Launcher
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.beam_options import unknown_options
+from tokenmill.pipelines.runners.launcher import Launcher
 from tokenmill.schemas.errors import TokenmillError
 
 

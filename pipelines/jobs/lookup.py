@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.pipelines.recipes import stored_recipe
+from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.exclusions import Exclusions, parse_hash
 from tokenmill.schemas.keys import Array

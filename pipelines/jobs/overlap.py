@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from tokenmill.pipelines import recipes
-from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.inputs import recipes
 from tokenmill.pipelines.planning import permissions
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher, watching
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.overlap import SplitOverlap

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from tokenmill.formats.listing import Listing
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.inputs import recipes
+from tokenmill.pipelines.inputs.reading import copy_tokenizer
 from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.planning.first_version import checked_for_first_version, first_job
 from tokenmill.pipelines.planning.permissions import allowed_modules
 from tokenmill.pipelines.planning.prepare import new_record
 from tokenmill.pipelines.planning.takedowns import add_takedowns
-from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.exclusions import Exclusions

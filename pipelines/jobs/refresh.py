@@ -11,19 +11,19 @@ import msgspec
 
 from tokenmill.formats import planning
 from tokenmill.formats.listing import Listing, list_inputs
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.inputs import recipes
+from tokenmill.pipelines.inputs.reading import copy_tokenizer
 from tokenmill.pipelines.jobs.build import leaving_parts
 from tokenmill.pipelines.jobs.export import check_exports, export_ownership, update_exports
 from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
-from tokenmill.pipelines.launcher import Launcher, Watcher
 from tokenmill.pipelines.planning import changed_recipe, permissions
 from tokenmill.pipelines.planning.next_version import NextVersion, plan_next_version
 from tokenmill.pipelines.planning.prepare import locations, new_record, prepare
 from tokenmill.pipelines.planning.protected_texts import add_held_out
 from tokenmill.pipelines.planning.takedowns import Takedowns, add_takedowns, unmatched_notes
 from tokenmill.pipelines.planning.unused_settings import check_all_used, check_sample_seed
-from tokenmill.pipelines.reading import copy_tokenizer
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import InputError, UsageError, listed
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from tokenmill.pipelines.launcher import Launcher, Watcher, watching
 from tokenmill.pipelines.planning.takedowns import unmatched_notes
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher, watching
 from tokenmill.schemas.changes import Removal, Report
 from tokenmill.schemas.errors import JobLeftRunning, TokenmillError
 from tokenmill.schemas.export import Export

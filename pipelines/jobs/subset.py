@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.inputs import recipes
 from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.jobs.refresh import stored_weight
 from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
-from tokenmill.pipelines.launcher import Launcher, Watcher
 from tokenmill.pipelines.planning.next_version import plan_next_version
 from tokenmill.pipelines.planning.prepare import new_record, prepare
 from tokenmill.pipelines.runners import Runner
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import DatasetError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Subset
 from tokenmill.schemas.plan import Options

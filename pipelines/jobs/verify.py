@@ -15,14 +15,14 @@ import numpy as np
 from tokenmill.formats import planning
 from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.listing import list_inputs
-from tokenmill.pipelines import recipes
-from tokenmill.pipelines.launcher import Launcher, Watcher, watching
+from tokenmill.pipelines.inputs import recipes
+from tokenmill.pipelines.inputs.reading import unit_readers
+from tokenmill.pipelines.inputs.spooling import given_again, spool
 from tokenmill.pipelines.planning import permissions
 from tokenmill.pipelines.planning.changes import Changes
 from tokenmill.pipelines.planning.protected_texts import texts_of_version
-from tokenmill.pipelines.reading import unit_readers
 from tokenmill.pipelines.runners import Runner
-from tokenmill.pipelines.spooling import given_again, spool
+from tokenmill.pipelines.runners.launcher import Launcher, Watcher, watching
 from tokenmill.schemas.errors import DatasetError, UsageError, counted
 from tokenmill.schemas.manifest import Manifest, Shard, SplitEntry, fingerprint
 from tokenmill.schemas.protected import RULE_VERSION

@@ -12,7 +12,7 @@ from tokenmill.overlap.item_fields import Item, ItemFields, item_of, item_of_mes
 from tokenmill.overlap.items import texts_to_look_for
 from tokenmill.overlap.texts import describe_texts
 from tokenmill.overlap.words import Words
-from tokenmill.pipelines.reading import read_texts
+from tokenmill.pipelines.inputs.reading import read_texts
 from tokenmill.schemas.batch import WHOLE_RECORD, RawBatch, TextBatch
 from tokenmill.schemas.benchmark import Benchmark
 from tokenmill.schemas.errors import InputError, UsageError, listed

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.pipelines import recipes
+from tokenmill.pipelines.inputs import recipes
 from tokenmill.schemas.errors import DatasetError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.recipe import SELECTING, Recipe

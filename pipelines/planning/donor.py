@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.pipelines.planning.changed_recipe import with_lasting
 from tokenmill.pipelines.planning.permissions import reading_code, tokenizer_code
 from tokenmill.pipelines.planning.protected_texts import lacks_held_out_words
-from tokenmill.pipelines.recipes import stored_recipe
 from tokenmill.schemas.errors import UsageError, listed
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.protected import TEXTS

@@ -15,9 +15,9 @@ from tokenmill.formats.batching import UnitReader
 from tokenmill.formats.input_format import FORMATS
 from tokenmill.formats.listing import Listing
 from tokenmill.formats.rereading import layout_digest
+from tokenmill.pipelines.inputs.reading import unit_readers
+from tokenmill.pipelines.inputs.recipes import input_paths
 from tokenmill.pipelines.planning.changes import Changes
-from tokenmill.pipelines.reading import unit_readers
-from tokenmill.pipelines.recipes import input_paths
 from tokenmill.schemas.changes import RunRecord
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.fields import common_type, decode_type, encode_type, only_fields

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.pipelines.reading import read_texts
+from tokenmill.pipelines.inputs.reading import read_texts
 from tokenmill.schemas.errors import counted
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest

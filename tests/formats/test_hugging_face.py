@@ -279,7 +279,7 @@ def test_a_limit_from_any_request_on_changes_no_text(server, waits, monkeypatch)
 
 @pytest.mark.slow
 def test_the_launcher_says_that_a_worker_waits(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.pipelines.launcher.say_waiting", (said := []).append)
+    monkeypatch.setattr("tokenmill.pipelines.runners.launcher.say_waiting", (said := []).append)
     server.commit("org/corpus", FILES)
     server.error_headers, limited = {"Retry-After": "1"}, []
     limiting(server, lambda _, path: path.endswith(".parquet") and not limited and not limited.append(path))

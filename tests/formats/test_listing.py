@@ -7,8 +7,8 @@ import pytest
 
 from tokenmill.formats.input_format import FORMATS, formats_by_extension
 from tokenmill.pipelines import export
+from tokenmill.pipelines.inputs.recipes import checked
 from tokenmill.pipelines.jobs.build import list_sources
-from tokenmill.pipelines.recipes import checked
 from tokenmill.schemas import Export, InputError, Quota, Source, StorageError, UsageError
 
 from support import build_from, recipe_for, write

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from inputs import WRITERS, arrow, batches_of, kept, parquet, read, staged
 
-from tokenmill.pipelines.spooling import spooled_for_now
+from tokenmill.pipelines.inputs.spooling import spooled_for_now
 from tokenmill.schemas import InputError, Quota, Source
 from tokenmill.stages.registry import text_stages
 

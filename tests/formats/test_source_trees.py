@@ -7,8 +7,8 @@ import pytest
 from inputs import llmc, parquet, read, records_of
 
 from tokenmill.pipelines import build, refresh
+from tokenmill.pipelines.inputs.recipes import read_as_before
 from tokenmill.pipelines.jobs.build import list_sources
-from tokenmill.pipelines.recipes import read_as_before
 from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Source, UsageError
 from tokenmill.schemas.recipe_parsing import parse_recipe

@@ -14,7 +14,7 @@ import pytest
 from inputs import batches_of, parquet
 
 from tokenmill.pipelines import Runner, build, load_recipe, refresh, verify
-from tokenmill.pipelines.spooling import spooled_for_now
+from tokenmill.pipelines.inputs.spooling import spooled_for_now
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe, Source
 from tokenmill.schemas.errors import DatasetError, InputError, UsageError

@@ -11,7 +11,7 @@ import pytest
 from fuzzing import places
 
 from tokenmill.pipelines import refresh, verify
-from tokenmill.pipelines.launcher import Launcher
+from tokenmill.pipelines.runners.launcher import Launcher
 from tokenmill.reader import Dataset
 from tokenmill.schemas import DatasetError, Quota, TokenmillError
 from tokenmill.storage import files

@@ -82,7 +82,7 @@ def sources_of(inputs: Sequence[str], settings: dict[str, Any]) -> list[dict[str
 
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
-    from tokenmill.pipelines.recipes import read_settings
+    from tokenmill.pipelines.inputs.recipes import read_settings
 
     settings = (read_settings(arguments.recipe) if arguments.recipe else {}) | flags.given(arguments, Recipe)
     if missing := [f"--{name}" for name in ("tokenizer", "out") if name not in settings]:

@@ -26,10 +26,10 @@ def register(commands: flags.Commands) -> None:
 
 
 def command(arguments: argparse.Namespace) -> int:
-    from tokenmill.pipelines import recipes
+    from tokenmill.pipelines.inputs import recipes
+    from tokenmill.pipelines.inputs.spooling import spooled_for_now
     from tokenmill.pipelines.jobs.build import list_sources
     from tokenmill.pipelines.jobs.estimate import sample, thinned
-    from tokenmill.pipelines.spooling import spooled_for_now
     from tokenmill.tokenization.diagnosis import awkward_texts, diagnose
     from tokenmill.tokenization.finding import tokenizer_of
     from tokenmill.tokenization.pinning import open_codec, warm_up

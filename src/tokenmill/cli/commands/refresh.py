@@ -97,8 +97,8 @@ def command(arguments: argparse.Namespace) -> None:
 
 def _settings_of(arguments: argparse.Namespace) -> tuple[dict[str, Any], set[str]]:
     """Return the settings that the recipe and the flags give, and the modules that the user has named."""
+    from tokenmill.pipelines.inputs.recipes import read_settings, stored_recipe
     from tokenmill.pipelines.planning import permissions
-    from tokenmill.pipelines.recipes import read_settings, stored_recipe
 
     root = urls.absolute(arguments.root)
     manifest = read_manifest(root)

@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 
 from tokenmill.formats.spool import MixedColumn, Writer, writers
-from tokenmill.pipelines.recipes import checked
+from tokenmill.pipelines.inputs.recipes import checked
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.recipe import SOURCE_TABLES, Recipe
 from tokenmill.schemas.source import STREAM, Source
