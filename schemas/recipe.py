@@ -81,8 +81,9 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
             msgspec.structs.force_setattr(self, "dedup", True)
         names = [source.name for source in self.sources]
         for listed_names in (names, [source.name for source in self.decontaminate]):
-            for name in (name for name, count in Counter(listed_names).items() if count > 1):
-                raise UsageError(f'two sources are named "{name}". Give each its own name.')
+            for name, count in Counter(listed_names).items():
+                if count > 1:
+                    raise UsageError(f'two sources are named "{name}". Give each its own name.')
         for split in self.splits:
             if split.source and split.source not in names:
                 raise UsageError(

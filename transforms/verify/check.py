@@ -112,8 +112,9 @@ def _word_faults(shard: Shard, table: pa.Table, target: Target) -> Iterator[str]
         if not 1 <= lengths.min() <= lengths.max() <= words.max_bytes:
             yield f"{url} has a word that is empty, or longer than {words.max_bytes} bytes."
         sums = np.add.reduceat(lengths, firsts[:-1], dtype=np.uint32)
-        for row in np.flatnonzero((sums != column(table, "tokens")) | (lengths[firsts[:-1]] != 1))[:1]:
-            yield f"{url}: the words of document {row} do not cover its tokens."
+        is_wrong = (sums != column(table, "tokens")) | (lengths[firsts[:-1]] != 1)
+        if is_wrong.any():
+            yield f"{url}: the words of document {is_wrong.argmax()} do not cover its tokens."
 
 
 def _stored_bytes(shard: Shard, tokens: int) -> int:

@@ -123,7 +123,8 @@ def _quota(result: QuotaResult) -> str:
         ending = f"too few were left, so it took {result.taken_anyway:,} of them after all, and their copies left train"
     elif result.taken < result.wanted:
         ending += f", and it has {counted(result.taken, 'document')} in place of {result.wanted:,}"
-    return f"{result.split}{f' of {result.source}' * bool(result.source)} passed over {passed}: {ending}"
+    quota = f"{result.split} of {result.source}" if result.source else result.split
+    return f"{quota} passed over {passed}: {ending}"
 
 
 def _budgets(manifest: Manifest) -> Iterator[str]:
@@ -140,10 +141,12 @@ def warnings(manifest: Manifest) -> list[str]:
     for split in manifest.splits.values():
         total.add(split)
     if total.lossy:
-        share = f": {total.lost_bytes / max(total.scored_bytes, 1):.2%} of the scored bytes are lost"
+        share = ""
+        if total.lossy_measured == total.lossy:
+            share = f": {total.lost_bytes / max(total.scored_bytes, 1):.2%} of the scored bytes are lost"
         found.append(
             f"warning: {counted(total.lossy, 'lossy document')}, whose tokens do not spell the text"
-            f"{share * (total.lossy_measured == total.lossy)}. `tokenmill check-tokenizer` shows what is lost."
+            f"{share}. `tokenmill check-tokenizer` shows what is lost."
         )
     if straddling := total.straddling_tokens:
         found.append(
