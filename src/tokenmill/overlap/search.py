@@ -30,7 +30,7 @@ from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
 
 # How many texts may have a run that is rare, and one that is still cheap to look for. More make it crowded.
-_RARE, _CHEAP, _CROWDED = 2, 32, 64
+_RARE, _CHEAP, _CROWDED = 1, 32, 64
 _BLOCK_WORDS = 4096
 
 # What the search knows of a text in the document that it is in. Places count on through all documents of one call.
@@ -114,9 +114,14 @@ def _choose_keys(costs: Array, is_first: Array, length: int, texts: int, is_piec
         wanted = may_lack + 1
 
     is_key = np.zeros(len(costs), np.bool_)
+    # Related documents often start and end alike, so the words are chosen from the middle.
+    to_skip = max(_count_up_to(word_costs, limit) - wanted, 0) // 2
     chosen = marked = 0
     for word in range(len(word_costs)):
         if 0 < word_costs[word] <= limit:
+            to_skip -= 1
+            if to_skip >= 0:
+                continue
             for at in range(max(word - length + 1, marked), min(word + 1, len(costs))):
                 is_key[at] = is_first[at]
             marked = word + 1
