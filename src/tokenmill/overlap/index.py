@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.overlap.runs import hash_of, power_of_factor, rolled
+from tokenmill.overlap.runs import FACTOR
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.tokenization.accounting.kernel import kernel
@@ -12,6 +12,11 @@ from tokenmill.tokenization.accounting.kernel import kernel
 _KEYS_PER_BUCKET = 4
 _FILTER_BITS_PER_KEY = 16
 _MOST_TEXTS = 2**26
+
+LONGEST_RUN = 256
+_SCALED_WORDS = 2 * LONGEST_RUN
+_POWERS = np.array([pow(FACTOR, exponent, 2**64) for exponent in range(_SCALED_WORDS + 1)], np.uint64)
+_INVERSE_POWERS = np.array([pow(FACTOR, -exponent, 2**64) for exponent in range(_SCALED_WORDS)], np.uint64)
 
 
 class Index(NamedTuple):
@@ -82,22 +87,35 @@ def may_have(bloom: Array, run: Any) -> bool:
 
 
 @kernel
-def likely_runs(bloom: Array, words: Array, length: int, places: Array, runs: Array) -> Any:
+def likely_runs(bloom: Array, words: Array, length: int, places: Array, runs: Array) -> int:
     """Write the place and the hash of each run that a filter does not rule out, and return their number.
 
-    This loop sees every word of the corpus. It has no branch: a run is always written, and is kept by counting it.
+    This sees every word of the corpus, so it has no rolling hash, in which each step waits for the one before. With
+    the words scaled by inverse powers of the factor, a run's hash is a difference of two sums, scaled back. All but
+    the summing and the reading of the filter is then vectorized.
     """
-    if len(words) < length:
-        return np.int64(0)
-    run, power = hash_of(words[:length]), power_of_factor(length)
-    places[0], runs[0] = 0, run
-    count = np.uint64(may_have(bloom, run))
-    entering = words[length:]
-    for at in range(len(entering)):
-        run = rolled(run, entering[at], words[at], power)
-        places[count], runs[count] = at + 1, run
-        count += np.uint64(may_have(bloom, run))
-    return np.int64(count)
+    size = min(len(words), _SCALED_WORDS)
+    scratch = np.empty((4, size + 1), np.uint64)
+    sums, hashes, slots, bits = scratch[0], scratch[1], scratch[2], scratch[3]
+    count = 0
+    for start in range(0, len(words) - length + 1, _SCALED_WORDS - length + 1):
+        block = words[start : start + _SCALED_WORDS]
+        for at in range(len(block)):
+            hashes[at] = block[at] * _INVERSE_POWERS[at]
+        total = sums[0] = np.uint64(0)
+        for at in range(len(block)):
+            total += hashes[at]
+            sums[at + 1] = total
+        ends, powers, in_block = sums[length:], _POWERS[length:], len(block) - length + 1
+        for at in range(in_block):
+            hashes[at] = (ends[at] - sums[at]) * powers[at]
+        for at in range(in_block):
+            slots[at], bits[at] = slot_of(hashes[at], len(bloom)), _bits(hashes[at])
+        for at in range(in_block):
+            if bloom[slots[at]] & bits[at] == bits[at]:
+                places[count], runs[count] = start + at, hashes[at]
+                count += 1
+    return count
 
 
 @kernel

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.overlap.index import Index, likely_runs, look_up, make_index, text_mask_for
+from tokenmill.overlap.index import LONGEST_RUN, Index, likely_runs, look_up, make_index, text_mask_for
 from tokenmill.overlap.runs import LEAST_WORDS, hash_of
 from tokenmill.overlap.texts import flattened
 from tokenmill.overlap.words import Words
@@ -47,7 +47,7 @@ def sketches_of_shingles(stored: pa.Table) -> dict[str, Any]:
             pieces.append(own[: len(own) // PIECE_WORDS] & _KEPT_BITS)
         else:
             piece_words.append(int(count))
-            pieces.append([words_hash & _KEPT_BITS] if count >= LEAST_WORDS else [])
+            pieces.append([words_hash & _KEPT_BITS] if LEAST_WORDS <= count <= LONGEST_RUN else [])
     return {"piece_words": piece_words, "pieces": pieces}
 
 

@@ -57,6 +57,9 @@ def _plain_bytes() -> Array:
 
 
 _PLAIN_BYTES = _plain_bytes()
+# With these, one multiplication and one addition extend a word's hash by a letter, or reset it at a separator.
+_PLAIN_FACTORS = np.where(_PLAIN_BYTES == 0, 0, WORD_FACTOR).astype(np.uint64)
+_PLAIN_TERMS = _PLAIN_BYTES * _PLAIN_FACTORS
 
 
 class Words(NamedTuple):
@@ -162,13 +165,14 @@ def _split(text: Array, at: int, stop: int, table: Characters, hashes: Array, fi
         # written, and is kept by counting it.
         plain_start = at
         while at < stop:
-            plain = np.uint64(_PLAIN_BYTES[text[np.uint64(at)]])
+            byte = text[np.uint64(at)]
+            plain = _PLAIN_BYTES[byte]
             if plain == _NOT_PLAIN:
                 break
             is_letter = np.uint64(plain != 0)
             hashes[count] = word
             count += in_word & ~is_letter
-            word = _extended(word, plain) & (zero - is_letter)
+            word = word * _PLAIN_FACTORS[byte] + _PLAIN_TERMS[byte]
             in_word = is_letter
             at += 1
         if at == stop:
