@@ -12,7 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from harness import Bench, files_in, print_table
 
 from tokenmill.pipelines import Runner, build
-from tokenmill.pipelines.graph import build_graph
+from tokenmill.pipelines.graph import version_graph
 from tokenmill.schemas import Quota, Recipe, Source
 
 COUNTS: Counter[str] = Counter()
@@ -64,7 +64,7 @@ class CountShuffles(PTransformOverride):
 
 
 def counting_graph(pipeline, job) -> None:
-    build_graph(pipeline, job)
+    version_graph(pipeline, job)
     pipeline.replace_all([CountShuffles()])
 
 
@@ -78,7 +78,7 @@ def count(bench: Bench, folder: str, settings: dict[str, object]) -> Counter[str
     # Units as large as those of a job of many TB.
     with (
         patch("tokenmill.formats.planning.unit_weight", lambda total: 1 << 29),
-        patch("tokenmill.pipelines.graph.build_graph", counting_graph),
+        patch("tokenmill.pipelines.graph.version_graph", counting_graph),
     ):
         outcome = build(recipe, Runner(workers=1))
     _STORE.rm("out", recursive=True)

@@ -27,11 +27,13 @@ from tokenmill.overlap.words import Words
 from tokenmill.pipelines import Runner, build, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Recipe, Source
+from tokenmill.selection.held_out import CANDIDATES, HeldOut
+from tokenmill.selection.tally import Tally
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.grouping import PrefixSums
-from tokenmill.transforms.select.hold_out import CANDIDATES, HeldOut
-from tokenmill.transforms.write import commit, partition
+from tokenmill.transforms.review.review import review
+from tokenmill.transforms.write import commit, file_ledger
 
 FILE_BYTES = 100_000_000
 PARTS_PER_FILE = FILE_BYTES // BATCH_CHARACTERS
@@ -105,7 +107,7 @@ def search(root: Path, files: int) -> str:
 
 
 def manifest(root: Path, files: int) -> str:
-    """Commit"""
+    """Review and commit"""
     workspace, documents = workspace_in(root), files * FILE_BYTES // synthetic.DOCUMENT_BYTES - HELD_OUT
     sent = 0
 
@@ -115,20 +117,32 @@ def manifest(root: Path, files: int) -> str:
             sent += len(data)
             yield pickle.loads(data)
 
-    tallies = (
-        partition.unit_tally((unit.number, synthetic.part_tallies(unit))) for unit in plans.read_units(workspace)
-    )
+    # The runner merges the tallies a few at a time.
+    tallies, merged = map(synthetic.tally, plans.read_units(workspace)), []
+    while some := list(itertools.islice(tallies, 1000)):
+        merged.append(Tally.merged(some))
+    numbers = np.arange(files)
+    in_file = np.full(files, FILE_BYTES // synthetic.DOCUMENT_BYTES)
+    in_shard = numbers * in_file // SHARD_DOCUMENTS
+    in_train = pa.table([numbers, in_file, in_shard, in_shard], schema=file_ledger.IN_TRAIN)
     train = (
         ("train", synthetic.shard("train", number, min(SHARD_DOCUMENTS, documents - first)))
         for number, first in enumerate(range(0, documents, SHARD_DOCUMENTS))
     )
     shards = itertools.chain(train, [("validation", synthetic.shard("validation", 0, HELD_OUT))])
     row = {"split": "validation", "source": "web", "file": "0/crawl-segment-00000000.jsonl", "state": "present"}
-    rows = [row | {"row": number, "hash": np.int64(number).tobytes() * 2} for number in range(HELD_OUT)]
+    rows = [row | {"row": number, "identity": np.int64(number).tobytes() * 2} for number in range(HELD_OUT)]
     held_out = [HeldOut(pa.Table.from_pylist(rows, CANDIDATES))]
     for split in ("train", "validation"):
         (root / split).mkdir()
-    results = commit.Results(held_out=held_out, tallies=arriving(tallies), shards=arriving(shards), pages=[])
+    reviewed = review(workspace, arriving([Tally.merged(merged)]), held_out)
+    results = commit.Results(
+        reviewed=arriving([reviewed]),
+        held_out=held_out,
+        shards=arriving(shards),
+        in_train=arriving([in_train]),
+        new_pages=[],
+    )
     commit.commit(workspace, results)
     return f"side inputs {sent / 1e6:,.0f} MB, manifest {(root / 'manifest.json').stat().st_size / 1e3:,.0f} KB"
 
@@ -154,7 +168,8 @@ def replan(root: Path, files: int) -> str:
     synthetic.mount(files + files // 100, FILE_BYTES)
     # The shards exist only in the manifest.
     with (
-        patch("tokenmill.pipelines.changes.missing_files", return_value=[]),
+        patch("tokenmill.pipelines.planning.changes.missing_files", return_value=[]),
+        patch("tokenmill.pipelines.jobs.refresh.add_held_out"),
         patch("tokenmill.storage.files.sync_tree"),
     ):
         return launch(lambda runner: refresh(str(root), runner))

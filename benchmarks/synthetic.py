@@ -1,16 +1,15 @@
 """A corpus that exists only as a listing, and the summaries that workers would make of it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections import Counter
 
 import fsspec
-import numpy as np
 
-from tokenmill.formats.batching import BATCH_CHARACTERS
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import Shard, ShardFiles, Totals
-from tokenmill.schemas.plan import PieceTally, Unit
-from tokenmill.transforms.write.partition import PartTally
+from tokenmill.schemas.plan import Unit
+from tokenmill.schemas.tables import column, table_of
+from tokenmill.selection.tally import PIECES, Tally
 
 DOCUMENT_BYTES = 4000
 DOCUMENT_TOKENS = 1000
@@ -60,20 +59,14 @@ def _rows(start: int, stop: int) -> int:
     return stop // DOCUMENT_BYTES - start // DOCUMENT_BYTES
 
 
-def part_tallies(unit: Unit) -> Iterator[PartTally]:
-    """One for each batch of each file. The last also tells what the reader found in the unit's files."""
-    sequence = 0
-    for piece in unit.pieces:
-        for start in range(piece.start, piece.stop, BATCH_CHARACTERS):
-            rows = _rows(start, min(start + BATCH_CHARACTERS, piece.stop))
-            last = piece is unit.pieces[-1] and start + BATCH_CHARACTERS >= piece.stop
-            pieces = [
-                PieceTally(p.number, p.file.url, _rows(p.start, p.stop), 0, digest(p.number)[:32], True, {})
-                for p in (unit.pieces if last else ())
-            ]
-            by_file = np.array([[piece.number, rows, rows * DOCUMENT_TOKENS, rows * DOCUMENT_BYTES, 0, 0]], np.int64)
-            yield PartTally(unit.number << 28 | sequence, rows, pieces, by_file)
-            sequence += 1
+def tally(unit: Unit) -> Tally:
+    """Return the sum of what the parts of a unit count, if all their rows enter train."""
+    pieces = [
+        (piece.number, _rows(piece.start, piece.stop), digest(piece.number)[:32], True, False) for piece in unit.pieces
+    ]
+    table = table_of(PIECES, dict(zip(PIECES.names, zip(*pieces, strict=True), strict=True)))
+    rows = int(column(table, "rows").sum())
+    return Tally(rows=rows, trains=rows, entered=Counter(web=rows), pieces=table)
 
 
 def shard(split: str, number: int, documents: int) -> Shard:

@@ -86,10 +86,10 @@ def test_the_wheel_builds_a_dataset_outside_the_checkout(tmp_path):
 def test_no_public_name_goes_away():
     promised = {
         "pipelines": "Collection Exported Outcome Runner Verdict build export gc load_recipe refresh verify "
-        "write_dataset Audit PinnedTokenizer Watcher pin_tokenizer",
+        "write_dataset Audit PinnedTokenizer Watcher pin_tokenizer overlap subset",
         "reader": "Batch BitsPerByte Dataset Difference Document EvalLoader Loader Score ShardReader SplitReader diff",
         "schemas": "Export Manifest Quota Recipe Source Split TokenmillError ConflictError DatasetError InputError "
-        "JobError StorageError UsageError",
+        "JobError StorageError UsageError Benchmark Phase",
         "tokenization": "Tokenizer Vocabulary",
         "transforms": "AttachByteLengths BatchTexts CleanText InsertBoundaries Tokenize TokenizedText Unbatch",
     }

@@ -8,14 +8,14 @@ from itertools import product
 import pytest
 
 from tokenmill.pipelines import refresh
-from tokenmill.pipelines.jobs import build as building
 from tokenmill.pipelines.jobs import refresh as refreshing
+from tokenmill.pipelines.planning import first_version as building
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Split
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
-from support import build_from, digests, make_texts, write
+from support import ROOT, build_from, digests, make_texts, write
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +73,8 @@ def test_the_graph_of_a_huge_job_gives_the_files_of_a_small_ones(monkeypatch, tm
     for module in (building, refreshing):
         monkeypatch.setattr(module, "prepare", lambda *a, **k: replace(prepare(*a, **k), units=200_000, weight=10**14))
     assert files_of(tmp_path / "huge") == small
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "benchmarks").glob("suite_*.py")))
+def test_each_benchmark_suite_still_loads(name):
+    assert callable(importlib.import_module(name).run)
