@@ -126,6 +126,16 @@ class Version(msgspec.Struct, frozen=True):
     number: int
 
 
+class RewordedRow(msgspec.Struct, frozen=True, array_like=True):
+    """A row that a donor holds out, with the hash of the other text that a build's settings make of it."""
+
+    split: str
+    identity: bytes
+    source: str
+    file: str
+    row: int
+
+
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """What a user asks of one run. No later run remembers it."""
 
@@ -162,9 +172,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The ids, prefixes and hashes that the user has asked this run to exclude."""
     stored_benchmarks: list[str] = []
     """The benchmarks whose stored texts stay out of train, whether or not their files still have them."""
+    notes: list[str] = []
+    """What planning has found that the user should know."""
 
     donor: Version | None = None
     """The version whose lasting facts a build takes over."""
+    reworded: list[RewordedRow] = []
+    """These enter the ledger as withdrawn documents, so that they stay out of train in every later version."""
     parent: Version | None = None
     """The version whose index the selection starts from. For a subset, it belongs to another dataset."""
     subset: Subset | None = None

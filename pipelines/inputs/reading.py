@@ -76,11 +76,15 @@ def unit_readers(
 
 
 def read_texts(
-    recipe: Recipe, numbered: list[tuple[int, InputFile]], stages: list[Stage], inputs: Iterable[InputFile]
+    recipe: Recipe,
+    numbered: list[tuple[int, InputFile]],
+    stages: list[Stage],
+    inputs: Iterable[InputFile],
+    max_bad_rows: int | None = None,
 ) -> Iterator[TextBatch]:
     """Read some of the `inputs` in this process, outside any Beam job, and apply stages that need no tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
-        readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, recipe.max_bad_rows)
+        readers = unit_readers(recipe, stages, new_workspace(folder, 0), inputs, max_bad_rows or recipe.max_bad_rows)
         # Each file is read whole, so that its rows are numbered from the file's start.
         for number, file in numbered:
             unit = Unit(number=number, name="", pieces=[Piece(number, file, 0, file.size)])

@@ -107,6 +107,7 @@ def build(
         input_bytes=job.input_bytes,
         notes=[*found.notes, *engine_notes(entry, engine), *listing.notes(), *(donor.notes(recipe) if donor else ())],
     )
+    outcome.notes.extend(job.plan.notes)
     if submitted.manifest:
         outcome.notes.extend(update_exports(recipe, runner))
     return with_report(outcome, submitted)

@@ -8,6 +8,7 @@ from tokenmill.pipelines.planning.changes import Changes
 from tokenmill.pipelines.planning.donor import Donor, find_donor
 from tokenmill.pipelines.planning.prepare import index_entry, prepare, skipped_files
 from tokenmill.pipelines.planning.protected_texts import known_texts
+from tokenmill.pipelines.planning.reworded import Reworded, find_reworded
 from tokenmill.pipelines.planning.takedowns import Takedowns
 from tokenmill.pipelines.planning.unused_settings import check_all_used, check_sample_seed
 from tokenmill.schemas.changes import RunRecord
@@ -48,7 +49,9 @@ def first_job(
     known = known_texts(readable, (donor.root, donor.manifest) if donor else None)
     texts = known.texts
     needs_train = not any(quota.is_named for quota in recipe.held_out())
+    reworded = Reworded(takedowns.exclusions)
     if donor:
+        reworded = find_reworded(donor, recipe, readable, listing.files, takedowns.exclusions)
         needs_train = TRAIN in donor.manifest.splits
         if recipe.near_copies == "drop":
             texts = pa.concat_tables([donor.texts(), texts])
@@ -65,5 +68,7 @@ def first_job(
         entries=takedowns.entries,
         stored_benchmarks=known.stored_benchmarks,
         donor=Version(donor.root, donor.manifest.version) if donor else None,
+        reworded=reworded.held_out,
+        notes=reworded.notes,
     )
-    return prepare(plan, workspace, Changes.from_nothing(listing.files), texts, takedowns.exclusions)
+    return prepare(plan, workspace, Changes.from_nothing(listing.files), texts, reworded.exclusions)

@@ -5,6 +5,7 @@ This module turns the parent's index into parts, so that the selection cannot te
 
 from functools import lru_cache
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -45,9 +46,11 @@ _RECONSIDERED = [status for status, reason in REASONS.items() if reason.reconsid
 
 @lru_cache(1)
 def stored_held_out(workspace: Workspace) -> pa.Table:
-    """Return every document that the parent or the donor has ever held out."""
+    """Return every document that the parent or the donor has ever held out, and then their rows' new texts."""
     root, manifest = plans.read_holder(workspace)
-    return read_listed_table(root, manifest.ledger.held_out, HELD_OUT)
+    reworded = [msgspec.structs.asdict(row) | {"state": "withdrawn"} for row in plans.read_plan(workspace).reworded]
+    stored = read_listed_table(root, manifest.ledger.held_out, HELD_OUT)
+    return pa.concat_tables([stored, pa.Table.from_pylist(reworded, HELD_OUT)])
 
 
 def ranks_in_ledger(workspace: Workspace, stored: StoredShard) -> Array:

@@ -90,7 +90,7 @@ class Apply(Stage, frozen=True, kw_only=True):
         if batch.origin.source not in self.sources:
             return batch
         source, code = self.sources[batch.origin.source]
-        batch = batch.replace(source_hashes=_source_hashes(batch))
+        batch = batch.replace(source_hashes=source_hashes(batch))
         rows = open_rows(batch, source)
         columnar = {row for typing, own in by_typing(batch, rows) if typing for row in own}
         changed: dict[int, str | None] = {}
@@ -143,7 +143,7 @@ class _Fault(Exception):
     """The message says what the function did wrong, and follows the function's name."""
 
 
-def _source_hashes(batch: TextBatch) -> Array:
+def source_hashes(batch: TextBatch) -> Array:
     """Each row's identity as it was read. A record without a text is known by all of its fields."""
     hashes: Array = batch.identities.copy()
     records = batch.columns[WHOLE_RECORD]
