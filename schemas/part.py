@@ -102,7 +102,7 @@ class Part:
     status: Array | None = None
     """What the steps so far have decided for each row, where that is more than the table says."""
     details: tuple[pa.Table, ...] = ()
-    """Values for the ledger that the steps have given to the rows which each table's `index` column names."""
+    """Values that the steps have given to the rows which each table's `index` column names. A later one prevails."""
     leaks: Array | None = None
     """Pairs of a row and a benchmark's text that it holds. None if the rows were not searched for any."""
     suspects: Array | None = None

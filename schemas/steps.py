@@ -3,7 +3,14 @@
 The table stands here, apart from the steps' code, so that commands can name the reasons without importing Beam.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
 from tokenmill.schemas.reasons import DropReason
+from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.step_columns import Role, StepColumn
 
 
 def _lasting(name: str, meaning: str) -> DropReason:
@@ -28,7 +35,31 @@ STEPS: dict[str, list[DropReason]] = {
         _reconsidered("lossy", "has tokens that do not spell it"),
         _reconsidered("too_long", "has more tokens than --max-tokens allows"),
     ],
+    "condition": [],
     "deduplicate": [_reconsidered("duplicate", "repeats a train text")],
     "budgets": [_reconsidered("over_budget", "is beyond its source's token budget")],
     "subset": [_lasting("not_in_subset", "was left out of this subset")],
 }
+
+# The columns that the steps add to a dataset's tables.
+COLUMNS: tuple[StepColumn, ...] = ()
+
+
+def columns_of(recipe: Recipe, *roles: Role) -> list[StepColumn]:
+    """Return the columns in these roles that a dataset with this recipe has."""
+    return [column for column in COLUMNS if column.role in roles and getattr(recipe, column.setting)]
+
+
+def fields_of(recipe: Recipe, *roles: Role) -> list[pa.Field]:
+    return [column.field for column in columns_of(recipe, *roles)]
+
+
+def stored_columns(stored: Mapping[str, Any], *roles: Role) -> list[StepColumn]:
+    """Do as `columns_of`, for the recipe in a manifest."""
+    return [column for column in COLUMNS if column.role in roles and stored.get(column.setting)]
+
+
+def new_measures(stored: Mapping[str, Any], recipe: Recipe) -> list[StepColumn]:
+    """Return the measures that a recipe needs, and that a version with the `stored` recipe does not have."""
+    measures = columns_of(recipe, Role.MEASURE)
+    return [column for column in measures if getattr(recipe, column.setting) != stored.get(column.setting)]

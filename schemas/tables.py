@@ -181,6 +181,22 @@ def spread(values: pa.Array, rows: Array, count: int) -> pa.Array:
     return values.take(pa.array(places, mask=places < 0))
 
 
+def chunked(values: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
+
+
+def overwritten(values: pa.ChunkedArray, rows: Array, new: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column with new values at these rows."""
+    places = np.arange(len(values))
+    places[rows] = len(values) + np.arange(len(rows))
+    return pa.chunked_array([*values.chunks, *chunked(new).chunks], values.type).take(places)
+
+
+def with_columns(table: pa.Table, columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
+    """Return a table with these columns, each in place of any that has its name."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | dict(columns))
+
+
 def strings(values: Iterable[str]) -> pa.Array:
     """Return an Arrow array that has the string type even if it is empty."""
     return pa.array(list(values), pa.string())

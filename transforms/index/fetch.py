@@ -13,9 +13,11 @@ from tokenmill.schemas.errors import InputError
 from tokenmill.schemas.part import Kind, Part
 from tokenmill.schemas.plan import Piece, Unit
 from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import fields_of
 from tokenmill.schemas.tables import column, parquet_bytes, parse_parquet
 from tokenmill.selection.job import Job
-from tokenmill.selection.rows import described
+from tokenmill.selection.rows import described, noting
 from tokenmill.storage import files
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
@@ -28,7 +30,7 @@ from tokenmill.transforms.write.parts import WriteParts
 
 @transform
 def FetchRows(wanted: PCollection[tuple[int, pa.Table]], job: Job) -> PCollection[Part]:
-    """Takes the `row`, `identity` and `tokens` of each wanted row, under the number of its file."""
+    """Takes each wanted row's `row`, `identity`, `tokens` and the steps' results, under the number of its file."""
     workspace = job.workspace
     units = wanted | beam.GroupByKey() | MapPairs(_unit, workspace, job.digests)
     batches = units | ReadDocuments(job.readers, workspace) | ApplyStages([*job.text_stages, *job.token_stages])
@@ -61,4 +63,5 @@ def _checked(part: Part, workspace: Workspace) -> Part:
             "although neither its file nor the code of --apply has changed. If that function reads files, name them "
             "with --apply-files. To read all rows again, give --accept-new-code."
         )
-    return replace(part, kind=Kind.FETCHED)
+    results = {field.name: wanted[field.name] for field in fields_of(plans.read_plan(workspace).recipe, Role.RESULT)}
+    return noting(replace(part, kind=Kind.FETCHED), np.arange(len(table)), **results)

@@ -5,19 +5,21 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import apache_beam as beam
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.schemas.keys import Array, Purpose, groups, seeded_keys
-from tokenmill.schemas.part import DocumentRefs, Kind, Part
+from tokenmill.schemas.part import DocumentRefs, Kind, Part, Segment
 from tokenmill.schemas.reasons import Status
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.tables import column, with_columns
 from tokenmill.selection.held_out import HeldOut
-from tokenmill.selection.rows import file_numbers, has_tokens, is_stored
+from tokenmill.selection.rows import file_numbers, has_tokens, is_stored, results_of
 from tokenmill.selection.settling import Settled, claims_of, settle
 from tokenmill.selection.tally import Tally, tally_of
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
+from tokenmill.storage.work.segments import read_table, save_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Join
@@ -40,6 +42,8 @@ class Outcomes(NamedTuple):
     """What becomes of each of the parent's shards, if there is a parent."""
 
 
+# A row that has to be read again is known by these columns, and by the steps' results.
+WANTED = ["row", "identity", "tokens"]
 _TAGS = ("entering", "wanted", "held_out", "dropping", "pages", "shards", "claims")
 
 
@@ -63,7 +67,20 @@ def references(part: Part, rows: Array, workspace: Workspace) -> DocumentRefs:
     table, _ = rows_of(part)
     seed = plans.read_plan(workspace).recipe.shuffle_seed
     keys = None if seed is None else seeded_keys(column(table, "identity")[rows], Purpose.SHUFFLE, seed)
-    return DocumentRefs.of(part.position, part.tokens, rows, column(table, "tokens")[rows], keys)
+    return DocumentRefs.of(
+        part.position, _with_results(part, len(table), workspace), rows, column(table, "tokens")[rows], keys
+    )
+
+
+def _with_results(part: Part, count: int, workspace: Workspace) -> Segment:
+    """Return the part's segment, with a table that also has what the steps say about its documents."""
+    results = results_of(part, count, plans.read_plan(workspace).recipe)
+    if not results:
+        return part.tokens
+    table = with_columns(read_table(part.tokens), results)
+    saved = save_table(table, workspace.own(f"index/results-{part.position}"), workspace.scratch)
+    documents = msgspec.structs.replace(saved, kind="arrow")
+    return msgspec.structs.replace(part.tokens, documents=documents, first_row=0, first_line=0)
 
 
 def _sort(part: Part, held_out: HeldOut, workspace: Workspace) -> Iterator[Any]:
@@ -77,8 +94,11 @@ def _outcomes(part: Part, held_out: HeldOut, workspace: Workspace) -> Iterator[t
     if (enters & is_tokenized).any():
         yield "entering", references(part, np.flatnonzero(enters & is_tokenized), workspace)
     wanted = np.flatnonzero(enters & ~is_tokenized)
-    for file, own in groups(file_numbers(part, table)[wanted]):
-        yield "wanted", (file, table.select(["row", "identity", "tokens"]).take(wanted[own]))
+    recipe = plans.read_plan(workspace).recipe
+    if len(wanted):
+        known = with_columns(table.select(WANTED), results_of(part, len(table), recipe))
+        for file, own in groups(file_numbers(part, table)[wanted]):
+            yield "wanted", (file, known.take(wanted[own]))
 
     ranks, rows = held_out.in_part(part)
     if not plans.read_plan(workspace).parent:
@@ -98,7 +118,7 @@ def _outcomes(part: Part, held_out: HeldOut, workspace: Workspace) -> Iterator[t
     if part.kind == Kind.SHARD:
         yield "shards", (part.position, part)
     else:
-        yield from (("claims", each) for each in claims_of(part))
+        yield from (("claims", each) for each in claims_of(part, recipe))
 
 
 def _settle(joined: Any, held_out: HeldOut, fields: bytes | None, workspace: Workspace) -> Iterator[Any]:

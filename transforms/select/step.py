@@ -10,6 +10,9 @@ functions:
 It cannot tell a build from a refresh, a dry run or a subset. The ledger, the counts, the report and the rewriting of
 shards all follow from what it drops. `selection/rows.py` has what it may ask about a row.
 
+A step that needs more of a row than every part has, or that has more to say about it, declares a column for that in
+`schemas/steps.py`. `schemas/step_columns.py` describes the kinds.
+
 A step's graph must not grow with the number of sources, and its result must not depend on how rows are cut into parts.
 """
 
@@ -59,6 +62,19 @@ class Drop(NamedTuple):
     rows: Array
     reason: str
     details: dict[str, pa.Array] | None = None
+
+
+@transform
+def Deliver(inputs: tuple[PCollection[Any], ...]) -> PCollection[tuple[Any, ...]]:
+    """Take the parts and other collections. Give each part with a list of what each of those has under its position."""
+    parts, *mail = inputs
+    keyed = parts | beam.WithKeys(attrgetter("position"))
+    return (keyed, *mail) | beam.CoGroupByKey() | beam.MapTuple(_delivered)
+
+
+def _delivered(_: int, joined: Any) -> tuple[Any, ...]:
+    (part,), *mail = joined
+    return part, *map(list, mail)
 
 
 @transform

@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from tokenmill.schemas.manifest import DroppedPage
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import fields_of, stored_columns
 from tokenmill.schemas.tables import DROPPED, column, padded
 from tokenmill.selection.rows import detail, identities_or_nulls
-from tokenmill.stages.registry import REASONS, STATUSES, in_order
+from tokenmill.stages.registry import REASONS, RECONSIDERED, STATUSES, in_order
 from tokenmill.storage.dataset.listed_tables import ledger_bytes, read_listed_table
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
@@ -27,22 +29,28 @@ PAGE_ROWS = 1_000_000
 # A bad row has a cause and an excerpt, and takes as much memory as this many other rows.
 _BAD_ROW_WEIGHT = 20
 _NAMES = pa.array([REASONS[code].name if code in REASONS else None for code in range(256)])
-# The columns to which a step of selection can give values.
-_DETAILS = ("cause", "displaced_by")
+# Any step of selection can give values to these columns, beside those that it declares.
+_DETAILS = (DROPPED.field("cause"), DROPPED.field("displaced_by"))
 
 
 def dropped_rows(part: Part, workspace: Workspace) -> pa.Table:
-    """Return a part's dropped rows as a table of DROPPED."""
+    """Return a part's dropped rows as a table of DROPPED, followed by the steps' columns."""
     table, status = rows_of(part)
     rows = np.flatnonzero(status >= Status.BAD_ROW)
-    dropped = padded(DROPPED, {"identity": identities_or_nulls(table)}, table).take(rows)
-    status_before = column(table, "earlier" if "earlier" in table.column_names else "status")[rows]
-    status = status[rows]
+    recipe = plans.read_plan(workspace).recipe
+    schema = pa.schema([*DROPPED, *fields_of(recipe, Role.MEASURE, Role.DETAIL)])
+    whole = padded(schema, {"identity": identities_or_nulls(table)}, table)
+    has_same_reason = status == column(table, "earlier" if "earlier" in table.column_names else "status")
+    dropped, status = whole.take(rows), status[rows]
     columns = {"reason": _NAMES.take(status), "id": dropped["id"].fill_null("")}
-    for name in _DETAILS:
+    for field in (*_DETAILS, *fields_of(recipe, Role.DETAIL)):
         # What was said about a row under another reason no longer holds.
-        said_before = pc.if_else(status == status_before, dropped[name], None)
-        columns[name] = pc.coalesce(detail(part, DROPPED.field(name), len(table)).take(rows), said_before)
+        said_before = pc.if_else(has_same_reason, whole[field.name], None)
+        columns[field.name] = detail(part, field, said_before).take(rows)
+    # Only a row that may yet train keeps its measures. So none is left that could tell of a text that was taken down.
+    kept_places = pa.array(np.arange(len(rows)), mask=~np.isin(status, RECONSIDERED))
+    for field in fields_of(recipe, Role.MEASURE):
+        columns[field.name] = dropped[field.name].take(kept_places)
     columns["displaced_by"] = pc.if_else(status == STATUSES["duplicate"], dropped["identity"], columns["displaced_by"])
     is_measured = (status >= Status.FIRST_OF_SELECTION) & (column(dropped, "tokens") > 0)
     columns |= {name: pc.if_else(is_measured, dropped[name], None) for name in ("tokens", "exact")}
@@ -50,7 +58,7 @@ def dropped_rows(part: Part, workspace: Workspace) -> pa.Table:
         # A bad row could hold a text that was taken down, and nothing could tell.
         columns["excerpt"] = pa.nulls(len(rows))
         columns["cause"] = pc.if_else(status == Status.BAD_ROW, None, columns["cause"])
-    return padded(DROPPED, columns, dropped)
+    return padded(schema, columns, dropped)
 
 
 @transform
@@ -80,8 +88,10 @@ def update_page(part: Part, workspace: Workspace) -> Iterator[Page]:
     table = dropped_rows(part, workspace)
     if not len(table):
         return
+    root, parent = plans.read_holder(workspace)
+    added = [each.field for each in stored_columns(parent.recipe, Role.MEASURE, Role.DETAIL)]
     is_same = plans.read_plan(workspace).inherits_files and len(table) == sum(part.page.dropped.values())
-    if is_same and table.equals(read_listed_table(plans.read_holder(workspace)[0], part.page.file, DROPPED)):
+    if is_same and table.equals(read_listed_table(root, part.page.file, DROPPED, added=added)):
         yield part.number, part.page
     else:
         yield part.number, write_page(workspace, table)

@@ -89,6 +89,8 @@ def part_table(batch: CountedBatch) -> pa.Table:
     for field, given in optional.items():
         if given is not None:
             table = table.append_column(field, arrow(given, field.type))
+    for name, measure in batch.measures.items():
+        table = table.append_column(name, measure)
     return table if batch.fields is None else table.append_column(FIELDS, batch.fields)
 
 

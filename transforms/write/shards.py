@@ -15,6 +15,8 @@ from tokenmill.schemas.manifest import Shard
 from tokenmill.schemas.part import DocumentRefs
 from tokenmill.schemas.plan import Plan
 from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import fields_of
 from tokenmill.schemas.tables import DOCUMENTS, GROUP, IDENTITY, SOURCE_HASH, VARIANT, WORD_COUNT
 from tokenmill.storage.dataset.shard_writer import write_shard
 from tokenmill.storage.work import plans
@@ -82,6 +84,7 @@ def documents_schema(plan: Plan, fields: bytes | None) -> pa.Schema:
         SOURCE_HASH: any(source.apply for source in sources),
     }
     optional = [field for field, needed in is_needed.items() if needed]
+    optional += fields_of(plan.recipe, Role.MEASURE, Role.RESULT)
     if fields:
         optional.append(pa.field(FIELDS, decode_type(fields)))
     return pa.schema([*DOCUMENTS, *optional])

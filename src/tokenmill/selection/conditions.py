@@ -10,6 +10,8 @@ from tokenmill.schemas.fields import FIELDS, decode_type
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.plan import InputFile, Origin, Piece
 from tokenmill.schemas.source import Source
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import stored_columns
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.expression import parse
 from tokenmill.stages.where import Where
@@ -24,16 +26,30 @@ def _kept_names(manifest: Manifest) -> list[str]:
     return list(decode_type(manifest.fields_schema).names) if manifest.fields_schema else []
 
 
+def _column_names(manifest: Manifest) -> list[str]:
+    return [*_COLUMNS, *(column.name for column in stored_columns(manifest.recipe, Role.RESULT))]
+
+
+def has_field(manifest: Manifest, name: str) -> bool:
+    """Tell whether the dataset keeps this field, or one that it is a member of."""
+    return any(name == each or name.startswith(f"{each}.") for each in _kept_names(manifest))
+
+
+def field_values(root: str, manifest: Manifest, shard: Shard, name: str) -> pa.Array:
+    """Return a kept field of a shard's documents."""
+    return _values(read_documents_table(root, shard, manifest.fields_schema), name, _kept_names(manifest))
+
+
 def check_condition(manifest: Manifest, where: str) -> None:
     """Raise UsageError if the condition is not valid, or names what the dataset does not store."""
-    kept = _kept_names(manifest)
+    names = [*_kept_names(manifest), *_column_names(manifest)]
     for name in (variable.field for variable in parse(where).variables):
         if name == "text":
             raise UsageError("a subset's --where cannot read the text. Use tokens or text_bytes for its length.")
-        if name not in _COLUMNS and not any(name == each or name.startswith(f"{each}.") for each in kept):
+        if name not in names and not has_field(manifest, name):
             raise UsageError(
-                f'the dataset keeps no field "{name}".{suggestion(name, [*kept, *_COLUMNS])} You can use '
-                f"{listed([*kept, *_COLUMNS], 30)}. To keep one more field, run `tokenmill refresh --keep-field`."
+                f'the dataset keeps no field "{name}".{suggestion(name, names)} You can use '
+                f"{listed(names, 30)}. To keep one more field, run `tokenmill refresh --keep-field`."
             )
 
 

@@ -16,8 +16,11 @@ from tokenmill.schemas.manifest import DroppedPage, Shard
 from tokenmill.schemas.part import Extent, Kind, Part, StoredShard
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import fields_of, new_measures
 from tokenmill.schemas.tables import DROPPED, HASH_TYPE, HELD_OUT, column, padded, strings
-from tokenmill.stages.registry import REASONS, STATUSES
+from tokenmill.selection.stored_measures import measure_stored
+from tokenmill.stages.registry import RECONSIDERED, STATUSES
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
 from tokenmill.storage.work import plans
@@ -41,7 +44,6 @@ INDEX = pa.schema(
     ]
 )
 _SHARD_COLUMNS = ("source", "file", "row", "id", "tokens", "text_bytes", "exact", "scored_tokens")
-_RECONSIDERED = [status for status, reason in REASONS.items() if reason.reconsidered]
 
 
 @lru_cache(1)
@@ -62,8 +64,9 @@ def ranks_in_ledger(workspace: Workspace, stored: StoredShard) -> Array:
 
 def shard_part(workspace: Workspace, number: int, stored: StoredShard) -> Part:
     """Make a part of the documents in one of the parent's shards."""
-    root, _ = plans.read_holder(workspace)
-    table = read_identified(root, stored.shard, *_SHARD_COLUMNS)
+    root, parent = plans.read_holder(workspace)
+    plan = plans.read_plan(workspace)
+    table = read_identified(root, stored.shard, *_SHARD_COLUMNS, added=fields_of(plan.recipe, Role.MEASURE))
     columns: dict[str, object] = {}
     status = np.full(len(table), Status.TRAIN, np.uint8)
     earlier, words = status.copy(), None
@@ -74,30 +77,38 @@ def shard_part(workspace: Workspace, number: int, stored: StoredShard) -> Part:
         columns["first_id"] = table["id"]
         earlier[:] = Status.HELD_OUT
         status[column(now, "state") == "carried"] = Status.GONE
-    elif plans.read_plan(workspace).searches_stored:
+    elif plan.subset:
+        for measure in new_measures(parent.recipe, plan.recipe):
+            columns[measure.name] = measure_stored(measure, stored.shard, workspace)
+    elif plan.searches_stored:
         words, columns["words"] = _save_words(workspace, number, stored.shard)
-    index = _save(workspace, f"shard-{number}", padded(INDEX, columns, table), earlier, status)
+    index = _save(workspace, f"shard-{number}", padded(_schema(workspace), columns, table), earlier, status)
     return Part(kind=Kind.SHARD, number=number, shard=stored, index=index, words=words)
 
 
 def page_part(workspace: Workspace, number: int, page: DroppedPage) -> Part:
     """Make a part of a page of the parent's dropped rows. Those whose reason is reconsidered start as train."""
     root, _ = plans.read_holder(workspace)
-    table = read_listed_table(root, page.file, DROPPED)
+    added = fields_of(plans.read_plan(workspace).recipe, Role.MEASURE, Role.DETAIL)
+    table = read_listed_table(root, page.file, DROPPED, added=added)
     reasons = pc.index_in(table["reason"], strings(STATUSES))
     if reasons.null_count:
         raise DatasetError(f"{root} has rows that were dropped for a reason that is not known. Upgrade tokenmill.")
     earlier = np.array(list(STATUSES.values()), np.uint8)[reasons.to_numpy()]
     status = earlier.copy()
     if plans.read_plan(workspace).reconsiders:
-        status[np.isin(earlier, _RECONSIDERED)] = Status.TRAIN
+        status[np.isin(earlier, RECONSIDERED)] = Status.TRAIN
     columns = {
         "id": pc.if_else(pc.equal(table["id"], ""), None, table["id"]),
         "tokens": table["tokens"].fill_null(0),
         "exact": table["exact"].fill_null(True),
     }
-    index = _save(workspace, f"page-{number}", padded(INDEX, columns, table), earlier, status)
+    index = _save(workspace, f"page-{number}", padded(_schema(workspace), columns, table), earlier, status)
     return Part(kind=Kind.PAGE, number=number, page=page, index=index)
+
+
+def _schema(workspace: Workspace) -> pa.Schema:
+    return pa.schema([*INDEX, *fields_of(plans.read_plan(workspace).recipe, Role.MEASURE, Role.DETAIL)])
 
 
 def _save(workspace: Workspace, name: str, table: pa.Table, earlier: Array, status: Array) -> Extent:
@@ -106,7 +117,7 @@ def _save(workspace: Workspace, name: str, table: pa.Table, earlier: Array, stat
     status[~plans.files_in_state(workspace, FileState.UNCHANGED)[numbers]] = Status.GONE
     columns = {"file_number": numbers, "earlier": earlier, "status": status, "group": table["group"].fill_null(0)}
     workspace.beat()
-    return save_table(padded(INDEX, columns, table), workspace.own(f"index/{name}"), workspace.scratch)
+    return save_table(padded(table.schema, columns, table), workspace.own(f"index/{name}"), workspace.scratch)
 
 
 def _save_words(workspace: Workspace, number: int, shard: Shard) -> tuple[Extent, Array]:

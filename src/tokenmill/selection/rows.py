@@ -14,7 +14,9 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Kind, Part
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
-from tokenmill.schemas.tables import HASH_TYPE, arrow, column, spread, strings
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import fields_of
+from tokenmill.schemas.tables import HASH_TYPE, arrow, chunked, column, overwritten, strings
 from tokenmill.stages.registry import STATUSES
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.plans import NO_FILE
@@ -92,19 +94,28 @@ def dropping(part: Part, rows: Array, reason: str, **details: pa.Array) -> Part:
         return part
     _, status = rows_of(part)
     status[rows] = STATUSES[reason]
-    part = replace(part, status=status)
-    if details:
-        part = replace(part, details=(*part.details, pa.table({"index": rows, **details})))
-    return part
+    return noting(replace(part, status=status), rows, **details)
 
 
-def detail(part: Part, field: pa.Field, count: int) -> pa.Array:
-    """Return the values that the steps have given to a column, for all `count` rows of a part."""
-    given = [each for each in part.details if field.name in each.column_names]
-    if not given:
-        return pa.nulls(count, field.type)
-    values = pa.concat_arrays([arrow(each[field.name], field.type).combine_chunks() for each in given])
-    return spread(values, np.concatenate([column(each, "index") for each in given]), count)
+def noting(part: Part, rows: Array, **details: pa.Array) -> Part:
+    """Return the part with a value for each of these rows, in columns of the ledger or of the kept documents."""
+    if not details or not len(rows):
+        return part
+    return replace(part, details=(*part.details, pa.table({"index": rows, **details})))
+
+
+def detail(part: Part, field: pa.Field, before: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column for all of a part's rows: the values that the steps have given, and `before` elsewhere."""
+    values = chunked(arrow(before, field.type))
+    for given in part.details:
+        if field.name in given.column_names:
+            values = overwritten(values, column(given, "index"), arrow(given[field.name], field.type))
+    return values
+
+
+def results_of(part: Part, count: int, recipe: Recipe) -> dict[str, pa.ChunkedArray]:
+    """Return what the steps say about a part's train documents, as columns for all its `count` rows."""
+    return {field.name: detail(part, field, pa.nulls(count)) for field in fields_of(recipe, Role.RESULT)}
 
 
 def described(table: pa.Table, row: int) -> str:

@@ -15,11 +15,23 @@ from tokenmill.schemas.fields import FIELDS, concat_with_fields, with_fields
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import Extent, Part, Segment, StoredShard
 from tokenmill.schemas.reasons import Status
+from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import GROUP, SOURCE_HASH, column, padded, parse_parquet, strings, with_identity
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import COLUMNS, fields_of, stored_columns
+from tokenmill.schemas.tables import (
+    GROUP,
+    SOURCE_HASH,
+    column,
+    overwritten,
+    padded,
+    parse_parquet,
+    strings,
+    with_identity,
+)
 from tokenmill.selection.held_out import HeldOut
 from tokenmill.selection.index import ranks_in_ledger
-from tokenmill.selection.rows import file_numbers, is_stored
+from tokenmill.selection.rows import file_numbers, is_stored, results_of
 from tokenmill.selection.tally import Tally, sizes_of
 from tokenmill.stages.registry import REASONS, STATUSES
 from tokenmill.storage.dataset.shard_reader import shard_segment
@@ -30,7 +42,7 @@ from tokenmill.storage.work.plans import FileState
 from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace
 
-# What a row that was read again tells the shard that stores it. If the dataset keeps fields, it has those too.
+# What a row that was read again tells the shard that stores it. It also has the steps' columns and any kept fields.
 CLAIMS = pa.schema(
     [
         ("stored_at", pa.int64()),
@@ -74,14 +86,20 @@ class Settled:
         return segment
 
 
-def claims_of(part: Part) -> Iterator[tuple[int, pa.Table]]:
+def _claims_schema(recipe: Recipe) -> pa.Schema:
+    return pa.schema([*CLAIMS, *fields_of(recipe, Role.MEASURE, Role.RESULT)])
+
+
+def claims_of(part: Part, recipe: Recipe) -> Iterator[tuple[int, pa.Table]]:
     """Yield the CLAIMS of a part that was read, under the position of each shard's part."""
     table, status = rows_of(part)
     rows = np.flatnonzero(is_stored(part, table))
     if not len(rows):
         return
-    schema = CLAIMS.append(table.schema.field(FIELDS)) if FIELDS in table.column_names else CLAIMS
-    claims = padded(schema, {"status": status}, table)
+    schema = _claims_schema(recipe)
+    if FIELDS in table.column_names:
+        schema = schema.append(table.schema.field(FIELDS))
+    claims = padded(schema, {"status": status, **results_of(part, len(table), recipe)}, table)
     for position, own in groups(table["stored_in"].take(rows).to_numpy()):
         yield position, claims.take(rows[own])
 
@@ -93,11 +111,16 @@ def settle(
     assert part.shard
     plan = plans.read_plan(workspace)
     table, status = rows_of(part)
-    claims = concat_with_fields([CLAIMS.empty_table(), *claimed])
+    claims = concat_with_fields([_claims_schema(plan.recipe).empty_table(), *claimed])
+    of_steps: dict[str, pa.ChunkedArray] = {}
+    had_step_columns = False
     outcome = column(claims, "status")
     if part.shard.split == TRAIN:
         status[column(claims, "stored_at")] = outcome
         stays, updates = status == Status.TRAIN, claims.filter(outcome == Status.TRAIN)
+        of_steps = {field.name: table[field.name] for field in fields_of(plan.recipe, Role.MEASURE)}
+        of_steps |= results_of(part, len(table), plan.recipe)
+        had_step_columns = bool(stored_columns(plans.read_holder(workspace)[1].recipe, *Role))
     else:
         now = held_out.table.take(ranks_in_ledger(workspace, part.shard))
         stays = column(now, "state") != "withdrawn"
@@ -108,8 +131,8 @@ def settle(
         status[~stays] = np.where(column(now, "excluded")[~stays], STATUSES["excluded"], Status.GONE)
 
     updated = None
-    if stays.any() and (len(updates) or plan.with_other_fields):
-        updated = _updated_table(part.shard, updates, schema, workspace)
+    if stays.any() and (len(updates) or plan.with_other_fields or of_steps or had_step_columns):
+        updated = _updated_table(part.shard, of_steps, updates, schema, workspace)
     settled = Settled(part.position, part.shard, stays, updated)
     tally = _tally_leaving(part, table, status, ~stays, workspace)
     if part.shard.split == TRAIN and not (settled.is_unchanged and plan.layout == "append"):
@@ -118,22 +141,28 @@ def settle(
     return settled, tally
 
 
-def _updated_table(stored: StoredShard, updates: pa.Table, schema: pa.Schema, workspace: Workspace) -> Extent | None:
-    """Save the shard's table with the values of the rows that claim its documents, unless it has them already."""
+def _updated_table(
+    stored: StoredShard,
+    of_steps: dict[str, pa.ChunkedArray],
+    updates: pa.Table,
+    schema: pa.Schema,
+    workspace: Workspace,
+) -> Extent | None:
+    """Save the shard's table with the steps' columns and the values of the claiming rows, unless it has them."""
     root, _ = plans.read_holder(workspace)
     raw = with_identity(parse_parquet(read_listed(root, stored.shard.files.documents)))
     kept_fields = schema.field(FIELDS).type if FIELDS in schema.names else None
     stored_names = raw[FIELDS].type.names if FIELDS in raw.column_names else []
     has_removed_fields = bool(set(stored_names) - set(kept_fields.names if kept_fields else ()))
+    has_removed_columns = any(each.name in raw.column_names and each.name not in schema.names for each in COLUMNS)
 
-    before = after = padded(schema, {}, with_fields(raw, kept_fields))
+    before = padded(schema, {}, with_fields(raw, kept_fields))
+    after = padded(schema, of_steps, before)
     updates = with_fields(updates, kept_fields)
-    rows = np.arange(len(before))
-    rows[column(updates, "stored_at")] = len(before) + np.arange(len(updates))
     for name in set(updates.column_names) & set(schema.names):
-        values = pa.chunked_array([*before[name].chunks, *updates[name].chunks]).take(rows)
+        values = overwritten(after[name], column(updates, "stored_at"), updates[name])
         after = after.set_column(schema.names.index(name), schema.field(name), values)
-    if after.equals(before) and not has_removed_fields:
+    if after.equals(before) and not (has_removed_fields or has_removed_columns):
         return None
     return save_table(after, workspace.own(f"index/table-{stored.split}-{stored.shard.number}"), workspace.scratch)
 

@@ -11,18 +11,21 @@ from tokenmill.schemas.batch import RawBatch, TextBatch
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.reasons import BAD_ROW, Status
 from tokenmill.schemas.recipe import OPERATING, Recipe
-from tokenmill.schemas.steps import STEPS
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import STEPS, columns_of
 from tokenmill.stages.apply import Apply
 from tokenmill.stages.boundaries import AddBoundaries
 from tokenmill.stages.clean import Clean
 from tokenmill.stages.conversations import OpenConversations
 from tokenmill.stages.count_bytes import CountBytes
+from tokenmill.stages.field_measures import ReadMeasures
 from tokenmill.stages.groups import FindGroups
 from tokenmill.stages.keep_fields import KeepFields
 from tokenmill.stages.render import Render
 from tokenmill.stages.stage import Stage
 from tokenmill.stages.tokenize import Encode
 from tokenmill.stages.where import Where
+from tokenmill.stages.word_measures import WORD_MEASURES, MeasureWords
 from tokenmill.stages.word_streams import SplitWords
 from tokenmill.stages.words import FindWords
 from tokenmill.tokenization.pinning import PinnedTokenizer
@@ -48,6 +51,7 @@ REASONS = dict(enumerate([BAD_ROW, *_DECLARED], Status.BAD_ROW)) | dict(
 """Every reason for a drop, by its status, in the order in which they apply."""
 STATUSES = {reason.name: status for status, reason in REASONS.items()}
 DELIBERATE = [status for status, reason in REASONS.items() if reason.deliberate]
+RECONSIDERED = [status for status, reason in REASONS.items() if reason.reconsidered]
 assert len(STATUSES) == len(REASONS), "two stages declare a reason of one name"
 
 
@@ -84,7 +88,12 @@ def all_stages(recipe: Recipe, tokenizer: PinnedTokenizer, *, words: bool) -> tu
         "fast": recipe.engine == "auto",
         "marking_templates": recipe.marking_templates,
     }
-    texts = text_stages(recipe, words=words)
+    of_words = tuple(column.name for column in columns_of(recipe, Role.MEASURE) if column.name in WORD_MEASURES)
+    texts = text_stages(recipe, words=words or bool(of_words))
+    if of_words:
+        texts.append(MeasureWords(names=of_words, keeps_words=words))
+    if (of_fields := ReadMeasures.for_recipe(recipe)).fields:
+        texts.append(of_fields)
     if tokenizer.entry.chat:
         texts.append(render_stage(recipe, tokenizer, recipe.max_bad_rows))
     tokens: list[Stage] = [Encode.of(settings), CountBytes.of(settings)]

@@ -1,5 +1,7 @@
 """Reading a table that a manifest lists, checked against its checksum and its schema."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 
 from tokenmill.schemas.errors import DatasetError, InputError
@@ -7,6 +9,8 @@ from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.fields import FIELDS, with_fields
 from tokenmill.schemas.listed_file import File
 from tokenmill.schemas.manifest import Manifest, Shard
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import COLUMNS
 from tokenmill.schemas.tables import (
     DOCUMENTS,
     DROPPED,
@@ -25,17 +29,23 @@ from tokenmill.storage.dataset.versions import read_listed
 from tokenmill.storage.urls import join
 
 # The columns that a shard's table has only in some datasets.
-OPTIONAL_COLUMNS = (IDENTITY, WORD_COUNT, GROUP, SOURCE_HASH, VARIANT)
+OPTIONAL_COLUMNS = (
+    *(IDENTITY, WORD_COUNT, GROUP, SOURCE_HASH, VARIANT),
+    *(column.field for column in COLUMNS if column.role == Role.RESULT),
+)
 
 
-def read_listed_table(root: str, file: File, schema: pa.Schema, *columns: str) -> pa.Table:
+def read_listed_table(
+    root: str, file: File, schema: pa.Schema, *columns: str, added: Sequence[pa.Field] = ()
+) -> pa.Table:
     """Read these columns, or all of the schema's. A shard's table also gets its optional columns.
 
-    Columns that a later release adds are left out.
+    The `added` columns are those of the selection's steps, and are null if the file lacks them. Columns that a later
+    release adds are left out.
     """
-    wanted = [schema.field(name) for name in columns or schema.names]
-    is_shard = schema.names[: len(DOCUMENTS)] == DOCUMENTS.names
-    optional = [field for field in OPTIONAL_COLUMNS if is_shard and field not in wanted]
+    wanted = [*(schema.field(name) for name in columns or schema.names), *added]
+    may_lack = (*_later_columns(schema), *(field.name for field in added))
+    optional = [field for field in OPTIONAL_COLUMNS if _is_shard(schema) and field not in wanted]
     names = [field.name for field in (*wanted, *optional)]
     renamed = _stored_names(schema)
     try:
@@ -46,16 +56,20 @@ def read_listed_table(root: str, file: File, schema: pa.Schema, *columns: str) -
             if field.name == FIELDS:
                 # A refresh may have added kept fields since the table was written, or widened their types.
                 table = with_fields(table, field.type)
-            elif field.name not in table.column_names and field.name in _later_columns(schema, is_shard):
+            elif field.name not in table.column_names and field.name in may_lack:
                 table = table.append_column(field, pa.nulls(len(table), field.type))
         return table.select([field.name for field in wanted]).cast(pa.schema(wanted))
     except (pa.ArrowException, OSError, KeyError, InputError) as error:
         raise DatasetError(f"{join(root, file.path)} is not the table that it is listed as: {error}") from None
 
 
-def _later_columns(schema: pa.Schema, is_shard: bool) -> tuple[str, ...]:
+def _is_shard(schema: pa.Schema) -> bool:
+    return bool(schema.names[: len(DOCUMENTS)] == DOCUMENTS.names)
+
+
+def _later_columns(schema: pa.Schema) -> tuple[str, ...]:
     """The columns of a table that an earlier release did not write. They are read as nulls."""
-    if is_shard:
+    if _is_shard(schema):
         return ("lost_bytes",)
     if schema == DROPPED:
         return ("id", "displaced_by", "tokens", "text_bytes", "exact", "group", "source_hash", "variant")
@@ -64,7 +78,8 @@ def _later_columns(schema: pa.Schema, is_shard: bool) -> tuple[str, ...]:
 
 def _stored_names(schema: pa.Schema) -> dict[str, str]:
     """The ledger's files name a row's identity `hash`, as they have since before there were conversations."""
-    return {IDENTITY.name: "hash"} if schema in (DROPPED, HELD_OUT) else {}
+    is_ledger = schema == HELD_OUT or schema.names[: len(DROPPED)] == DROPPED.names
+    return {IDENTITY.name: "hash"} if is_ledger else {}
 
 
 def ledger_bytes(table: pa.Table) -> bytes:
@@ -72,9 +87,10 @@ def ledger_bytes(table: pa.Table) -> bytes:
     return parquet_bytes(table.rename_columns(_stored_names(table.schema)))
 
 
-def read_identified(root: str, shard: Shard, *columns: str) -> pa.Table:
+def read_identified(root: str, shard: Shard, *columns: str, added: Sequence[pa.Field] = ()) -> pa.Table:
     """Read these columns of a shard's table, with each document's `hash` and `identity`."""
-    return with_identity(read_listed_table(root, shard.files.documents, DOCUMENTS, *dict.fromkeys((*columns, "hash"))))
+    names = dict.fromkeys((*columns, "hash"))
+    return with_identity(read_listed_table(root, shard.files.documents, DOCUMENTS, *names, added=added))
 
 
 def read_exclusions(root: str, manifest: Manifest) -> Exclusions:

@@ -14,6 +14,8 @@ from tokenmill.schemas import ragged
 from tokenmill.schemas.fields import FIELDS, concat_with_fields
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.part import DocumentRefs
+from tokenmill.schemas.step_columns import Role
+from tokenmill.schemas.steps import COLUMNS
 from tokenmill.schemas.tables import DOCUMENTS, WORD_COUNT, WORD_LENGTHS, column, padded, table_of
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import OPTIONAL_COLUMNS
@@ -26,6 +28,7 @@ _STRETCH_TOKENS = 1 << 11
 _CACHED_TOKENS = 1 << 18
 # While a job runs, a word stream's tables hold the lengths of the words in place of their number.
 _OPTIONAL = [WORD_LENGTHS if field == WORD_COUNT else field for field in OPTIONAL_COLUMNS]
+_OPTIONAL += [each.field for each in COLUMNS if each.role == Role.MEASURE]
 
 
 class Gather:

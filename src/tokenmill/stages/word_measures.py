@@ -1,0 +1,23 @@
+"""Work out the measures that the selection takes from each row's words."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from tokenmill.schemas.batch import TextBatch
+from tokenmill.schemas.keys import Array
+from tokenmill.stages.stage import Stage
+
+# For each such measure in `schemas/steps.py`, a function of some rows' words and of the offsets that separate the rows.
+WORD_MEASURES: dict[str, Callable[[Array, Array], pa.Array]] = {}
+
+
+class MeasureWords(Stage, frozen=True, kw_only=True):
+    names: tuple[str, ...]
+    keeps_words: bool
+    """Whether anything else needs the words. Otherwise they are not written to the workspace."""
+
+    def apply(self, batch: TextBatch) -> TextBatch:
+        assert batch.words
+        measures = {name: WORD_MEASURES[name](*batch.words) for name in self.names}
+        return batch.replace(measures=batch.measures | measures, words=batch.words if self.keeps_words else None)
