@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.schemas.field_values import label_of, ordinal_of
 from tokenmill.schemas.reasons import DropReason
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.step_columns import Role, StepColumn
@@ -37,12 +38,20 @@ STEPS: dict[str, list[DropReason]] = {
     ],
     "condition": [],
     "deduplicate": [_reconsidered("duplicate", "repeats a train text")],
+    "near_duplicates": [_reconsidered("near_duplicate", "is nearly the same as a train text")],
     "budgets": [_reconsidered("over_budget", "is beyond its source's token budget")],
+    "stand_ins": [],
     "subset": [_lasting("not_in_subset", "was left out of this subset")],
+    "keepers": [],
 }
 
 # The columns that the steps add to a dataset's tables.
-COLUMNS: tuple[StepColumn, ...] = ()
+SIGNATURE = StepColumn(pa.field("signature", pa.large_binary()), Role.MEASURE, "fuzzy_dedup")
+SCOPE = StepColumn(pa.field("scope", pa.uint64()), Role.MEASURE, "fuzzy_per_field", label_of)
+PREFERENCE = StepColumn(pa.field("preference", pa.float64()), Role.MEASURE, "prefer", ordinal_of)
+SIMILARITY = StepColumn(pa.field("similarity", pa.float32()), Role.DETAIL, "fuzzy_dedup")
+COPIES = StepColumn(pa.field("copies", pa.int64()), Role.RESULT, "fuzzy_dedup")
+COLUMNS = (SIGNATURE, SCOPE, PREFERENCE, SIMILARITY, COPIES)
 
 
 def columns_of(recipe: Recipe, *roles: Role) -> list[StepColumn]:

@@ -16,6 +16,7 @@ from tokenmill.schemas.reasons import Status
 from tokenmill.selection.budgets import BID, UNLIMITED, Closings, summarized, sweep, winners
 from tokenmill.selection.duplicates import COPY, copies_of, in_order, text_numbers
 from tokenmill.selection.job import Job
+from tokenmill.selection.rows import has_returned
 from tokenmill.storage import files
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
@@ -37,6 +38,8 @@ class Budgets:
     """Whether a text that does not fit one budget goes on to its copy in the next source."""
     purpose: Purpose
     seed: int
+    is_second_pass: bool = False
+    """Whether the budgets have been filled before, so that rows which have returned to train only get what is left."""
 
     def keys(self, copies: Array) -> Array:
         return seeded_keys(copies["identity"], self.purpose, self.seed)
@@ -47,18 +50,20 @@ def is_needed(job: Job) -> bool:
 
 
 def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
-    job = selection.job
+    return parts | FillBudgets(budgets_of(selection.job), selection.job)
+
+
+def budgets_of(job: Job) -> Budgets:
     names = [source.name for source in job.recipe.sources]
-    budgets = Budgets(
+    return Budgets(
         reason="over_budget",
         sizes=[min(job.recipe.budgets.get(name, UNLIMITED), UNLIMITED) for name in names],
         of_source=np.arange(len(names)),
         keeps_stored=np.array([name in job.plan.unchanged_budgets for name in names]),
-        shares_texts=job.recipe.dedup and len(names) > 1,
+        shares_texts=job.recipe.dedup and not job.recipe.fuzzy_dedup and len(names) > 1,
         purpose=Purpose.SAMPLE,
         seed=job.recipe.sample_seed,
     )
-    return parts | FillBudgets(budgets, job)
 
 
 @transform
@@ -74,6 +79,8 @@ def FillBudgets(parts: PCollection[Part], budgets: Budgets, job: Job) -> PCollec
 def _by_key(part: Part, budgets: Budgets, workspace: Workspace, buckets: int) -> Iterator[tuple[int, bytes]]:
     table, status = rows_of(part)
     copies = copies_of(part, table, np.flatnonzero(status == Status.TRAIN), plans.read_plan(workspace))
+    if budgets.is_second_pass:
+        copies["is_new"] = has_returned(part, len(table))[copies["index"]]
     if not budgets.shares_texts:
         is_limited = np.array(budgets.sizes)[budgets.of_source] < UNLIMITED
         copies = copies[is_limited[copies["source"]]]
@@ -82,7 +89,8 @@ def _by_key(part: Part, budgets: Budgets, workspace: Workspace, buckets: int) ->
 
 
 def _url(workspace: Workspace, budgets: Budgets, stretch: int) -> str:
-    return workspace.own(f"buckets/{budgets.reason}-{stretch}")
+    name = f"{budgets.reason}-again" if budgets.is_second_pass else budgets.reason
+    return workspace.own(f"buckets/{name}-{stretch}")
 
 
 def _load(workspace: Workspace, budgets: Budgets, stretch: int) -> Array:
@@ -104,7 +112,7 @@ def _save_stretches(
     bids["budget"] = budgets.of_source[copies["source"]]
     for name in ("tokens", "position", "index"):
         bids[name] = copies[name]
-    keeps_place = ~copies["is_new"] & budgets.keeps_stored[copies["source"]]
+    keeps_place = ~copies["is_new"] & (budgets.is_second_pass | budgets.keeps_stored[copies["source"]])
     goes_first = keeps_place[np.searchsorted(bids["turn"], bids["turn"])]
     for stretch, own in ((bucket, bids[goes_first]), (buckets + bucket, bids[~goes_first])):
         if len(own):

@@ -6,7 +6,6 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array, bucket_of, groups, halves
 from tokenmill.schemas.part import Part
 from tokenmill.schemas.reasons import Status
@@ -21,9 +20,8 @@ from tokenmill.transforms.select.step import ApplyDrops, Drop, Selection
 
 
 def is_needed(job: Job) -> bool:
-    if job.recipe.fuzzy_dedup:
-        raise UsageError("--fuzzy-dedup is not available yet. Use --dedup.")
-    return job.recipe.dedup
+    # Fuzzy deduplication finds the exact copies too.
+    return job.recipe.dedup and not job.recipe.fuzzy_dedup
 
 
 def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:

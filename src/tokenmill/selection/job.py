@@ -53,6 +53,11 @@ class Job:
         return 4 + (self.weight >> 28) + (self.parent_rows >> 20)
 
     @property
+    def band_buckets(self) -> int:
+        """As `hash_buckets`, for a shuffle in which each document has some 16 keys."""
+        return 8 + (self.weight >> 26) + (self.parent_rows >> 17)
+
+    @property
     def fanout(self) -> int:
         """How many workers each merge a share of the parts' results, before one worker merges theirs."""
         return (self.units + (self.parent_rows >> 17)) // 1000

@@ -21,6 +21,8 @@ from tokenmill.stages.registry import STATUSES
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.plans import NO_FILE
 
+_RETURNED = pa.field("returned", pa.bool_())
+
 
 def file_numbers(part: Part, table: pa.Table) -> Array:
     """Return the place of each row's file in input order."""
@@ -95,6 +97,19 @@ def dropping(part: Part, rows: Array, reason: str, **details: pa.Array) -> Part:
     _, status = rows_of(part)
     status[rows] = STATUSES[reason]
     return noting(replace(part, status=status), rows, **details)
+
+
+def returning(part: Part, rows: Array) -> Part:
+    """Return the part with some rows back in train that an earlier step has dropped."""
+    _, status = rows_of(part)
+    status[rows] = Status.TRAIN
+    return noting(replace(part, status=status), rows, **{_RETURNED.name: pa.repeat(True, len(rows))})
+
+
+def has_returned(part: Part, count: int) -> Array:
+    """Tell which of a part's `count` rows `returning` has brought back."""
+    returned: Array = detail(part, _RETURNED, pa.repeat(False, count)).to_numpy()
+    return returned
 
 
 def noting(part: Part, rows: Array, **details: pa.Array) -> Part:

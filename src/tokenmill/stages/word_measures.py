@@ -6,10 +6,19 @@ import pyarrow as pa
 
 from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.keys import Array
+from tokenmill.schemas.steps import SIGNATURE
 from tokenmill.stages.stage import Stage
 
+
+def _signatures(words: Array, offsets: Array) -> pa.Array:
+    # Numba takes a while to import, and commands that only list the stages do without it.
+    from tokenmill.stages.signatures import signatures_of
+
+    return signatures_of(words, offsets)
+
+
 # For each such measure in `schemas/steps.py`, a function of some rows' words and of the offsets that separate the rows.
-WORD_MEASURES: dict[str, Callable[[Array, Array], pa.Array]] = {}
+WORD_MEASURES: dict[str, Callable[[Array, Array], pa.Array]] = {SIGNATURE.name: _signatures}
 
 
 class MeasureWords(Stage, frozen=True, kw_only=True):
