@@ -34,7 +34,8 @@ def WriteParts(batches: PCollection[CountedBatch], workspace: Workspace) -> PCol
     return batches | beam.Map(_write, workspace)
 
 
-def _write(batch: CountedBatch, workspace: Workspace) -> Part:
+def _write(batch: Any, workspace: Workspace) -> Part:
+    """Takes a CountedBatch. Beam knows all batches as RawBatch, for their coder, and would refuse that annotation."""
     origin = batch.origin
     documents = Documents(part_table(batch), batch.tokens, batch.byte_lengths, batch.text_mask)
     # From a bucket, reading the tokens a second time would cost more than the lengths do.
