@@ -254,10 +254,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.recipe["unscored_span"] or self.tokenizer.chat)
 
     @property
-    def conversation_sources(self) -> list[str]:
-        return [source.name for source in self.settings.sources if source.chat_field or source.completion_field]
-
-    @property
     def has_eos(self) -> bool:
         """Whether each document ends with an EOS."""
         return bool(self.recipe["eos"])

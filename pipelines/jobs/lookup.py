@@ -14,6 +14,7 @@ from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import Manifest, Shard
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.steps import COPIES, SIMILARITY
 from tokenmill.schemas.tables import DROPPED, HELD_OUT, padded
 from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_exclusions, read_identified, read_listed_table
@@ -25,6 +26,8 @@ FOUND = pa.schema(
     [
         *map(DROPPED.field, _PLACE),
         DROPPED.field("displaced_by"),
+        SIMILARITY.field,
+        COPIES.field,
         ("split", pa.string()),
         ("document", pa.int64()),
         ("reason", pa.string()),
@@ -55,6 +58,15 @@ def look_up(root: str, manifest: Manifest, identity: str | None, text_hash: str 
     return [row | {name: row[name] and row[name].hex() for name in ("hash", "displaced_by")} for row in rows]
 
 
+def find_keepers(root: str, manifest: Manifest, identities: set[str]) -> dict[str, int]:
+    """Return the index in train of the document with each of these identities, which are in hex."""
+    if not identities:
+        return {}
+    wanted = Exclusions.of([{"hash": bytes.fromhex(each)} for each in sorted(identities)])
+    found = find_rows(stored_recipe(root, manifest), manifest, wanted).filter(pc.field("split") == TRAIN)
+    return {row["identity"].hex(): row["document"] for row in found.to_pylist()}
+
+
 def find_rows(recipe: Recipe, manifest: Manifest, wanted: Exclusions) -> pa.Table:
     """The version's documents and dropped rows that have a wanted hash or id, as a table of FOUND.
 
@@ -69,7 +81,9 @@ def find_rows(recipe: Recipe, manifest: Manifest, wanted: Exclusions) -> pa.Tabl
         now = None if name == TRAIN else ledger.filter((pc.field("split") == name) & ~is_withdrawn)
         found += files.map_requests(root, partial(_in_shard, root, wanted, name, now), shards, firsts)
     for page in manifest.ledger.dropped:
-        table = read_listed_table(root, page.file, DROPPED, *_PLACE, "reason", "cause", "displaced_by")
+        table = read_listed_table(
+            root, page.file, DROPPED, *_PLACE, "reason", "cause", "displaced_by", added=[SIMILARITY.field]
+        )
         table = table.set_column(_PLACE.index("id"), "id", pc.if_else(pc.equal(table["id"], ""), None, table["id"]))
         found.append(_as_found(table.filter(wanted.matches(table))))
     gone = ledger.filter(is_withdrawn).select(_PLACE)
@@ -84,10 +98,11 @@ def _as_found(rows: pa.Table, **columns: object) -> pa.Table:
 
 def _in_shard(root: str, wanted: Exclusions, split: str, now: pa.Table | None, shard: Shard, first: int) -> pa.Table:
     """The ledger says where a held-out document is `now`, and its shard where it was. Either id finds it."""
-    table = read_identified(root, shard, *_PLACE[1:])
-    matches = wanted.matches(table)
+    table = read_identified(root, shard, *_PLACE[1:], added=[COPIES.field])
+    matches, copies = wanted.matches(table), table[COPIES.name]
     if now is not None:
         table = now[first : first + len(table)]
         matches |= wanted.matches(table)
     rows: Array = np.flatnonzero(matches)
-    return _as_found(table.select(_PLACE).take(rows), split=pa.repeat(split, len(rows)), document=first + rows)
+    columns = {"split": pa.repeat(split, len(rows)), "document": first + rows, COPIES.name: copies.take(rows)}
+    return _as_found(table.select(_PLACE).take(rows), **columns)

@@ -1,5 +1,6 @@
 """Fuzzy deduplication, against an exact computation on the texts."""
 
+import numpy as np
 import pytest
 from fuzzy_support import (
     assert_deduplicated,
@@ -14,14 +15,18 @@ from fuzzy_support import (
     with_a_match,
 )
 
+from tokenmill.cli.report.page import page as report_page
 from tokenmill.formats import batching
-from tokenmill.pipelines import build, gc, refresh, subset
+from tokenmill.pipelines import build, gc, refresh, subset, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe
 from tokenmill.schemas.errors import InputError, UsageError
+from tokenmill.selection import near_duplicates as rules
 from tokenmill.selection import tangles
+from tokenmill.selection.near_duplicates import Rule
+from tokenmill.transforms.select import keepers
 
-from support import assert_sound, build_from, build_texts, sources_in, texts_of, write
+from support import assert_sound, build_from, build_texts, hub, sources_in, texts_of, write
 
 A, B, C = page("a"), page("b"), page("c")
 A1, A2, B1 = edited(A, 1, 1), edited(A, 1, 2), edited(B, 1)
@@ -233,3 +238,61 @@ def test_a_subset_deduplicates_what_meets_its_condition_and_can_choose_by_copies
     assert copies_of(tmp_path / "few") == {B: 2, C: 1}
     assert_deduplicated(tmp_path / "few", [row["text"] for row in rows])
     assert_sound(tmp_path / "few", sources=True)
+
+
+def test_show_and_the_report_put_a_dropped_row_beside_its_keeper(tmp_path, cli):
+    rows = [{"id": "a", "text": f"<b>Kept {A}"}, {"id": "b", "text": f"<b>Gone {A}"}, {"id": "c", "text": B}]
+    out = build_texts(tmp_path, rows, fuzzy_dedup=True, source={"id_field": "id"}).root
+    shown = cli("show", out, "--id", "b")[1]
+    assert "its keeper is train document 0" in shown
+    assert "dropped: <b>Gone w" in shown and "kept:    <b>Kept w" in shown
+    assert "It stands for 2 rows" in cli("show", out, "--id", "a")[1]
+    report = report_page(Dataset.open(out))
+    assert "Groups by their number of rows" in report and "&lt;b&gt;Gone" in report
+    (tmp_path / "in" / "a.jsonl").unlink()
+    assert "its source cannot be read here" in cli("show", out, "--id", "b")[1]
+
+
+@pytest.mark.slow
+def test_verify_finds_a_drop_that_is_not_near_its_keeper_and_a_keeper_that_left(tmp_path, monkeypatch):
+    texts = [A, A1, edited(A, 10)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Rule, "threshold", 0.4)
+        out = build_texts(tmp_path / "unlike", texts, fuzzy_dedup=True).root
+    (problem,) = verify(out, sources=True).problems
+    assert problem.endswith("1 row dropped as near_duplicate, with a similarity below 0.7 (first: row 2).")
+
+    monkeypatch.setattr(keepers, "orphans_of", lambda part, missing: (part, np.empty(0, np.int64)))
+    out = build_texts(tmp_path / "left", [A, A1, B, B1], fuzzy_dedup=True, source={"token_budget": 2000}).root
+    (problem,) = verify(out, sources=True).problems
+    assert "1 row dropped as a copy of a text that train lacks" in problem
+
+
+@pytest.mark.slow
+def test_conversations_are_no_duplicates_for_their_system_prompt_or_tools(tmp_path):
+    def talk(question, system=A):
+        turns = {"system": system, "user": question, "assistant": "That is so."}
+        tools = [{"type": "function", "function": {"name": "search", "description": B}}]
+        return {"messages": [{"role": role, "content": said} for role, said in turns.items()], "tools": tools}
+
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    settings = {"tokenizer": hub("smollm2"), "chat_template": str(write(tmp_path / "t.jinja", template.encode()))}
+    rows = [talk("Is water wet?"), talk("Is the sky green?"), talk(C), talk(edited(C, 1), system="Be brief.")]
+    out = build_texts(tmp_path, rows, fuzzy_dedup=True, source={"chat_field": "messages"}, **settings).root
+    assert [(row["row"], row["reason"]) for row in ledger(out)] == [(3, "near_duplicate")]
+    assert_sound(out, sources=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["near-identical", "header"])
+def test_crowds_of_pages_need_a_linear_number_of_comparisons(tmp_path, monkeypatch, kind):
+    compared, confirmed = [], rules.confirmed
+    monkeypatch.setattr(rules, "confirmed", lambda pairs, *rest: compared.append(len(pairs)) or confirmed(pairs, *rest))
+    if kind == "header":
+        texts = [f"{A} {page(number, 60)}" for number in range(5000)]
+        texts += [f"{text} again" for text in texts[::10]]
+    else:
+        texts = [edited(A, 1, number) for number in range(5500)]
+    out = build_texts(tmp_path, texts, fuzzy_dedup=True).root
+    assert train(out) == (texts[:5000] if kind == "header" else texts[:1])
+    assert 0 < sum(compared) < 40 * len(texts)

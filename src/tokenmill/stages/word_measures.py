@@ -4,10 +4,14 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
+from tokenmill.schemas import ragged
 from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.steps import SIGNATURE
 from tokenmill.stages.stage import Stage
+
+WORDS = "word_hashes"
+"""A measure that is never stored: the words themselves, on which `verify --sources` checks the near duplicates."""
 
 
 def _signatures(words: Array, offsets: Array) -> pa.Array:
@@ -18,7 +22,7 @@ def _signatures(words: Array, offsets: Array) -> pa.Array:
 
 
 # For each such measure in `schemas/steps.py`, a function of some rows' words and of the offsets that separate the rows.
-WORD_MEASURES: dict[str, Callable[[Array, Array], pa.Array]] = {SIGNATURE.name: _signatures}
+WORD_MEASURES: dict[str, Callable[[Array, Array], pa.Array]] = {SIGNATURE.name: _signatures, WORDS: ragged.as_binary}
 
 
 class MeasureWords(Stage, frozen=True, kw_only=True):

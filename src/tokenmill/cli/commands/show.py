@@ -66,7 +66,9 @@ def command(arguments: argparse.Namespace) -> None:
         _print_json({"split": split.name, "version": dataset.manifest.version, "documents": excerpts})
         return
     for number, excerpt in enumerate(excerpts):
-        text.say(*[""] * bool(number), *_describe(split.name, excerpt, arguments.token, dataset.manifest.has_mask))
+        if number:
+            text.say("")
+        text.say(*_describe(split.name, excerpt, arguments.token, dataset.manifest.has_mask))
 
 
 def _print_json(result: dict[str, Any]) -> None:
@@ -75,9 +77,8 @@ def _print_json(result: dict[str, Any]) -> None:
 
 
 def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
-    from tokenmill.cli.excerpts import of_document, origin_of
-    from tokenmill.pipelines.jobs.lookup import WITHDRAWN, look_up
-    from tokenmill.stages.registry import REASONS
+    from tokenmill.cli.excerpts import of_document
+    from tokenmill.pipelines.jobs.lookup import find_keepers, look_up
 
     rows = look_up(dataset.root, dataset.manifest, arguments.id, arguments.hash)
     if arguments.split:
@@ -88,25 +89,68 @@ def _look_up(dataset: "Dataset", arguments: argparse.Namespace) -> None:
         raise DatasetError(f"no row of {place}version {dataset.manifest.version} of {dataset.root} has the {wanted}.")
     shown = rows if arguments.json else rows[:_MOST_SHOWN]
     stored = [
-        (row["split"], of_document(dataset, dataset[row["split"]], row["document"], arguments.limit))
+        (row, of_document(dataset, dataset[row["split"]], row["document"], arguments.limit))
         for row in shown
         if row["split"]
     ]
-    names = ("reason", "cause", "source", "file", "row", "id", "hash", "displaced_by")
+    names = ("reason", "cause", "source", "file", "row", "id", "hash", "displaced_by", "similarity")
     dropped = [{name: row[name] for name in names} for row in shown if not row["split"]]
+    near = [row for row in dropped if row["reason"] == "near_duplicate" and row["displaced_by"]]
+    keepers = find_keepers(dataset.root, dataset.manifest, {row["displaced_by"] for row in near})
+    for row in near:
+        row["keeper"] = keepers.get(row["displaced_by"])
     if arguments.json:
-        documents = [{"split": split, **vars(excerpt)} for split, excerpt in stored]
+        documents = [{"split": row["split"], "copies": row["copies"], **vars(excerpt)} for row, excerpt in stored]
         _print_json({"version": dataset.manifest.version, "documents": documents, "dropped": dropped})
         return
-    for split, excerpt in stored:
-        text.say(*_describe(split, excerpt, None, dataset.manifest.has_mask), "")
-    meanings = {reason.name: reason.meaning for reason in REASONS.values()} | {WITHDRAWN: "is no longer held out"}
+    for row, excerpt in stored:
+        text.say(*_describe(row["split"], excerpt, None, dataset.manifest.has_mask), "")
+        if (row["copies"] or 1) > 1:
+            text.say(f"It stands for {row['copies']:,} rows, itself included.", "")
     for row in dropped:
-        meaning = f": the row {meanings[row['reason']]}" if row["reason"] in meanings else ""
-        text.say(f"dropped as {row['reason']}{meaning}" + f": {row['cause']}" * bool(row["cause"]))
-        facts = (origin_of(row) and f"from {origin_of(row)}", row["hash"] and f"hash {row['hash']}")
-        text.say(f"  {'; '.join(filter(None, facts))}")
-    text.say(*[f"and {len(rows) - len(shown):,} more, which --json lists"] * (len(rows) > len(shown)))
+        text.say(*_describe_drop(row))
+        if row.get("keeper") is not None:
+            text.say(*_beside_keeper(dataset, row, arguments.limit))
+    if len(rows) > len(shown):
+        text.say(f"and {len(rows) - len(shown):,} more, which --json lists")
+
+
+def _describe_drop(row: dict[str, Any]) -> list[str]:
+    from tokenmill.cli.excerpts import origin_of
+    from tokenmill.pipelines.jobs.lookup import WITHDRAWN
+    from tokenmill.stages.registry import REASONS
+
+    meanings = {reason.name: reason.meaning for reason in REASONS.values()} | {WITHDRAWN: "is no longer held out"}
+    reason = [f"dropped as {row['reason']}"]
+    if row["reason"] in meanings:
+        reason.append(f"the row {meanings[row['reason']]}")
+    if row["cause"]:
+        reason.append(row["cause"])
+    facts = []
+    if origin := origin_of(row):
+        facts.append(f"from {origin}")
+    if row["hash"]:
+        facts.append(f"hash {row['hash']}")
+    return [": ".join(reason), f"  {'; '.join(facts)}"]
+
+
+def _beside_keeper(dataset: "Dataset", row: dict[str, Any], limit: int) -> list[str]:
+    """Show the start of a near duplicate, if its source can be read, and as much of the document that stays for it."""
+    from tokenmill.cli.excerpts import of_document
+    from tokenmill.pipelines.jobs.source_text import source_text
+
+    keeper = of_document(dataset, dataset[TRAIN], row["keeper"], limit)
+    kept = "".join(piece.text for piece in keeper.pieces if piece.bytes)
+    own = source_text(dataset.root, dataset.manifest, row | {"identity": bytes.fromhex(row["hash"])})
+    if own is None:
+        own = "(its text is not stored, and its source cannot be read here)"
+    elif len(keeper.pieces) < keeper.tokens:
+        own = own[: len(kept)]
+    return [
+        f"  its keeper is train document {keeper.document:,}, from {keeper.origin}; similarity {row['similarity']:.2f}",
+        f"  dropped: {printable(own)}",
+        f"  kept:    {kept}",
+    ]
 
 
 def _stretches(excerpt: "Excerpt") -> list[str]:
@@ -120,7 +164,7 @@ def _stretches(excerpt: "Excerpt") -> list[str]:
 def _describe(split: str, excerpt: "Excerpt", marked: int | None, has_mask: bool) -> list[str]:
     first, pieces = excerpt.first_shown, excerpt.pieces
     rows = [
-        (">" * (at == marked), at, str(piece.id), piece.bytes, "yes" if piece.scored else "no")
+        (">" if at == marked else "", at, str(piece.id), piece.bytes, "yes" if piece.scored else "no")
         for at, piece in enumerate(pieces, first)
     ]
     table = text.table(("", "position", "id", "bytes", "scored"), rows)
@@ -132,10 +176,10 @@ def _describe(split: str, excerpt: "Excerpt", marked: int | None, has_mask: bool
         f"{counted(excerpt.text_bytes, 'byte')}, "
         + ("exact" if excerpt.exact else "lossy: its tokens do not spell its text"),
         f"from {excerpt.origin}; stored in {excerpt.shard}; hash {excerpt.hash}"
-        + f"; identity {excerpt.identity}" * (excerpt.identity not in (None, excerpt.hash)),
+        + (f"; identity {excerpt.identity}" if excerpt.identity not in (None, excerpt.hash) else ""),
         *(printable(f"{name}: {json.dumps(value, ensure_ascii=False)}") for name, value in excerpt.fields.items()),
         "",
-        f"({before:,} more) " * bool(before) + f"{_EDGE}{inline}{_EDGE}" + f" ({after:,} more)" * bool(after),
+        (f"({before:,} more) " if before else "") + f"{_EDGE}{inline}{_EDGE}" + (f" ({after:,} more)" if after else ""),
         "",
         *([*_stretches(excerpt), ""] if has_mask else []),
         *(f"{row}  {spelling}" for row, spelling in zip(table, spellings, strict=True)),

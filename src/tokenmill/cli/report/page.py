@@ -8,6 +8,7 @@ import numpy as np
 from tokenmill.cli import text
 from tokenmill.cli.excerpts import Excerpt
 from tokenmill.cli.report.markup import Markup, histogram, table, tag
+from tokenmill.cli.report.near_duplicates import near_duplicates
 from tokenmill.cli.report.survey import LENGTH_EDGES, RATIO_EDGES, lossy_examples, pair_examples, samples, survey
 from tokenmill.reader import Dataset, SplitReader
 from tokenmill.schemas.errors import counted, printable
@@ -31,10 +32,12 @@ def page(dataset: Dataset) -> str:
     style = Markup(resources.files("tokenmill.cli.report").joinpath("report.css").read_text("utf-8"))
     splits = list(dataset.splits.values())
     benchmarks = [tag("p", printable(line)) for line in text.benchmarks(manifest)]
+    has_groups = manifest.recipe.get("fuzzy_dedup") and "train" in dataset.splits
     sections = {
         "Splits and sources": [_splits(manifest)],
         "Documents": [_plots(dataset, split) for split in splits],
         "Dropped rows": [_drops(manifest)],
+        **({"Near duplicates": list(near_duplicates(dataset, _excerpt))} if has_groups else {}),
         **({"Overlap with train": list(_overlap(dataset))} if manifest.overlap else {}),
         **({"Benchmarks": benchmarks} if benchmarks else {}),
         "Lossy documents": list(_lossy(dataset)),
