@@ -17,7 +17,7 @@ from fuzzy_support import (
 
 from tokenmill.cli.report.page import page as report_page
 from tokenmill.formats import batching
-from tokenmill.pipelines import build, gc, refresh, subset, verify
+from tokenmill.pipelines import Runner, build, gc, refresh, subset, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe
 from tokenmill.schemas.errors import InputError, UsageError
@@ -293,6 +293,6 @@ def test_crowds_of_pages_need_a_linear_number_of_comparisons(tmp_path, monkeypat
         texts += [f"{text} again" for text in texts[::10]]
     else:
         texts = [edited(A, 1, number) for number in range(5500)]
-    out = build_texts(tmp_path, texts, fuzzy_dedup=True).root
+    out = build_from(write(tmp_path / "a.jsonl", texts), tmp_path / "out", Runner(workers=1), fuzzy_dedup=True).root
     assert train(out) == (texts[:5000] if kind == "header" else texts[:1])
     assert 0 < sum(compared) < 40 * len(texts)
