@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from tokenmill.formats.listing import list_inputs
-from tokenmill.pipelines.reading import read_texts
-from tokenmill.pipelines.recipes import stored_recipe
+from tokenmill.pipelines.inputs.reading import read_texts
+from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.schemas.errors import TokenmillError
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.splits import Quota
