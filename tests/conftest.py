@@ -35,8 +35,10 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run the command in this process. Returns its status, stdout and stderr."""
+    # On a busy machine, a line of progress would otherwise turn up in stderr.
+    monkeypatch.setattr("tokenmill.cli.progress._LINE_SECONDS", float("inf"))
 
     def run(*words):
         try:
