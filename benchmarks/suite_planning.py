@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -27,8 +28,12 @@ from tokenmill.overlap.words import Words
 from tokenmill.pipelines import Runner, build, refresh
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Recipe, Source
+from tokenmill.schemas.keys import mix
+from tokenmill.selection import near_duplicates, tangles
 from tokenmill.selection.held_out import CANDIDATES, HeldOut
+from tokenmill.selection.job import Job
 from tokenmill.selection.tally import Tally
+from tokenmill.stages.signatures import BAND_VALUES, SIGNATURE_BYTES
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.grouping import PrefixSums
@@ -58,9 +63,9 @@ def imports(root: Path, files: int) -> str:
 
 
 def plan(root: Path, files: int) -> str:
-    """Launcher of a build with --dedup and --shuffle-seed"""
+    """Launcher of a build with --fuzzy-dedup and --shuffle-seed"""
     sources = (Source(name="web", paths=(synthetic.mount(files, FILE_BYTES),)),)
-    recipe = Recipe(sources=sources, tokenizer="bytes", out=str(root), dedup=True, shuffle_seed=1)
+    recipe = Recipe(sources=sources, tokenizer="bytes", out=str(root), fuzzy_dedup=True, shuffle_seed=1)
     return launch(lambda runner: build(recipe, runner))
 
 
@@ -104,6 +109,35 @@ def search(root: Path, files: int) -> str:
     texts = random_texts(min(HELD_OUT, 1000 + files)).combine_chunks()
     Matcher(texts), Meter(texts)
     return f"{len(texts):,} texts, {texts.nbytes / 1e6:,.0f} MB"
+
+
+def band_bucket(root: Path, files: int) -> str:
+    """Pairing the rows in one bucket of bands"""
+    documents = files * FILE_BYTES // synthetic.DOCUMENT_BYTES
+    rule = near_duplicates.Rule(recipe=plans.read_plan(workspace_in(root)).recipe, resamples=False, trusts_parent=False)
+    keys = 1 + BAND_VALUES // rule.band_width
+    buckets = Job.band_buckets.fget(SimpleNamespace(weight=files * FILE_BYTES, parent_rows=0))
+    entries = np.zeros(documents * keys // buckets, near_duplicates.PLACED_ENTRY)
+    # A third of the entries share their key with another.
+    entries["key"] = mix(
+        np.random.default_rng(0).integers(len(entries) * 5 // 2, size=len(entries), dtype=np.uint64), 0
+    )
+    entries["rank"] = entries["index"] = np.arange(len(entries))
+    pairs = near_duplicates.candidate_pairs(entries)
+    shuffled, stored = documents * keys * near_duplicates.ENTRY.itemsize, documents * SIGNATURE_BYTES
+    return (
+        f"{len(entries):,} entries and {len(pairs):,} pairs in each of {buckets:,} buckets; "
+        f"in all {shuffled / 1e12:,.1f} TB of entries and {stored / 1e12:,.1f} TB of signatures"
+    )
+
+
+def tangled(root: Path, files: int) -> str:
+    """Numbering the tangles, if one document in 2,000 is in one"""
+    links = np.zeros(files * FILE_BYTES // synthetic.DOCUMENT_BYTES // 2000, near_duplicates.PAIR)
+    rows = np.arange(len(links))
+    links["position"], links["index"] = np.divmod(rows, 100)
+    links["other_position"], links["other_index"] = np.divmod(rows - rows % 5, 100)
+    return f"{len(tangles.members_of(tangles.spanning([links]))):,} rows, {links.nbytes / 1e6:,.0f} MB"
 
 
 def manifest(root: Path, files: int) -> str:
@@ -175,7 +209,7 @@ def replan(root: Path, files: int) -> str:
         return launch(lambda runner: refresh(str(root), runner))
 
 
-STEPS = (imports, plan, hand_out, table, sums, candidates, search, manifest, clear, load, replan)
+STEPS = (imports, plan, hand_out, table, sums, candidates, search, band_bucket, tangled, manifest, clear, load, replan)
 
 
 def run(bench: Bench, files: int = 1_000_000) -> None:

@@ -10,6 +10,7 @@ from tokenmill.pipelines.inputs import recipes
 from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.jobs.refresh import stored_weight
 from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
+from tokenmill.pipelines.planning.measures import check_measurable
 from tokenmill.pipelines.planning.next_version import plan_next_version
 from tokenmill.pipelines.planning.prepare import new_record, prepare
 from tokenmill.pipelines.runners import Runner
@@ -51,7 +52,7 @@ def subset(
         fraction: Of those, keep about this share. A smaller fraction lies inside a larger one.
         token_budget: In place of a fraction, keep at most this many tokens.
         seed: Seeds the choice by a fraction or a budget.
-        settings: Other values for `dedup`, `max_tokens`, `shuffle_seed` or `shard_tokens`.
+        settings: Other values for `dedup`, `max_tokens`, `shuffle_seed`, `shard_tokens` or those of `fuzzy_dedup`.
         version: The version to take from. By default the current one.
         watcher: Called now and then with the progress.
 
@@ -68,6 +69,7 @@ def subset(
     stored = recipes.stored_recipe(root, parent)
     recipe = _recipe_of(stored, out, settings or {})
     cut = _cut_of(parent, where, fraction, token_budget, seed)
+    check_measurable(parent, recipe)
     if cut == _cut_of(parent, None, None, None, 0) and recipe.deciding() == stored.deciding():
         raise UsageError("say which documents to keep, with --where, --fraction or --token-budget.")
     if f"{out}/".startswith(f"{root}/"):

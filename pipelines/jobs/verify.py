@@ -30,6 +30,7 @@ from tokenmill.schemas.tables import DROPPED, FILES, HELD_OUT, VOCABULARY, colum
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.stages.registry import render_stage, text_stages
 from tokenmill.stages.stage import Stage
+from tokenmill.stages.word_measures import WORDS, MeasureWords
 from tokenmill.storage import files, urls
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import check_listed, read_manifest, shards_of
@@ -125,7 +126,7 @@ def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources
     from tokenmill.transforms.documents.read import ReadDocuments, ReadPlan
     from tokenmill.transforms.stored import ListDropped, ListShards
     from tokenmill.transforms.verify.audit import AuditSources
-    from tokenmill.transforms.verify.check import ReportVerdict, Target, check_shard
+    from tokenmill.transforms.verify.check import ReportVerdict, Target, check_shard, manifest_of
 
     target, shards = Target(root, version, workspace), pipeline | ListShards(root, version)
     verdicts = [shards | beam.Map(check_shard, target)]
@@ -133,7 +134,12 @@ def _graph(pipeline: Any, version: int, root: str, workspace: Workspace, sources
         batches = (
             pipeline | ReadPlan(workspace) | ReadDocuments(sources.readers, workspace) | ApplyStages(sources.stages)
         )
-        verdicts += (batches, shards, pipeline | ListDropped(root, version)) | AuditSources(target, ids)
+        read = (batches, shards, pipeline | ListDropped(root, version))
+        verdicts += read | AuditSources(target, ids)
+        if manifest_of(target).recipe.get("fuzzy_dedup"):
+            from tokenmill.transforms.verify.near_duplicates import CheckNearDuplicates
+
+            verdicts += read | CheckNearDuplicates(target)
     tuple(verdicts) | ReportVerdict(workspace)
 
 
@@ -161,7 +167,9 @@ def _plan_audit(
     if compares_words:
         saved = save_table(texts_of_version(recipe, manifest), workspace.own("protected"), workspace.scratch)
         files.write(workspace.own("protected.json"), msgspec.json.encode(saved), workspace.scratch, durable=False)
-    stages = text_stages(recipe, words=compares_words)
+    stages = text_stages(recipe, words=compares_words or recipe.fuzzy_dedup)
+    if recipe.fuzzy_dedup:
+        stages.append(MeasureWords(names=(WORDS,), keeps_words=compares_words))
     if manifest.tokenizer.chat:
         stages.append(render_stage(recipe, PinnedTokenizer.of(root, manifest), max_bad_rows=sys.maxsize))
     readers = unit_readers(recipe, stages, workspace, found, max_bad_rows=sys.maxsize)

@@ -15,6 +15,7 @@ from tokenmill.schemas.manifest import IndexEntry, Manifest
 from tokenmill.schemas.plan import Options, Plan, Version
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
+from tokenmill.schemas.steps import new_measures
 from tokenmill.schemas.tables import SKIPPED
 from tokenmill.storage.dataset import history
 from tokenmill.storage.dataset.listed_tables import read_listed_table
@@ -76,7 +77,8 @@ def plan_next_version(
             if is_laid_out_anew and source.name not in refiltered:
                 refiltered.append(source.name)
         everything = [source.name for source in recipe.sources]
-        changes.read_again(set(everything if has_other_rules or searches_anew else [*refiltered, *with_other_fields]))
+        reads_all = has_other_rules or searches_anew or new_measures(parent.recipe, recipe)
+        changes.read_again(set(everything if reads_all else [*refiltered, *with_other_fields]))
         is_outdated = bool(changes.to_read()) or not (parent.index and parent.index.is_complete)
         reconsiders, revisions, skipped = True, listing.revisions, skipped_files(listing)
     else:
@@ -85,6 +87,8 @@ def plan_next_version(
                 "searching train for new texts needs the sources here, since some documents' tokens do not spell "
                 "their text. Leave out --no-sources."
             )
+        if lacking := new_measures(parent.recipe, recipe):
+            raise UsageError(f"{lacking[0].flag} needs the sources, so it cannot be done with --no-sources.")
         changes, is_outdated = Changes.without_sources(root, parent), False
         reconsiders = options.resample or selects_anew(stored, recipe)
         index = _index_without_sources(parent.index, recipe, reconsiders, searches_anew)

@@ -1,5 +1,6 @@
 """Fuzzy deduplication, against an exact computation on the texts."""
 
+import numpy as np
 import pytest
 from fuzzy_support import (
     assert_deduplicated,
@@ -16,12 +17,14 @@ from fuzzy_support import (
 
 from tokenmill.cli.report.page import page as report_page
 from tokenmill.formats import batching
-from tokenmill.pipelines import Runner, build, gc, refresh
+from tokenmill.pipelines import Runner, build, gc, refresh, subset, verify
 from tokenmill.reader import Dataset
 from tokenmill.schemas import Quota, Recipe
-from tokenmill.schemas.errors import UsageError
+from tokenmill.schemas.errors import InputError, UsageError
 from tokenmill.selection import near_duplicates as rules
 from tokenmill.selection import tangles
+from tokenmill.selection.near_duplicates import Rule
+from tokenmill.transforms.select import keepers
 
 from support import assert_sound, build_from, build_texts, hub, sources_in, texts_of, write
 
@@ -114,6 +117,19 @@ def test_sources_decide_in_their_order_unless_each_is_its_own_scope(tmp_path):
     assert copies_of(out) == {B: 2, A1: 1, A: 2}
 
 
+@pytest.mark.slow
+def test_dates_are_preferred_by_their_time_and_other_values_are_refused(tmp_path):
+    rows = [{"text": A, "date": "2024-05-31T23:00:00+02:00"}, {"text": A1, "date": "2024-05-31T22:00:00Z"}]
+    out = build_texts(tmp_path / "dates", rows, fuzzy_dedup=True).root
+    assert train(out) == [A]
+    refresh(out, settings={"prefer": "date"})
+    assert train(out) == [A1]
+    with pytest.raises(InputError, match=r"a.jsonl, row 2: --prefer cannot use the field \"date\": 'May' is neither"):
+        build_texts(tmp_path / "words", [*rows, {"text": B, "date": "May"}], fuzzy_dedup=True, prefer="date")
+    with pytest.raises(InputError, match='has the field "dtae"'):
+        build_texts(tmp_path / "typo", rows, fuzzy_dedup=True, prefer="dtae")
+
+
 @pytest.mark.parametrize("setting", [{"prefer": "x"}, {"fuzzy_threshold": 0.8}, {"fuzzy_per_source": True}])
 def test_a_setting_without_fuzzy_dedup_is_refused(setting):
     with pytest.raises(UsageError, match="needs --fuzzy-dedup"):
@@ -131,6 +147,34 @@ def test_a_refresh_keeps_what_is_stored_and_a_copy_returns_when_its_keeper_goes(
     refresh(out, max_removed=100)
     assert copies_of(out) == {C: 1, A1: 2, B: 1}
     assert not {A2, C} & set(tokenized)
+
+
+@pytest.mark.slow
+def test_it_can_be_turned_on_and_off_and_resampling_equals_a_fresh_build(tmp_path):
+    texts = families(60, seed=2)
+    write(tmp_path / "in" / "m.jsonl", texts[100:])
+    out = build_from(tmp_path / "in", tmp_path / "out", dedup=True, shard_tokens=50_000).root
+    with pytest.raises(UsageError, match="--fuzzy-dedup needs the sources"):
+        refresh(out, settings={"fuzzy_dedup": True}, no_sources=True)
+    refresh(out, settings={"fuzzy_dedup": True})
+    assert_deduplicated(out, texts)
+    before = train(out)
+    write(tmp_path / "in" / "a.jsonl", texts[:100])
+    refresh(out)
+    assert train(out)[: len(before)] == before
+    assert_deduplicated(out, texts)
+    assert_sound(out, sources=True)
+
+    refresh(out, resample=True)
+    fresh = build_from(tmp_path / "in", tmp_path / "fresh", fuzzy_dedup=True).root
+    assert copies_of(out) == copies_of(fresh)
+    assert sorted(map(repr, ledger(out))) == sorted(map(repr, ledger(fresh)))
+
+    refresh(out, settings={"fuzzy_dedup": False})
+    assert sorted(train(out)) == sorted(set(texts))
+    assert not any(row["signature"] for row in ledger(out))
+    with pytest.raises(KeyError, match="copies"):
+        copies_of(out)
 
 
 @pytest.mark.slow
@@ -180,6 +224,22 @@ def test_under_budgets_every_keeper_stays_and_copies_stand_in(tmp_path, other_bu
     assert train(out) == before
 
 
+@pytest.mark.slow
+def test_a_subset_deduplicates_what_meets_its_condition_and_can_choose_by_copies(tmp_path):
+    rows = [{"text": text, "score": score} for text, score in ((A, 0), (A1, 1), (A2, 2), (B, 1), (B1, 1), (C, 1))]
+    out = build_texts(tmp_path, rows, source={"keep_field": ("score",)}).root
+    with pytest.raises(UsageError, match="refresh --keep-field date"):
+        subset(out, tmp_path / "never", settings={"fuzzy_dedup": True, "prefer": "date"})
+    subset(out, tmp_path / "first", where="score > 0", settings={"fuzzy_dedup": True})
+    assert copies_of(tmp_path / "first") == {A1: 2, B: 2, C: 1}
+    subset(out, tmp_path / "best", settings={"fuzzy_dedup": True, "prefer": "score"})
+    assert copies_of(tmp_path / "best") == {A2: 3, B: 2, C: 1}
+    subset(tmp_path / "best", tmp_path / "few", where="copies < 3")
+    assert copies_of(tmp_path / "few") == {B: 2, C: 1}
+    assert_deduplicated(tmp_path / "few", [row["text"] for row in rows])
+    assert_sound(tmp_path / "few", sources=True)
+
+
 def test_show_and_the_report_put_a_dropped_row_beside_its_keeper(tmp_path, cli):
     rows = [{"id": "a", "text": f"<b>Kept {A}"}, {"id": "b", "text": f"<b>Gone {A}"}, {"id": "c", "text": B}]
     out = build_texts(tmp_path, rows, fuzzy_dedup=True, source={"id_field": "id"}).root
@@ -191,6 +251,21 @@ def test_show_and_the_report_put_a_dropped_row_beside_its_keeper(tmp_path, cli):
     assert "Groups by their number of rows" in report and "&lt;b&gt;Gone" in report
     (tmp_path / "in" / "a.jsonl").unlink()
     assert "its source cannot be read here" in cli("show", out, "--id", "b")[1]
+
+
+@pytest.mark.slow
+def test_verify_finds_a_drop_that_is_not_near_its_keeper_and_a_keeper_that_left(tmp_path, monkeypatch):
+    texts = [A, A1, edited(A, 10)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Rule, "threshold", 0.4)
+        out = build_texts(tmp_path / "unlike", texts, fuzzy_dedup=True).root
+    (problem,) = verify(out, sources=True).problems
+    assert problem.endswith("1 row dropped as near_duplicate, with a similarity below 0.7 (first: row 2).")
+
+    monkeypatch.setattr(keepers, "orphans_of", lambda part, missing: (part, np.empty(0, np.int64)))
+    out = build_texts(tmp_path / "left", [A, A1, B, B1], fuzzy_dedup=True, source={"token_budget": 2000}).root
+    (problem,) = verify(out, sources=True).problems
+    assert "1 row dropped as a copy of a text that train lacks" in problem
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+from fuzzy_support import drifting
 
 from tokenmill.pipelines import refresh
 from tokenmill.pipelines.jobs import refresh as refreshing
@@ -53,14 +54,18 @@ def test_past_10_000_shards_a_loader_reads_one_page_of_the_list(suite, gcs, monk
     assert [url for url in reads if "/shards-" in url] == [f"{root}/{entry.shard_pages[1].file.path}"]
 
 
-@pytest.mark.parametrize(("dedup", "budget", "id_field"), list(product((True, False), (9000, None), ("id", None))))
+@pytest.mark.parametrize(
+    ("dedup", "budget", "id_field"), [*product((True, False), (9000, None), ("id", None)), ("fuzzy", 9000, None)]
+)
 def test_the_graph_of_a_huge_job_gives_the_files_of_a_small_ones(monkeypatch, tmp_path, dedup, budget, id_field):
     """More hash ranges, shuffle levels and a fan-out for the held-out choice, none of which a small job has.
 
     Whether Beam's engine can schedule a graph depends on its shape, so each optional stage is tried in and out.
     """
     rows = [{"text": text, "id": number} for number, text in enumerate(make_texts(200) + make_texts(20))]
-    settings = {"dedup": dedup, "shuffle_seed": 1, "validation": Quota(docs=9), "shard_tokens": 5000}
+    rows += [{"text": text, "id": 1000 + number} for number, text in enumerate(drifting(0, 30))]
+    settings = {"dedup": bool(dedup), "fuzzy_dedup": dedup == "fuzzy"}
+    settings |= {"shuffle_seed": 1, "validation": Quota(docs=9), "shard_tokens": 5000}
     settings |= {"splits": (Split(name="test", bytes=300),), "source": {"token_budget": budget, "id_field": id_field}}
 
     def files_of(out):

@@ -24,13 +24,11 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 import pyarrow as pa
 
-from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Part
-from tokenmill.schemas.steps import STEPS, new_measures
+from tokenmill.schemas.steps import STEPS
 from tokenmill.selection.job import Job
 from tokenmill.selection.rows import dropping
-from tokenmill.storage.work import plans
 from tokenmill.transforms.composite import PCollection, transform
 
 
@@ -50,10 +48,6 @@ class Selection:
 @transform
 def Select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
     """Run each step that the job needs."""
-    if selection.job.plan.parent:
-        _, parent = plans.read_holder(selection.job.workspace)
-        if lacking := new_measures(parent.recipe, selection.job.recipe):
-            raise UsageError(f"{lacking[0].flag} cannot be applied to an existing dataset. Give it to a new build.")
     for name in STEPS:
         step: Any = importlib.import_module(f"{__package__}.{name}")
         if step.is_needed(selection.job):

@@ -1,4 +1,4 @@
-"""Cut a subset from the train documents: by a condition on their kept fields, then by a fraction or a token budget.
+"""Cut a subset from the train documents: by a fraction or a token budget. `condition.py` has applied its --where.
 
 The fraction and the budget both take the documents with the lowest keys, so a smaller subset lies inside a larger one.
 """
@@ -12,7 +12,6 @@ from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import column
 from tokenmill.selection.budgets import UNLIMITED
-from tokenmill.selection.conditions import failing_documents
 from tokenmill.selection.job import Job
 from tokenmill.selection.rows import dropping
 from tokenmill.storage.work import plans
@@ -55,8 +54,6 @@ def _choose(part: Part, workspace: Workspace) -> Part:
         return part
     table, status = rows_of(part)
     leaving = np.zeros(len(table), bool)
-    if subset.where:
-        leaving[failing_documents(*plans.read_holder(workspace), part.shard.shard, subset.where)] = True
     if subset.fraction is not None and subset.fraction < 1:
         keys = seeded_keys(column(table, "identity"), Purpose.SUBSET, subset.seed)
         leaving |= keys >= np.uint64(int(subset.fraction * 2**64))
