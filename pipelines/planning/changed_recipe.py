@@ -17,17 +17,21 @@ from tokenmill.tokenization.finding import tokenizer_of
 
 # What may change at a recipe's top level.
 CHANGEABLE = (*SELECTING, "decontaminate", "lasting_benchmarks", "phases")
-# What may change in a source that the dataset already has. A change of a filter or the kept fields has it read again.
+# These settings may change in a source that the dataset already has. If a filter or the kept fields change, the source
+# is read again.
 _PLACES = ("paths", "extensions", "revision", "data_dir", "data_files", "as_is", "allow_unused")
 _MIXTURE = ("weight", "repeats")
 FILTERS = ("where", "apply", "apply_files", "apply_digest")
 _CHANGEABLE_IN_SOURCE = (*_PLACES, *_MIXTURE, *FILTERS, "keep_field", "token_budget")
-# What sets up conversations may be given along with a dataset's first ones.
+# The chat settings may change as long as the dataset has no conversations.
 _CHAT = ("chat_template", "score", "template_variable")
 
 
 def next_recipe(stored: Recipe, parent: Manifest, given: Mapping[str, Any], forgotten: Collection[str]) -> Recipe:
-    """Return the stored recipe with the given settings over it. Lasting benchmarks stay, unless they are forgotten."""
+    """Return the stored recipe, overridden by the given settings.
+
+    A benchmark in `lasting_benchmarks` stays even if the settings omit it, unless `forgotten` names it.
+    """
     names = [source.name for source in stored.decontaminate]
     if unknown := sorted(set(forgotten) - set(names)):
         raise UsageError(f'the dataset has no benchmark "{unknown[0]}" (found: {listed(names) or "none"}).')
@@ -44,7 +48,10 @@ def next_recipe(stored: Recipe, parent: Manifest, given: Mapping[str, Any], forg
 def with_lasting(
     settings: Mapping[str, Any], holder: Recipe, lasting: Iterable[str], forgotten: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Return `decontaminate` and `lasting_benchmarks` for these settings, with some of another recipe's benchmarks."""
+    """Return `decontaminate` and `lasting_benchmarks` for these settings.
+
+    The benchmarks of `holder` that `lasting` names are added to both, and those in `forgotten` are removed.
+    """
     tables = list(settings.get("decontaminate", ()))
     names = list(settings.get("lasting_benchmarks", ()))
     for source in holder.decontaminate:
@@ -59,7 +66,7 @@ def with_lasting(
 
 
 def with_stored_digests(recipe: Recipe, stored: Iterable[Source]) -> Recipe:
-    """Return the recipe in which each function that a source already had must still have the same code."""
+    """Copy the stored digest of each source's `apply` function into the recipe, so that changed code is noticed."""
     digests = {(source.name, source.apply, source.apply_files): source.apply_digest for source in stored}
     sources = [
         msgspec.structs.replace(source, apply_digest=digests.get((source.name, source.apply, source.apply_files)))
@@ -101,7 +108,7 @@ def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unplaced(settings: Any) -> Any:
-    """Return settings without the places of held-out files and of a donor, which may move as sources do."""
+    """Return the settings without the paths of held-out files and of `validation_from`, since those may move."""
     if isinstance(settings, dict):
         return {
             key: bool(value) if key in ("files", "validation_from") else _unplaced(value)
@@ -111,7 +118,7 @@ def _unplaced(settings: Any) -> Any:
 
 
 def fixed_differences(stored: Recipe, recipe: Recipe, parent: Manifest) -> list[str]:
-    """Say which of the settings differ that all versions of a dataset share."""
+    """Describe the changes in those settings that must be the same in all versions of a dataset."""
     old, new = _unplaced(stored.deciding()), _unplaced(recipe.deciding())
     free = [*CHANGEABLE, "sources"]
     if not parent.tokenizer.chat:
@@ -139,7 +146,8 @@ def check_changes(stored: Recipe, recipe: Recipe, parent: Manifest) -> None:
     for source in recipe.sources:
         if source.name not in old_names and source.validation and source.validation.docs != 0:
             raise UsageError(f'the new source "{source.name}" cannot have a validation quota: validation is frozen.')
-    # Ids count within a source, so under a new name edits of its held-out and excluded documents would train.
+    # An id is only matched within its source. If a source were renamed, edited versions of its held-out and excluded
+    # documents would no longer be recognized, and would enter train.
     gone, added = sorted(set(stored.sources_with_ids) - new_names), sorted(set(recipe.sources_with_ids) - old_names)
     if gone and added and (stored.held_out() or parent.splits.keys() - {TRAIN} or parent.ledger.exclusions):
         raise UsageError(

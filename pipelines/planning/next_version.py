@@ -24,13 +24,13 @@ from tokenmill.storage.dataset.listed_tables import read_listed_table
 @dataclass(frozen=True)
 class NextVersion:
     plan: Plan
-    """Its record names no runner yet."""
+    """The plan of the run. The caller still has to fill in the runner in `plan.record`."""
     changes: Changes
     known: KnownTexts
     settings: list[str]
     """The settings that differ from the parent's, in words."""
     is_outdated: bool
-    """Whether the parent was selected by earlier rules than today's, or without all its rows."""
+    """Whether the parent needs a refresh even for the same inputs, since its index is old or incomplete."""
 
     @property
     def has_other_inputs(self) -> bool:
@@ -127,10 +127,12 @@ def plan_next_version(
 def _index_without_sources(
     parent: IndexEntry | None, recipe: Recipe, reconsiders: bool, searches_anew: bool
 ) -> IndexEntry | None:
-    """Say what the next refresh that reads the sources has to catch up on."""
+    """Return the index entry for a --no-sources refresh. It records the work left for the next full refresh."""
     if not parent:
         return None
-    # A document that leaves may make room for a dropped row, and only stored documents can be searched.
+    # When a document leaves, a dropped row may be due to take its place, so the index becomes incomplete. A search
+    # without the sources covers only stored documents, so `rules` is cleared, which makes the next refresh read every
+    # file.
     may_have_room = bool(recipe.budgets or recipe.dedup)
     return IndexEntry(
         rules=None if searches_anew else parent.rules,

@@ -102,7 +102,8 @@ def _save_stretches(
 ) -> Iterator[tuple[int, Any]]:
     """Sort one range of keys, write its bids to the workspace, and yield their summary.
 
-    A range makes two stretches. The documents that keep their place are in one that comes before all others.
+    Each range is saved as two stretches. Stored documents that keep their place in the budget go into the first, and
+    all such stretches are swept before any other.
     """
     bucket, records = group
     copies = np.frombuffer(b"".join(records), COPY)
@@ -128,7 +129,10 @@ def _sweep(_: object, summaries: Iterable[tuple[int, Any]], budgets: Budgets, wo
 def _drops(
     summary: tuple[int, Any], closings: Closings, budgets: Budgets, workspace: Workspace
 ) -> Iterator[tuple[int, Any]]:
-    """A copy that comes after its text's winner is a duplicate. Any other that has not won did not fit."""
+    """Yield the drops for one stretch's bids that did not win.
+
+    A copy that comes after the winning copy of its text is a duplicate. Any other losing bid did not fit its budget.
+    """
     stretch = summary[0]
     bids = _load(workspace, budgets, stretch)
     has_won = np.zeros(len(bids), bool)

@@ -44,7 +44,7 @@ def dropped_rows(part: Part, workspace: Workspace) -> pa.Table:
     dropped, status = whole.take(rows), status[rows]
     columns = {"reason": _NAMES.take(status), "id": dropped["id"].fill_null("")}
     for field in (*_DETAILS, *fields_of(recipe, Role.DETAIL)):
-        # What was said about a row under another reason no longer holds.
+        # A detail that was recorded earlier is kept only if the row is still dropped for the same reason.
         said_before = pc.if_else(has_same_reason, whole[field.name], None)
         columns[field.name] = detail(part, field, said_before).take(rows)
     # Only a row that may yet train keeps its measures. So none is left that could tell of a text that was taken down.
@@ -55,7 +55,8 @@ def dropped_rows(part: Part, workspace: Workspace) -> pa.Table:
     is_measured = (status >= Status.FIRST_OF_SELECTION) & (column(dropped, "tokens") > 0)
     columns |= {name: pc.if_else(is_measured, dropped[name], None) for name in ("tokens", "exact")}
     if plans.read_exclusions(workspace):
-        # A bad row could hold a text that was taken down, and nothing could tell.
+        # A bad row cannot be checked against the takedowns, so its excerpt and cause might quote a removed text. Both
+        # are left out.
         columns["excerpt"] = pa.nulls(len(rows))
         columns["cause"] = pc.if_else(status == Status.BAD_ROW, None, columns["cause"])
     return padded(schema, columns, dropped)

@@ -1,4 +1,4 @@
-"""Write parts: put each batch down in the workspace, so that only references travel on."""
+"""Writes each batch to the workspace as a part, so that later steps pass on only a reference to it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -38,7 +38,8 @@ def _write(batch: Any, workspace: Workspace) -> Part:
     """Takes a CountedBatch. Beam knows all batches as RawBatch, for their coder, and would refuse that annotation."""
     origin = batch.origin
     documents = Documents(part_table(batch), batch.tokens, batch.byte_lengths, batch.text_mask)
-    # From a bucket, reading the tokens a second time would cost more than the lengths do.
+    # With lengths stored by id, the tokens must be read again to find their lengths. That is cheap on a disk, but in a
+    # bucket it costs more than storing every length.
     if batch.id_lengths is not None and backend(workspace.root).is_disk:
         documents = with_lengths_by_id(documents, batch.id_lengths)
     part = write_part(workspace, origin, documents, batch.words and batch.words[0])
@@ -153,7 +154,7 @@ def _number_rows(
             replace(part, segment=msgspec.structs.replace(part.tokens, first_row=rows, first_line=lines))
             for part in parts
         ]
-        # Only a unit with a single piece is followed by another of the same file.
+        # If another unit continues this file, then this unit has only one piece. So the first tally is the one to add.
         if last.tallies:
             tallies.append(last.tallies[0])
             rows += last.tallies[0].rows

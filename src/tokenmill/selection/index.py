@@ -1,6 +1,10 @@
-"""A version's index has a row for every row of its sources: the shards' tables and the ledger's pages together.
+"""Turns the index of the parent, the version that a run starts from, into parts for the selection.
 
-This module turns the parent's index into parts, so that the selection cannot tell them from rows that were just read.
+A version's index has a row for every row of its sources. Stored documents are in the shards' tables, and dropped rows
+are in the pages of the ledger, the dataset's record of what it left out.
+
+A part is a reference to a table of rows. Each shard and each page becomes one part, so the selection treats their rows
+like rows that were just read.
 """
 
 from functools import lru_cache
@@ -29,8 +33,9 @@ from tokenmill.storage.work.segments import save_table
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.tokenization.pinning import PinnedTokenizer
 
-# `earlier` is a row's status in the parent, and `status` the one with which it enters this selection.
-# `first_id` is the id under which a held-out document was stored. It may have moved to another since.
+# `earlier` is the status that a row had in the parent. `status` is the status with which it enters this selection.
+# `first_id` is the id that a held-out document had when it was stored, and `id` is the id of the row that has its text
+# now.
 INDEX = pa.schema(
     [
         *DROPPED,
@@ -56,7 +61,7 @@ def stored_held_out(workspace: Workspace) -> pa.Table:
 
 
 def ranks_in_ledger(workspace: Workspace, stored: StoredShard) -> Array:
-    """Return the places of a held-out shard's documents in `stored_held_out`."""
+    """Return the row of `stored_held_out` for each document of a held-out shard."""
     ledger = stored_held_out(workspace)
     in_split = (column(ledger, "split") == stored.split) & (column(ledger, "state") != "withdrawn")
     return np.flatnonzero(in_split)[stored.first : stored.first + stored.shard.documents]
@@ -87,7 +92,10 @@ def shard_part(workspace: Workspace, number: int, stored: StoredShard) -> Part:
 
 
 def page_part(workspace: Workspace, number: int, page: DroppedPage) -> Part:
-    """Make a part of a page of the parent's dropped rows. Those whose reason is reconsidered start as train."""
+    """Make a part of a page of the parent's dropped rows.
+
+    If a row's reason may no longer apply, as with a full budget, the row starts as train and is judged again.
+    """
     root, _ = plans.read_holder(workspace)
     added = fields_of(plans.read_plan(workspace).recipe, Role.MEASURE, Role.DETAIL)
     table = read_listed_table(root, page.file, DROPPED, added=added)

@@ -1,4 +1,4 @@
-"""A job is what the launcher makes the graph from."""
+"""Defines the Job, from which the launcher builds a run's Beam graph."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from tokenmill.storage.work.workspace import Workspace
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A plan, with what only the making of the graph needs. Its size does not grow with the input."""
+    """A plan, and the extra facts needed to build the graph. Its size does not grow with the input."""
 
     plan: Plan
     workspace: Workspace

@@ -63,7 +63,7 @@ def has_tokens(part: Part, table: pa.Table) -> Array:
 
 
 def variants(table: pa.Table) -> Array:
-    """Return what tells conversations with one identity apart. It is 0 for any other row."""
+    """Return each row's variant, which tells conversations with the same identity apart. Other rows have 0."""
     if "variant" not in table.column_names:
         return np.zeros(len(table), np.uint64)
     values: Array = table["variant"].fill_null(0).to_numpy()
@@ -77,7 +77,10 @@ def identities_or_nulls(table: pa.Table) -> pa.ChunkedArray:
 
 
 def open_to(status: Array, reason: str) -> Array:
-    """Tell which rows can still get a reason. A row has the first that applies, so it may replace a later one."""
+    """Tell which rows may be dropped for this reason: those in train, and those dropped for a later reason.
+
+    Reasons are ordered, and a row is recorded under the first one that applies to it.
+    """
     is_open: Array = (status == Status.TRAIN) | (status > STATUSES[reason])
     return is_open
 

@@ -1,4 +1,7 @@
-"""Settling one of the parent's shards: which of its documents stay, and whether their table is still right."""
+"""Settles a shard of the previous version: decides which documents stay, and whether its table needs new values.
+
+A row that was read again *claims* the stored document that has its tokens (see `cache.py`).
+"""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -67,16 +70,19 @@ class Settled:
     position: int
     stored: StoredShard
     stays: Array
-    """A flag for each document."""
+    """For each document of the shard, whether it stays."""
     table: Extent | None
-    """The shard's table with new values, if it has any."""
+    """Where the shard's updated table is saved, or None if no value has changed."""
 
     @property
     def is_unchanged(self) -> bool:
         return self.table is None and bool(self.stays.all())
 
     def segment(self, root: str) -> Segment:
-        """Return where the documents can be read. A damaged shard must not come back with a fresh checksum."""
+        """Return where the documents can be read.
+
+        The shard's files are checked first. Otherwise damaged data would be copied and get a valid checksum.
+        """
         shard = self.stored.shard
         with ThreadPoolExecutor(3) as threads:
             list(threads.map(lambda file: check_listed(root, file), shard.files))
@@ -91,7 +97,7 @@ def _claims_schema(recipe: Recipe) -> pa.Schema:
 
 
 def claims_of(part: Part, recipe: Recipe) -> Iterator[tuple[int, pa.Table]]:
-    """Yield the CLAIMS of a part that was read, under the position of each shard's part."""
+    """Yield the claims of a part's rows, one table for each shard, keyed by the position of that shard's part."""
     table, status = rows_of(part)
     rows = np.flatnonzero(is_stored(part, table))
     if not len(rows):
@@ -107,7 +113,10 @@ def claims_of(part: Part, recipe: Recipe) -> Iterator[tuple[int, pa.Table]]:
 def settle(
     part: Part, claimed: Iterable[pa.Table], held_out: HeldOut, schema: pa.Schema, workspace: Workspace
 ) -> tuple[Settled, Tally]:
-    """`schema` is that of the tables that this run writes."""
+    """Decide which of a shard's documents stay, given the claims on them, and count those that leave.
+
+    `schema` is the schema of the shard tables that this run writes.
+    """
     assert part.shard
     plan = plans.read_plan(workspace)
     table, status = rows_of(part)
@@ -174,7 +183,8 @@ def _tally_leaving(part: Part, table: pa.Table, status: Array, leaves: Array, wo
         return tally
     rows, inputs = np.flatnonzero(leaves), plans.read_inputs(workspace)
     numbers = file_numbers(part, table)[rows]
-    # A carried document's file is not listed, so such documents are told apart by its name.
+    # Documents are grouped by file and status. The file's name is used, since a held-out document may come from a file
+    # that is no longer listed, and so has no number.
     names = pc.binary_join_element_wise(table["source"], table["file"].fill_null(""), "\0").take(rows)
     for key, own in groups(
         names.combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64) * 256 + status[rows]

@@ -1,4 +1,7 @@
-"""Gathering stored documents in any order."""
+"""Reads chosen documents from stored segments, in any order.
+
+A *stretch* is a run of chosen documents that lie next to each other in one segment.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
@@ -23,10 +26,10 @@ from tokenmill.storage.work.segments import Documents, map_extent, read_table
 
 # Reading this many unwanted tokens between two documents costs less than another request.
 _GAP_TOKENS = 1 << 16
-# Stretches that average this many tokens are worth handling one by one.
+# If the stretches average this many tokens, using each straight from a mapped file beats gathering them into one array.
 _STRETCH_TOKENS = 1 << 11
 _CACHED_TOKENS = 1 << 18
-# While a job runs, a word stream's tables hold the lengths of the words in place of their number.
+# In the workspace, a word stream's table has a column of word lengths where a shard's table has the number of words.
 _OPTIONAL = [WORD_LENGTHS if field == WORD_COUNT else field for field in OPTIONAL_COLUMNS]
 _OPTIONAL += [each.field for each in COLUMNS if each.role == Role.MEASURE]
 
@@ -54,11 +57,14 @@ class Gather:
 
     @cached_property
     def _table(self) -> Array:
-        """The byte length of each id. All segments that store this table store the same one."""
+        """The byte length of each token id. Every segment with `by_id` stores the same array, so any one will do."""
         return map_extent(next(segment.byte_lengths for segment in self._segments if segment.by_id))
 
     def _stored(self, name: str) -> tuple[list[Any], list[bool]]:
-        """For each segment, the extent to read, and whether what is read has to be looked up in the table."""
+        """For each segment, return the extent to read for the array `name`, and whether it holds ids to look up.
+
+        A segment with `by_id` stores no length for each token. Its tokens are read, and looked up in `_table`.
+        """
         by_id = [name == "byte_lengths" and segment.by_id for segment in self._segments]
         pairs = zip(self._segments, by_id, strict=True)
         return [getattr(segment, "tokens" if tabled else name) for segment, tabled in pairs], by_id
@@ -93,13 +99,16 @@ class Gather:
         return ragged.take(values, starts, np.concatenate([sizes for _, sizes in self._places]), self._order)
 
     def pieces(self, name: str) -> Iterator[Array]:
-        """`array`, in pieces that fit the processor's cache."""
+        """Yield the same values as `array`, in pieces that fit the processor's cache."""
         for by_id, stretches in groupby(self._stretches(name), itemgetter(1)):
             pieces = _evened(stretch for stretch, _ in stretches)
             yield from map(partial(_look_up, self._table), pieces) if by_id else pieces
 
     def _stretches(self, name: str) -> Iterator[tuple[Array, bool]]:
-        """Long stretches of local files come straight from the page cache, with no copy."""
+        """Yield the array's values in order, each piece with a flag that says whether it holds ids to look up.
+
+        Long stretches of local files come straight from the page cache, with no copy.
+        """
         extents, by_id = self._stored(name)
         which = np.repeat(np.arange(len(extents)), [len(starts) for starts, _ in self._places])
         starts, sizes = (np.concatenate(values) for values in zip(*self._places, strict=True))
@@ -107,7 +116,8 @@ class Gather:
             which, starts, sizes = which[self._order], starts[self._order], sizes[self._order]
         stops = starts + sizes
         opens = np.concatenate([[True], (which[1:] != which[:-1]) | (starts[1:] != stops[:-1])])
-        # Mapping a sparse choice, such as a held-out split, would bring in far more than it holds.
+        # If few of the documents are chosen, as for a held-out split, mapping the files would load far more than is
+        # needed.
         stored = sum(segment.tokens.size // np.dtype(segment.tokens.kind).itemsize for segment in self._segments)
         if not (
             files.backend(self._url).is_disk
@@ -162,7 +172,10 @@ def _evened(stretches: Iterable[Array]) -> Iterator[Array]:
 
 
 def _ranges(starts: Array, sizes: Array) -> tuple[Array, Array, Array]:
-    """The starts and sizes of ranges that cover these documents, and where each document lands among them."""
+    """Plan the reads for these documents, joining neighbours into one range.
+
+    Returns the ranges' starts, their sizes, and each document's offset in the ranges once those are concatenated.
+    """
     stops = starts + sizes
     # Sparse documents are read one by one, so that what is read stays in proportion to what is wanted.
     gaps = starts[1:] - stops[:-1]
@@ -175,6 +188,6 @@ def _ranges(starts: Array, sizes: Array) -> tuple[Array, Array, Array]:
 
 
 def _look_up(table: Array, tokens: Array) -> Array:
-    """Twice as fast as NumPy. The table has every 16-bit id, so no bounds need checking."""
+    """Return `table[tokens]`, twice as fast as NumPy. The table covers every 16-bit id, so bounds are not checked."""
     lengths: Array = pc.take(table, tokens, boundscheck=False).to_numpy()
     return lengths
