@@ -21,6 +21,9 @@ class Export(Settings, frozen=True, kw_only=True):
     sequence_length: Annotated[
         Positive | None, about("For hf and mds: rows of this many tokens. hf packs conversations whole.")
     ] = None
+    skip_long: Annotated[
+        bool | None, about("For hf with --sequence-length: leave out longer conversations, and say how many.")
+    ] = None
     tokenizer_name: Annotated[Word | None, about("For datatrove: what nanotron calls the tokenizer.", "NAME")] = None
     discard_mask: Annotated[bool | None, about("Export to a format that cannot hold the dataset's mask.")] = None
     discard_mixture: Annotated[

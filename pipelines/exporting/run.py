@@ -204,7 +204,7 @@ class ExportRun:
             skipped_shards=sum(map(len, self._shards.values())) - len(written),
             lists={name: layout.list_path(name) for name in self._splits},
             usage=[] if plan.keeps_older_files else layout.usage(self._splits),
-            warnings=[*self._warnings(plan), *review.warnings],
+            warnings=[*self._warnings(plan), *layout.left_out(self._shards), *review.warnings],
             pruned_files=pruned,
             audit=audit,
         )

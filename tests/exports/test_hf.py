@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from chat_support import START, chat, chat_tokenizer
+from chat_support import START, build_chats, chat, chat_tokenizer
 from exports.support import layout_of, written
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +16,7 @@ from tokenmill.exports import packed_rows
 from tokenmill.exports.layout import Layout
 from tokenmill.pipelines import export
 from tokenmill.reader import Dataset, Loader
-from tokenmill.schemas import Export, UsageError
+from tokenmill.schemas import Export, Quota, UsageError
 
 from support import build_from, build_texts, sources_in
 
@@ -68,6 +68,22 @@ def test_a_conversation_that_does_not_fit_is_refused_with_a_length_that_works(ch
         export(chats.root, Export(format="hf", out=str(out), sequence_length=longest - 2))
     assert not out.exists()
     assert not export(chats.root, Export(format="hf", out=str(out), sequence_length=longest)).warnings
+
+
+def test_long_held_out_conversations_are_named_and_left_out_when_asked(tmp_path):
+    dataset = build_chats(tmp_path, [chat("q", "a b " * 40), *CHATS[:3]], validation=Quota(first=2), max_tokens=60)
+    assert "plain text" not in " ".join(layout_of(dataset, "hf", tmp_path).usage({}))
+    settings = Export(format="hf", out=str(tmp_path / "packed"), sequence_length=60)
+    with pytest.raises(UsageError, match=r"\(1 in validation\).* spares held-out splits.* --skip-long"):
+        export(dataset.root, settings)
+    exported = export(dataset.root, replace(settings, skip_long=True))
+    assert exported.warnings == ["--skip-long has left out 1 conversation of more than 60 tokens (1 in validation)."]
+    (path,) = (tmp_path / "packed" / "shards" / "validation").glob("*.parquet")
+    assert pq.read_table(path)["seq_lengths"].to_pylist() == [[len(dataset["validation"][1].tokens) - 1]]
+    with pytest.raises(UsageError, match="would have no rows"):
+        export(dataset.root, replace(settings, out=str(tmp_path / "tiny"), sequence_length=3, skip_long=True))
+    with pytest.raises(UsageError, match="--skip-long applies to conversations with --sequence-length"):
+        export(dataset.root, Export(format="hf", out=str(tmp_path / "whole"), skip_long=True))
 
 
 @given(sizes=st.lists(st.integers(2, 30), min_size=1, max_size=20), length=st.integers(2, 12))

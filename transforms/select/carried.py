@@ -11,6 +11,7 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
@@ -32,7 +33,7 @@ from tokenmill.stages.tokenize import Encode
 from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
-from tokenmill.tokenization.chat.stored import StoredRenderings, difference_in_rendering
+from tokenmill.tokenization.chat.stored import StoredRenderings, differences_in_rendering
 from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages, of_batches
@@ -85,8 +86,7 @@ def _documents(
         raise InputError(
             f"the sources lack {counted(len(lost), 'held-out text')} of {dataset.root} that its tokens do not spell. "
             f"The first has hash {row['identity'].hex()}, and was row {row['row']} of {row['file']} in source "
-            f'"{row["source"]}". Add their files to the sources and keep their rows, or remove the texts from that '
-            "dataset with `refresh --drop-carried` or `refresh --exclude`."
+            f'"{row["source"]}". {_other_cures(dataset.root, row, workspace)}'
         )
 
 
@@ -111,7 +111,7 @@ def _batches(
             fields = pa.array([each.fields for each in stored], kind) if kind and kind.num_fields else None
             batch = Clean(nul="keep").apply(raw).replace(fields=fields)
             if are_conversations:
-                _check_rendering(dataset, rows[0], recipe, tokenizer)
+                _check_rendering(dataset, rows[0], recipe, tokenizer, workspace)
                 batch = _as_conversations(batch, stored, StoredRenderings(dataset, tokenizer))
             yield batch
             first += len(rows)
@@ -123,19 +123,38 @@ def _batch_key(carried: tuple[dict[str, Any], Document, str]) -> tuple[str, str,
     return row["split"], row["source"], row["identity"] != document.hash
 
 
-def _check_rendering(donor: Dataset, row: dict[str, Any], recipe: Recipe, tokenizer: PinnedTokenizer) -> None:
-    """Raise InputError if this build renders conversations differently from the donor.
-
-    A dataset stores no messages, so a conversation whose source row is gone cannot be rendered again.
-    """
-    difference = difference_in_rendering(donor, recipe, tokenizer)
-    if difference:
+def _check_rendering(
+    donor: Dataset, row: dict[str, Any], recipe: Recipe, tokenizer: PinnedTokenizer, workspace: Workspace
+) -> None:
+    """A dataset stores no conversation's messages, so one without its row can only keep the text that it has."""
+    needs = differences_in_rendering(donor, recipe, tokenizer)
+    if needs:
         raise InputError(
-            f"the sources lack a held-out conversation of {donor.root}, which was row {row['row']} of {row['file']} in "
-            f'source "{row["source"]}". Without its row it cannot be rendered again, and this build has another '
-            f"{difference}. Use that dataset's, add the file to the sources, or remove such conversations from that "
-            "dataset with `refresh --drop-carried`."
+            f"no row of the sources gives a held-out conversation of {donor.root}, which was row {row['row']} of "
+            f'{row["file"]} in source "{row["source"]}". It can only be carried as that dataset rendered it, for which '
+            f"this build needs: {'; '.join(needs)}. There are other ways. {_other_cures(donor.root, row, workspace)}"
         )
+
+
+def _other_cures(donor_root: str, row: dict[str, Any], workspace: Workspace) -> str:
+    """Say how else a build can go on that lacks the row of a held-out document."""
+    if row["file"] in plans.read_inputs(workspace)["file"].to_pylist():
+        cure = (
+            "Restore the row as it was when it was held out: the file is among the sources, so the row has been "
+            "edited or removed, or a setting such as --apply, --where or --prompt-template changes it."
+        )
+    else:
+        cure = "Add the file to the sources."
+    ledger = stored_held_out(workspace)
+    in_split = ledger.filter(pc.field("split") == row["split"])
+    states = dict(zip(in_split["identity"].to_pylist(), in_split["state"].to_pylist(), strict=True))
+    # That flag removes only what the donor itself carries, and refuses to empty a split.
+    if states[row["identity"]] == "carried" and "present" in states.values():
+        return f"{cure} Or remove such documents with `tokenmill refresh {donor_root} --drop-carried`."
+    return (
+        f"{cure} Or take it down with `tokenmill refresh {donor_root} --exclude FILE`, where the file has its hash, "
+        f"{row['identity'].hex()}."
+    )
 
 
 def _as_conversations(batch: TextBatch, documents: Sequence[Document], stored: StoredRenderings) -> TextBatch:

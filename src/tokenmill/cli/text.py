@@ -65,9 +65,10 @@ def summary(manifest: Manifest) -> list[str]:
     if words := manifest.tokenizer.words:
         lines.append(f"words of at most {counted(words.max_bytes, 'byte')}, by the rule {words.rule}")
     if lengths := manifest.lengths:
+        counted_too = ", counting those dropped as too long" if manifest.counts.dropped.get("too_long") else ""
         lines.append(
-            f"tokens in a train document: median {lengths['50']:,}, 90th percentile {lengths['90']:,}, "
-            f"99th {lengths['99']:,}, longest {lengths['100']:,}"
+            f"tokens in a train document{counted_too}: median {lengths['50']:,}, "
+            f"90th percentile {lengths['90']:,}, 99th {lengths['99']:,}, longest {lengths['100']:,}"
         )
     lines += [describe_remark(name, count) for name, count in manifest.remarks.items()]
     lines += [overlap(name, each) for name, each in manifest.overlap.items()]
@@ -149,8 +150,14 @@ def warnings(manifest: Manifest) -> list[str]:
             f"{share}. `tokenmill check-tokenizer` shows what is lost."
         )
     if straddling := total.straddling_tokens:
+        cure = ""
+        if any(source.completion_field for source in manifest.settings.sources):
+            cure = (
+                " A token spans a prompt's end and its answer's start when no line end stands between them, as with "
+                "the plain chat template. End the prompt with one, as in --prompt-template '{question}\\n\\n'."
+            )
         found.append(
             f"warning: the edges of unscored spans fall inside {counted(straddling, 'token')}, so the scored bytes "
-            "depend on the tokenizer."
+            f"depend on the tokenizer.{cure}"
         )
     return found

@@ -6,7 +6,7 @@ whole conversations.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import msgspec
 import numpy as np
@@ -60,7 +60,7 @@ def _fixed_table(tokens: Array, sizes: Array) -> pa.Table:
 
 
 class HuggingFace(Layout):
-    options = ("sequence_length",)
+    options = ("sequence_length", "skip_long")
     holds = frozenset(Feature) - {Feature.PHASES}
     splits_at_boundary_id = False
 
@@ -86,26 +86,63 @@ class HuggingFace(Layout):
             raise UsageError('`datasets` reads "-" in a split\'s name as "_", which makes two names one. Rename one.')
         if self._is_packed:
             self._check_conversations_fit(shards)
+        elif self.settings.skip_long:
+            raise UsageError("--skip-long applies to conversations with --sequence-length. Leave it out.")
 
-    def _check_conversations_fit(self, shards: Mapping[str, list[Shard]]) -> None:
-        length = self.settings.sequence_length
+    def _too_long(self, shards: Mapping[str, list[Shard]]) -> dict[str, list[int]]:
+        """Return the sizes of the conversations that do not fit in a row, for each split that has any."""
         too_long: dict[str, list[int]] = {}
         for split, own in shards.items():
             for shard in own:
                 table = read_documents_table(self.root, shard, columns=("hash",))
                 _, sizes = self._input_spans(table)
-                if found := sizes[conversation_rows(table) & (sizes > length)].tolist():
+                if found := sizes[~self._fits(table)].tolist():
                     too_long.setdefault(split, []).extend(found)
+        return too_long
+
+    def _fits(self, table: pa.Table) -> Array:
+        """Tell which documents can be packed. A plain text always can, since it may be cut."""
+        _, sizes = self._input_spans(table)
+        fits: Array = ~conversation_rows(table) | (sizes <= self.settings.sequence_length)
+        return fits
+
+    def _check_conversations_fit(self, shards: Mapping[str, list[Shard]]) -> None:
+        too_long = self._too_long(shards)
         if not too_long:
             return
+        length = self.settings.sequence_length
         cure = f"Raise --sequence-length to {max(map(max, too_long.values()))}"
-        if too_long.keys() == {TRAIN}:
-            cure += f", or drop the long ones from the dataset with --max-tokens {length}"
-        count = sum(map(len, too_long.values()))
+        if TRAIN in too_long:
+            cure += f", or drop those of train from the dataset with --max-tokens {length}"
+        for split in too_long:
+            if any(self._has_file_without_rows(split, shard) for shard in shards[split]):
+                raise UsageError(
+                    f"the dataset has {self._describe(too_long)}, and packing cuts none. A file of {split} would have "
+                    f"no rows without them. {cure}."
+                )
+        if self.settings.skip_long:
+            return
+        spared = "" if too_long.keys() == {TRAIN} else " --max-tokens spares held-out splits, which stay whole."
         raise UsageError(
-            f"the dataset has {counted(count, 'conversation')} of more than {length:,} tokens, and packing cuts "
-            f"none. {cure}."
+            f"the dataset has {self._describe(too_long)}, and packing cuts none.{spared} {cure}, or leave them out of "
+            "this export with --skip-long (skip_long = true in a recipe's export)."
         )
+
+    def _has_file_without_rows(self, split: str, shard: Shard) -> bool:
+        """Whether nothing fits of a shard or, where each source has files of its own, of a source's part in it."""
+        table = read_documents_table(self.root, shard, columns=("hash", "source"))
+        sources = column(table, "source")
+        fitting = set(sources[self._fits(table)])
+        return fitting != set(sources) if self.mixture and split == TRAIN else not fitting
+
+    def _describe(self, too_long: dict[str, list[int]]) -> str:
+        count = counted(sum(map(len, too_long.values())), "conversation")
+        by_split = ", ".join(f"{len(sizes):,} in {split}" for split, sizes in too_long.items())
+        return f"{count} of more than {self.settings.sequence_length:,} tokens ({by_split})"
+
+    def left_out(self, shards: Mapping[str, list[Shard]]) -> Iterator[str]:
+        if self.settings.skip_long and (too_long := self._too_long(shards)):
+            yield f"--skip-long has left out {self._describe(too_long)}."
 
     def paths(self, files: FileSet) -> list[str]:
         return [f"shards/{files.split}/{files.stem}.parquet"]
@@ -164,7 +201,7 @@ class HuggingFace(Layout):
 
     def _pack(self, chunk: Documents, packer: Packer) -> None:
         ids, scored, offsets = self._inputs(chunk)
-        for start, stop in pairwise(offsets.tolist()):
+        for start, stop in compress(pairwise(offsets.tolist()), self._fits(chunk.table)):
             packer.add(ids[start:stop], scored[start:stop])
 
     def _document_rows(self, chunk: Documents) -> pa.Table:
@@ -247,6 +284,7 @@ class HuggingFace(Layout):
         if chat and self.stored_eos:
             yield f"tokenmill's loader also puts the EOS {self.tokenizer.eos_id} after a conversation, unscored."
         has_fixed_rows = self.settings.sequence_length and not self._is_packed
-        if not has_fixed_rows:
+        has_texts = any(not (source.chat_field or source.completion_field) for source in self.recipe.sources)
+        if has_texts and not has_fixed_rows:
             cure = "" if self.stored_eos else " For a model to learn where a text ends, build with --eos."
             yield f"after a plain text, tokenmill's loader also trains on the next BOS, which these labels lack.{cure}"

@@ -324,6 +324,10 @@ class Layout(ABC):
         text = ragged.take(values, ragged.offsets_of(sizes)[:-1] + 1, inner)
         return ragged.enclose(text, ragged.offsets_of(inner), [head] if self.keeps_bos else [], [tail])
 
+    def left_out(self, shards: Mapping[str, list[Shard]]) -> Iterator[str]:
+        """Yield a warning for each kind of document that the user has asked this export to leave out."""
+        yield from ()
+
     def loader_warnings(self, splits: Splits) -> Iterator[str]:
         """Yield the warnings that are particular to this format."""
         yield from ()

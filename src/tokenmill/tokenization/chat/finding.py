@@ -9,10 +9,11 @@ import msgspec
 from tokenmill.schemas.errors import InputError, UsageError, listed, suggestion
 from tokenmill.schemas.markup import RESERVED_VARIABLES, template_variables
 from tokenmill.schemas.recipe import Recipe
+from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.token_settings import PLAIN
 from tokenmill.schemas.tokenizer_entry import ChatEntry
 from tokenmill.storage import files, urls
-from tokenmill.storage.dataset.versions import describe, read_listed
+from tokenmill.storage.dataset.versions import describe, read_listed, read_manifest, versions
 from tokenmill.tokenization import bounded
 from tokenmill.tokenization.chat.failures import Allowance, TemplateFailure, flags
 from tokenmill.tokenization.chat.setup import DEFAULT, TOOL_USE, ChatSetup, Trial
@@ -94,9 +95,22 @@ def _check_vocabulary(trial: Trial, recipe: Recipe, codec: Codec) -> None:
         if refused and source.conversation_fields:
             raise UsageError(
                 f"the chat template writes {listed(refused)}, which the tokenizer has no tokens for, and would learn "
-                f"in pieces. To add them, give {flags('--add-token', refused)}. To keep them as text, give "
-                "--allow-unused with each."
+                f"in pieces. {_cure_for_unknown(refused, recipe, source.name)}"
             )
+
+
+def _cure_for_unknown(tokens: list[str], recipe: Recipe, source: str) -> str:
+    adding = flags("--add-token", tokens)
+    if not versions(recipe.out):
+        return f"To add them, give {adding}. To keep them as text, give --allow-unused with each."
+    # The dataset exists, so its vocabulary is fixed.
+    if read_manifest(recipe.out).splits.keys() - {TRAIN}:
+        adding += " " + flags("--validation-from", [recipe.out])
+    return (
+        f"A refresh cannot add tokens. To add them, run `tokenmill build` with this recipe, another --out and "
+        f'{adding}. To keep them as text, give source "{source}" the setting '
+        f"allow_unused = {msgspec.json.encode(tokens).decode()} in the recipe."
+    )
 
 
 def stored_setup(tokenizer: "PinnedTokenizer", given: tuple[str, ...] | None) -> ChatSetup:

@@ -173,7 +173,7 @@ class Template:
             self.words = _words_of(tree)
             """The strings and the attributes' names that it holds, among which are the keys and roles that it knows."""
             hooked = _AddHooks().visit(tree).set_lineno(1).set_environment(environment)
-            self.names = frozenset(meta.find_undeclared_variables(hooked))
+            self.names = frozenset(meta.find_undeclared_variables(hooked)) - {_TRACE}
             """The variables that it reads."""
             self._template = environment.from_string(hooked)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
