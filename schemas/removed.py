@@ -1,10 +1,10 @@
-"""The table of the train documents that a refresh removed. It holds no text, hash, id or file name."""
+"""The table of the train documents that a refresh removed. It holds no text, id or file name."""
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.schemas.keys import Array
-from tokenmill.schemas.tables import WORD_COUNT, conversation_rows
+from tokenmill.schemas.keys import Array, halves
+from tokenmill.schemas.tables import WORD_COUNT, column, conversation_rows
 
 REMOVED = pa.schema(
     [
@@ -16,8 +16,16 @@ REMOVED = pa.schema(
         # This is 0 unless the dataset is a word stream.
         ("words", pa.int64()),
         ("conversation", pa.bool_()),
+        # By this, a loader knows the document if it comes back.
+        ("short_hash", pa.uint64()),
     ]
 )
+
+
+def short_hashes(documents: pa.Table) -> Array:
+    """Return the first 64 bits of each `hash` in a shard's table."""
+    upper, _ = halves(column(documents, "hash"))
+    return upper
 
 
 def removed_documents(shard_number: int, documents: pa.Table, is_kept: Array) -> pa.Table:
@@ -38,5 +46,6 @@ def removed_documents(shard_number: int, documents: pa.Table, is_kept: Array) ->
         "tokens": removed["tokens"],
         "words": removed[WORD_COUNT.name] if has_words else np.zeros(len(indices), np.int64),
         "conversation": conversation_rows(removed),
+        "short_hash": short_hashes(removed),
     }
     return pa.table(columns).cast(REMOVED)

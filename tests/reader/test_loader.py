@@ -110,7 +110,7 @@ def test_the_order_that_saved_states_rest_on_is_pinned():
     counts = np.array([3, 0, 2, 1])
     rows = SimpleNamespace(least=counts, counts=counts.take, layout=SimpleNamespace(changed_in=np.full(4, NEVER)))
     corpus, whole = SimpleNamespace(rows=lambda *_: rows), Span(0, 0, 4)
-    runs = Stream(corpus, None, 7, Cursor(key=0, pool_shards=2, spans=(whole,)), whole).locate(np.arange(12))
+    runs = Stream(corpus, None, 7, Cursor(key=0, pool_shards=2, spans=(whole,)), whole, None).locate(np.arange(12))
     shards, indices = np.concatenate([pool.rows_in(slots) for _, pool, slots in runs], axis=1)
     assert (order.ORDER, shards.tolist(), indices.tolist()) == (
         1,

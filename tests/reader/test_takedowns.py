@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import fsspec
+import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,7 +43,11 @@ def take_down(dataset, documents):
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    """A build, a takedown, added files, a takedown that empties a shard, and a file each gone, new and edited."""
+    """A build, a takedown, added files, a takedown that empties a shard, and a file each gone, new and edited.
+
+    In the last three versions, documents come back: from a file that was gone, and in files that were renamed and
+    edited at once. Some of them leave and come back twice, and one is taken down after it has come back.
+    """
     folder = tmp_path_factory.mktemp("takedowns")
     sources = sources_in(folder, **{name: texts(letters[:-14]) for name, letters in LETTERS.items()})
     root = build_from(folder, folder / "out", sources=sources, shuffle_seed=1, shard_tokens=14).root
@@ -59,7 +65,20 @@ def versions(tmp_path_factory):
     write(folder / "web" / "c.jsonl", texts(LETTERS["web"][-4:]))
     write(folder / "code" / "a.jsonl", texts(LETTERS["code"][-4:]) + texts(LETTERS["code"][:-14])[2:])
     refresh(root, max_removed=100)
-    return [*found, snapshot(root, folder / "5")]
+    found.append(snapshot(root, folder / "5"))
+    web = texts(LETTERS["web"][:-14])
+    (folder / "web" / "a.jsonl").unlink()
+    write(folder / "web" / "d.jsonl", web[:1:-1] + texts(LETTERS["web"][-14:-4]))
+    refresh(root, max_removed=100)
+    found.append(snapshot(root, folder / "6"))
+    (folder / "web" / "d.jsonl").unlink()
+    (folder / "code" / "a.jsonl").unlink()
+    write(folder / "code" / "c.jsonl", texts(LETTERS["code"][:-14]))
+    refresh(root, max_removed=100, exclude=[found[-1]["train"][-1].hash])
+    found.append(snapshot(root, folder / "7"))
+    write(folder / "web" / "e.jsonl", web + texts(LETTERS["web"][-14:-4]))
+    refresh(root)
+    return [*found, snapshot(root, folder / "8")]
 
 
 def letters_in(dataset):
@@ -68,6 +87,10 @@ def letters_in(dataset):
 
 def labels(batches):
     return [label for batch in batches for label in batch.labels[batch.text_mask].tolist()]
+
+
+def outline(documents):
+    return [(each.start, each.stop, each.offset, each.source) for each in documents]
 
 
 def saved(loader):
@@ -97,7 +120,7 @@ PACKINGS = st.sampled_from(["concatenate", "documents"])
 @pytest.mark.slow
 @settings(max_examples=250)
 @given(
-    legs=st.lists(st.tuples(st.integers(0, 4), MIXTURES, st.integers(1, 3), st.integers(0, 5)), min_size=1, max_size=4),
+    legs=st.lists(st.tuples(st.integers(0, 7), MIXTURES, st.integers(1, 3), st.integers(0, 5)), min_size=1, max_size=4),
     last=MIXTURES,
     packing=PACKINGS,
     length=st.integers(2, 6),
@@ -111,7 +134,7 @@ def test_each_document_comes_once_across_takedowns_refreshes_phases_and_ranks(
     state = None
     seen = {source: set() for source in LETTERS}
     has_been_used_up = dict.fromkeys(LETTERS, False)
-    schedule = [(*leg, 1) for leg in sorted(legs, key=lambda leg: leg[0])] + [(4, last, 1, 2, 100)]
+    schedule = [(*leg, 1) for leg in sorted(legs, key=lambda leg: leg[0])] + [(7, last, 1, 2, 100)]
     for version, mixture, ranks, steps, batch_size in schedule:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(order, "POOL_SHARDS", pool_shards)
@@ -135,24 +158,28 @@ def test_each_document_comes_once_across_takedowns_refreshes_phases_and_ranks(
 
 @settings(max_examples=40)
 @given(
-    legs=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 3), st.integers(0, 2)), min_size=1, max_size=3),
+    legs=st.lists(st.tuples(st.integers(0, 7), st.integers(1, 3), st.integers(0, 4)), min_size=1, max_size=4),
     packing=st.sampled_from(["concatenate", "documents", "whole"]),
     length=st.integers(2, 5),
     seed=st.integers(0, 9),
 )
 def test_an_epoch_ends_with_each_remaining_document_and_has_no_empty_row(versions, legs, packing, length, seed):
     options = {"sequence_length": 10 if packing == "whole" else length, "packing": packing, "seed": seed, "epochs": 1}
-    state, earlier = None, []
+    state, earlier, traced = None, [], []
     for version, ranks, steps in sorted(legs):
         batches, loader = run_ranks(versions[version], state, ranks, steps, batch_size=1, **options)
         state = saved(loader)
         earlier += batches
-    loader = Loader(versions[4], batch_size=4, **options)
+        traced += [(batch.rows[0], outline(loader.documents(batch)[0])) for batch in batches]
+    loader = Loader(versions[7], batch_size=4, **options)
     loader.load_state_dict(state)
     steps, batches = loader.steps, list(loader)
     assert steps == len(batches)
-    assert sorted(labels(batches)) == sorted(letters_in(versions[4]) - set(labels(earlier)))
-    ends = {int(document.tokens[-1]) for document in versions[4]["train"]} | {BOS}
+    assert sorted(labels(batches)) == sorted(letters_in(versions[7]) - set(labels(earlier)))
+    assert len(set(labels(earlier))) == len(labels(earlier))
+    for place, then in traced:
+        assert outline(loader.documents(earlier[0]._replace(rows=np.array([place])))[0]) == then
+    ends = {int(document.tokens[-1]) for document in versions[7]["train"]} | {BOS}
     for batch in batches:
         assert batch.segment_ids[batch.rows >= 0, 0].all()
         assert set(batch.inputs[batch.loss_mask & ~batch.text_mask].tolist()) <= ends
@@ -263,15 +290,12 @@ def test_a_state_resumes_after_a_refresh_has_made_a_lost_shard_again(tmp_path):
     dataset = build_texts(tmp_path, texts(LETTERS["web"]), shuffle_seed=1, shard_tokens=14)
     first = Loader(dataset, sequence_length=4, batch_size=1)
     used = labels(itertools.islice(first, 9))
-    in_shard = set(dataset["train"].shard(1).tokens.tolist())
+    assert set(used) & set(dataset["train"].shard(1).tokens.tolist())
     Path(dataset.root, dataset["train"].entry_of(1).files.tokens.path).unlink()
     refresh(dataset.root)
     later = Loader(snapshot(dataset.root, tmp_path / "later"), sequence_length=4, batch_size=1)
     later.load_state_dict(saved(first))
-    # The shard's documents count as added, so those that were used come once more.
-    counts = Counter(used + labels(later))
-    assert sorted(counts) == list(LETTERS["web"])
-    assert {letter for letter, count in counts.items() if count > 1} <= in_shard
+    assert sorted(used + labels(later)) == list(LETTERS["web"])
 
 
 @pytest.mark.slow
@@ -284,6 +308,74 @@ def test_a_renamed_file_repeats_nothing(tmp_path):
     later = Loader(Dataset.open(dataset.root), sequence_length=4, batch_size=1)
     later.load_state_dict(saved(first))
     assert sorted(used + labels(later)) == list(LETTERS["web"])
+
+
+@pytest.mark.slow
+def test_a_text_that_comes_back_is_given_as_often_as_the_corpus_has_it(tmp_path):
+    copies = ["abcdefg", "hi", "abcdefg", "jkl", "abcdefg", "hi"]
+    first = build_texts(tmp_path, copies, shard_tokens=12)
+    (tmp_path / "in" / "a.jsonl").unlink()
+    write(tmp_path / "in" / "b.jsonl", [*copies, "hi"])
+    refresh(first.root, max_removed=100)
+    later = Dataset.open(first.root)
+    for packing, steps in itertools.product(["concatenate", "documents"], range(1, 8)):
+        options = {"sequence_length": 4, "batch_size": 1, "packing": packing, "epochs": 1}
+        before, loader = run_ranks(first, None, 1, steps, **options)
+        after, _ = run_ranks(later, saved(loader), 2, None, **options)
+        assert sorted(labels(before + after)) == sorted("".join([*copies, "hi"]).encode())
+
+
+@pytest.mark.slow
+def test_a_document_that_moves_to_another_source_is_not_repeated(tmp_path):
+    web, code = (texts(letters) for letters in LETTERS.values())
+    first = build_from(tmp_path, tmp_path / "out", sources=sources_in(tmp_path, web=web, code=code), shard_tokens=30)
+    write(tmp_path / "web" / "a.jsonl", web[8:])
+    write(tmp_path / "code" / "b.jsonl", web[:8])
+    refresh(first.root, max_removed=100)
+    later = Dataset.open(first.root)
+    options = {"sequence_length": 4, "batch_size": 1}
+    for weights in (None, {"web": 2, "code": 1}):
+        before, loader = run_ranks(first, None, 1, 12, weights=weights, **options)
+        after, _ = run_ranks(later, saved(loader), 2, None, weights=None, **options)
+        assert set(labels(before)) & set("".join(web[:8]).encode())
+        assert sorted(labels(before + after)) == sorted(letters_in(later))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["words", "concatenate"])
+def test_a_filter_that_is_set_and_unset_repeats_nothing_and_the_next_epoch_is_whole(tmp_path, packing):
+    words = [" ".join(text) for text in texts(range(0x41, 0x7B))]
+    first = build_texts(tmp_path, words, words=4, shard_tokens=60)
+    refresh(first.root, settings={"max_tokens": 6}, max_removed=100)
+    filtered = Dataset.open(first.root)
+    refresh(first.root, settings={"max_tokens": 100})
+    options = {"sequence_length": 5, "batch_size": 1, "packing": packing}
+    before, loader = run_ranks(first, None, 1, 9, **options)
+    between, loader = run_ranks(filtered, saved(loader), 1, 1, **options)
+    after, loader = run_ranks(Dataset.open(first.root), saved(loader), 1, None, **options)
+    assert len(filtered["train"]) < len(words)
+    next_epoch = sorted(labels(loader))
+    assert sorted(labels(before + between + after)) == next_epoch
+    # A lower label marks the end of a word.
+    assert [label for label in next_epoch if label >= 32] == sorted("".join(words).encode())
+
+
+@pytest.mark.slow
+def test_a_recipe_with_repeats_finishes_its_epoch_after_every_document_has_come_back(tmp_path):
+    sources = sources_in(tmp_path, **{name: texts(letters) for name, letters in LETTERS.items()})
+    sources = [msgspec.structs.replace(source, repeats=1) for source in sources]
+    first = build_from(tmp_path, tmp_path / "out", sources=tuple(sources), shard_tokens=30)
+    for name, letters in LETTERS.items():
+        (tmp_path / name / "a.jsonl").unlink()
+        write(tmp_path / name / "b.jsonl", texts(letters)[::-1])
+    refresh(first.root, max_removed=100)
+    later = Dataset.open(first.root)
+    options = {"sequence_length": 4, "batch_size": 1}
+    for steps in (1, 12, Loader(first, **options).steps):
+        before, loader = run_ranks(first, None, 1, steps, **options)
+        after, loader = run_ranks(later, saved(loader), 2, None, **options)
+        assert sorted(labels(before + after)) == sorted(letters_in(later))
+        assert loader.steps == Loader(later, world_size=2, **options).steps
 
 
 def test_one_of_several_datasets_is_taken_down_while_a_document_is_skipped(versions, tmp_path):

@@ -138,7 +138,8 @@ class BatchMaker:
             owners[rows[draw.rows]] = names.index(draw.stream.dataset)
             sources[rows[draw.rows]] = self._source_ids.get(draw.stream, -1)
             edition = self._corpora[draw.stream.dataset].editions.whole.edition
-            tables[draw.stream.dataset].append(readable_stretches(draw.pool.rows, stretches, edition, skipped))
+            readable = readable_stretches(draw.pool.rows, stretches, edition, skipped, draw.pool.used)
+            tables[draw.stream.dataset].append(readable)
         joint = {located.draw.stream.dataset for located in found if located.draw.stream.source is None}
         batch_count, batch_size = places.shape
         batches: list[list[_Part]] = [[] for _ in range(batch_count)]

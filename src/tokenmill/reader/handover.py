@@ -12,6 +12,7 @@ from tokenmill.reader.corpus import Corpora, Corpus, StreamName
 from tokenmill.reader.layout import Span
 from tokenmill.reader.legs import Leg, Progress
 from tokenmill.reader.mixing import Mix, Mixture
+from tokenmill.reader.returns import Returns
 from tokenmill.reader.streams import Cursor, Stream
 
 
@@ -28,8 +29,13 @@ def fresh_cursors(streams: Sequence[StreamName], data: Mapping[str, Span]) -> di
     }
 
 
-def next_leg(corpora: Corpora, seed: int | None, mixture: Mixture, place: int, progress: Progress) -> Leg:
-    """Return the leg that goes on from a place, with the opened versions and the mixture's shares for that place."""
+def next_leg(
+    corpora: Corpora, seed: int | None, mixture: Mixture, place: int, progress: Progress, returns: Returns
+) -> Leg:
+    """Return the leg that goes on from a place, with the opened versions and the mixture's shares for that place.
+
+    `returns` are those of the leg before it.
+    """
     data = opened_data(corpora)
     fresh = fresh_cursors(mixture.streams, data)
     cursors = dict(progress.cursors)
@@ -44,11 +50,13 @@ def next_leg(corpora: Corpora, seed: int | None, mixture: Mixture, place: int, p
     progress = replace(progress, cursors=list(cursors.items()))
     leg = Leg(start=place, progress=progress, data=data, mix=mixture.at(place), turns_start=place)
     if _counts_each_row(leg.mix) and place > progress.epoch_start:
-        return _completing_the_epoch(corpora, seed, leg, just_apart)
+        return _completing_the_epoch(corpora, seed, leg, just_apart, returns.after(leg))
     return leg
 
 
-def after_the_epoch(corpora: Corpora, seed: int | None, leg: Leg, place: int, progress: Progress) -> Progress:
+def after_the_epoch(
+    corpora: Corpora, seed: int | None, leg: Leg, place: int, progress: Progress, returns: Returns
+) -> Progress:
     """Return the progress at the start of the epoch that begins at `place`.
 
     A stream that has used all its rows starts a new lap, so documents added later join the new epoch.
@@ -56,7 +64,8 @@ def after_the_epoch(corpora: Corpora, seed: int | None, leg: Leg, place: int, pr
     cursors = []
     for name, cursor in progress.cursors:
         whole = leg.data[name.dataset]
-        has_rows_left = Stream(corpora[name.dataset], name.source, seed, cursor, whole).rest.up_to(1)
+        used = returns.used(name, cursor.lap)
+        has_rows_left = Stream(corpora[name.dataset], name.source, seed, cursor, whole, used).rest.up_to(1)
         cursors.append((name, cursor if has_rows_left else cursor.later_lap(whole)))
     return Progress(cursors=cursors, epoch=progress.epoch + 1, epoch_start=place)
 
@@ -83,14 +92,17 @@ def _counts_each_row(mix: Mix) -> bool:
     return bool(mix.repeats) and sum(mix.units) == mix.epoch_rows
 
 
-def _completing_the_epoch(corpora: Corpora, seed: int | None, leg: Leg, just_apart: Collection[str]) -> Leg:
+def _completing_the_epoch(
+    corpora: Corpora, seed: int | None, leg: Leg, just_apart: Collection[str], returns: Returns
+) -> Leg:
     """Return the leg with the shares in which each stream gets the rows that this epoch still owes it."""
     cursors = dict(leg.progress.cursors)
     drawn = dict(leg.progress.drawn)
     owed = []
     for name, due, repeats in zip(leg.mix.streams, leg.mix.units, leg.mix.repeats, strict=True):
         corpus = corpora[name.dataset]
-        unused = Stream(corpus, name.source, seed, cursors[name], corpus.editions.whole).rest.up_to()
+        used = returns.used(name, cursors[name].lap)
+        unused = Stream(corpus, name.source, seed, cursors[name], corpus.editions.whole, used).rest.up_to()
         if name.dataset in just_apart:  # The stream of all sources did not count each source's rows.
             drawn[name] = corpus.row_count(name.source) - unused
         owed.append(unused if repeats == 1 else max(due - drawn.get(name, 0), 0))

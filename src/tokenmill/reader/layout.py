@@ -4,7 +4,7 @@ Adding shards moves no document, but removing documents does. So the versions be
 That layout is called an edition, and has the number of the version that made the last removal, or 0 before any.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,14 +16,22 @@ from tokenmill.reader.dataset import OPEN_SHARDS, Dataset, SplitReader
 from tokenmill.schemas.errors import DatasetError
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.packed_rows import PackedRows
-from tokenmill.schemas.removed import REMOVED
+from tokenmill.schemas.removed import REMOVED, short_hashes
 from tokenmill.schemas.settings import Count
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.schemas.tables import column
 from tokenmill.storage.dataset.listed_tables import read_listed_table
+from tokenmill.storage.dataset.shard_reader import read_documents_table
 
 NEVER = 2**62
 """As the version that removed a document, this says that the document is still there."""
+# A document's id is its shard's number, followed by a serial number of this many bits.
+_SERIAL_BITS = 32
+
+
+def shard_numbers_of(ids: Array) -> Array:
+    """Return the number of the shard that has, or had, each of these documents."""
+    return ids >> _SERIAL_BITS
 
 
 class Span(NamedTuple):
@@ -45,6 +53,11 @@ class ShardLayout(NamedTuple):
     conversations: Array
     removed_in: Array
     """The later version that removed the document, or NEVER."""
+    ids: Array
+    """These name a document in every edition. They hold only for the opened version, so no state has them.
+
+    A shard's remaining documents get the first serial numbers, and then those of each removal, from the latest back.
+    """
 
 
 class _Removal(NamedTuple):
@@ -110,19 +123,36 @@ class Layout:
         self._cache = self._cache or lru_cache(OPEN_SHARDS)(self._lay_out)
         return self._cache(shard)
 
-    def _lay_out(self, shard: int) -> ShardLayout:
-        documents = self._remaining(shard)
+    def short_hashes(self, shard: int) -> Array:
+        """Return the short hash of each of a shard's documents. This reads the shard's table."""
+        by_serial = [column(removed, "short_hash") for removed, _ in self._removed_from(shard)]
+        if self.current[shard] >= 0:
+            entry = self.split.entry_of(int(self.current[shard]))
+            by_serial.insert(0, short_hashes(read_documents_table(self.split.root, entry, columns=("hash",))))
+        found: Array = np.concatenate(by_serial)[self.shard(shard).ids - self._first_id(shard)]
+        return found
+
+    def _first_id(self, shard: int) -> int:
+        return int(self.numbers[shard]) << _SERIAL_BITS
+
+    def _removed_from(self, shard: int) -> Iterator[tuple[pa.Table, int]]:
+        """Yield the documents that each later version removed from a shard, and that version, from the latest back."""
         number = self.numbers[shard]
         for removal in reversed(self._removals):
             first, stop = removal.shards.searchsorted([number, number + 1])
             if first < stop:
-                documents = self._put_back(documents, removal.table[first:stop], removal.version)
+                yield removal.table[first:stop], removal.version
+
+    def _lay_out(self, shard: int) -> ShardLayout:
+        documents = self._remaining(shard)
+        for removed, version in self._removed_from(shard):
+            documents = self._put_back(documents, removed, version, self._first_id(shard))
         return documents
 
     def _remaining(self, shard: int) -> ShardLayout:
         if self.current[shard] < 0:
             empty = np.empty(0, np.int64)
-            return ShardLayout(empty, empty, empty, empty.astype(bool), empty)
+            return ShardLayout(empty, empty, empty, empty.astype(bool), empty, empty)
         reader = self.split.shard(int(self.current[shard]))
         outline = reader.outline
         count = reader.entry.documents
@@ -133,9 +163,10 @@ class Layout:
             sources=source_indices[outline.sources],
             conversations=outline.conversations,
             removed_in=np.broadcast_to(NEVER, count),
+            ids=self._first_id(shard) + np.arange(count),
         )
 
-    def _put_back(self, documents: ShardLayout, removed: pa.Table, version: int) -> ShardLayout:
+    def _put_back(self, documents: ShardLayout, removed: pa.Table, version: int, first_id: int) -> ShardLayout:
         kept_before = column(removed, "index") - np.arange(len(removed))
         if kept_before.min() < 0 or kept_before.max() > len(documents.tokens):
             raise DatasetError(f"{self.split.root} is damaged: what version {version} removed does not fit its shards.")
@@ -145,6 +176,7 @@ class Layout:
             sources=self._source_indices(removed),
             conversations=column(removed, "conversation"),
             removed_in=np.full(len(removed), version),
+            ids=first_id + len(documents.ids) + np.arange(len(removed)),
         )
         return ShardLayout._make(np.insert(kept, kept_before, more) for kept, more in zip(documents, gone, strict=True))
 
@@ -183,6 +215,12 @@ class Editions:
             table = pa.concat_tables(tables).sort_by([("shard", "ascending"), ("index", "ascending")])
             self._removals[version] = _Removal(version, table, column(table, "shard"))
         return self._removals[version]
+
+    def removed_between(self, earlier: int, later: int) -> tuple[Array, Array]:
+        """Return the shard number and the short hash of each document that left between two different editions."""
+        removals = [self._removal(version) for version in self._removed_files if earlier < version <= later]
+        hashes = [column(removal.table, "short_hash") for removal in removals]
+        return np.concatenate([removal.shards for removal in removals]), np.concatenate(hashes)
 
     def added_after(self, span: Span) -> Span:
         """Return the shards of the opened version that came after those of a span."""

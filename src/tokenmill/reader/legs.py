@@ -7,7 +7,7 @@ When the phase, the weights, the data or the documents to skip change, the run s
 which the last leg ended. A saved state holds all legs so far, so any row of the run can be found again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from tokenmill.reader.layout import Span
 from tokenmill.reader.mixing import Mix
 from tokenmill.reader.pools import ENDLESS, Pool, RowCount
 from tokenmill.reader.streams import Cursor, Stream
+from tokenmill.reader.used import Used
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.settings import Count
 
@@ -73,13 +74,25 @@ class Draw(NamedTuple):
 
 
 class Turns:
-    """The order of a leg's rows: which stream fills each place, and where the epochs end."""
+    """The order of a leg's rows: which stream fills each place, and where the epochs end.
 
-    def __init__(self, corpora: Corpora, seed: int | None, leg: Leg) -> None:
+    `used` gives what a stream's lap must leave out of the documents that have come back.
+    """
+
+    def __init__(
+        self, corpora: Corpora, seed: int | None, leg: Leg, used: Callable[[StreamName, int], Used | None]
+    ) -> None:
         self._leg = leg
         cursors = dict(leg.progress.cursors)
         self._streams = [
-            Stream(corpora[name.dataset], name.source, seed, cursors[name], leg.data[name.dataset])
+            Stream(
+                corpora[name.dataset],
+                name.source,
+                seed,
+                cursors[name],
+                leg.data[name.dataset],
+                used(name, cursors[name].lap),
+            )
             for name in leg.mix.streams
         ]
         self._units = leg.mix.units if leg.owed is None else leg.owed

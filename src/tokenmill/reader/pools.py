@@ -8,7 +8,8 @@ import numpy as np
 
 from tokenmill.reader import order
 from tokenmill.reader.pieces import emptied_rows
-from tokenmill.reader.rows import Rows
+from tokenmill.reader.rows import Leftovers, Rows
+from tokenmill.reader.used import Used
 from tokenmill.schemas.keys import Array, groups
 from tokenmill.schemas.ragged import offsets_of
 
@@ -28,14 +29,21 @@ class Pool:
         shards: The shards whose rows the pool has.
         seeds: Seed the order. None keeps the stored order.
         edition: The edition that is being read.
+        used: What the lap has used of documents that have left and come back since. The rows leave it out.
     """
 
-    def __init__(self, rows: Rows, shards: Array, seeds: tuple[int, ...] | None, edition: int) -> None:
+    def __init__(
+        self, rows: Rows, shards: Array, seeds: tuple[int, ...] | None, edition: int, used: Used | None
+    ) -> None:
         self.rows = rows
         self.shards = shards
+        self.used = used
         self._seeds = seeds
         self._edition = edition
         self._has_lost = rows.layout.changed_in[shards] <= edition
+        if used:
+            # A row of leftovers may consist only of what a window had of later shards than its own.
+            self._has_lost |= isinstance(rows, Leftovers) or np.isin(rows.layout.numbers[shards], used.shard_numbers)
         self._empty: Array | None = None
         self.least = int(rows.least[shards[~self._has_lost]].sum())
         """A lower bound of `size`, for which nothing has to be read."""
@@ -52,7 +60,7 @@ class Pool:
     def _find_empty_slots(self) -> Array:
         offsets = offsets_of(self.rows.counts(self.shards))
         rows = [
-            offsets[index] + emptied_rows(self.rows, int(self.shards[index]), self._edition)
+            offsets[index] + emptied_rows(self.rows, int(self.shards[index]), self._edition, self.used)
             for index in np.flatnonzero(self._has_lost)
         ]
         slots = np.concatenate(rows)

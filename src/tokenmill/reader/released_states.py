@@ -120,7 +120,8 @@ def _leg_and_progress(state: ReleasedState, corpus: Corpus, whole: Span) -> tupl
     first = Leg(start=0, progress=fresh, data=data, mix=mix, turns_start=0)
     saved = state.progress
     if saved is None:  # A run of release 0.1 never changed its weights or its version.
-        return first, Turns({UNNAMED: corpus}, state.settings.get("seed"), first).progress_at(state.rows)
+        turns = Turns({UNNAMED: corpus}, state.settings.get("seed"), first, used=lambda stream, lap: None)
+        return first, turns.progress_at(state.rows)
     progress = Progress(
         cursors=[(StreamName(UNNAMED, source), _cursor(cursor, whole.edition)) for source, cursor in saved.cursors],
         epoch=saved.epoch,

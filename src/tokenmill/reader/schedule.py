@@ -12,6 +12,7 @@ from tokenmill.reader.legs import Draw, Leg, Progress, Turns
 from tokenmill.reader.mixing import Mixture
 from tokenmill.reader.pieces import Skipped
 from tokenmill.reader.pools import COUNTING, ENDLESS
+from tokenmill.reader.returns import Returns
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.keys import Array
 
@@ -41,7 +42,9 @@ class Schedule:
         self.corpora = corpora
         self.mixture = mixture
         self._seed = seed
-        self._legs = list(legs) or [handover.next_leg(corpora, seed, mixture, 0, Progress())]
+        self._returns = [Returns(corpora, seed)]
+        """Those before the first leg, and then each leg's as far as they have been needed."""
+        self._legs = list(legs) or [handover.next_leg(corpora, seed, mixture, 0, Progress(), self._returns[0])]
         self._begun = len(self._legs)
         """How many of the legs the run had when it was last started. Later ones are worked out when needed."""
         self._restart: int | None = None
@@ -65,9 +68,10 @@ class Schedule:
             leg = replace(last, start=place, progress=progress)
             self._restart = None if newly_skipped else len(self._legs)
         else:
+            returns = self._returns_of(len(self._legs) - 1)
             if epoch > progress.epoch:
-                progress = handover.after_the_epoch(self.corpora, self._seed, last, place, progress)
-            leg = handover.next_leg(self.corpora, self._seed, self.mixture, place, progress)
+                progress = handover.after_the_epoch(self.corpora, self._seed, last, place, progress, returns)
+            leg = handover.next_leg(self.corpora, self._seed, self.mixture, place, progress, returns)
         self._legs.append(replace(leg, skipped=newly_skipped))
         self._begun = len(self._legs)
 
@@ -85,9 +89,15 @@ class Schedule:
         """Return the progress once all rows before a place are used."""
         return self._progress_at(self._last_used(place), place)
 
+    def _returns_of(self, index: int) -> Returns:
+        with COUNTING:
+            for leg in self._legs[len(self._returns) - 1 : index + 1]:
+                self._returns.append(self._returns[-1].after(leg))
+            return self._returns[index + 1]
+
     def _turns_of(self, index: int) -> Turns:
         if index not in self._turns:
-            self._turns[index] = Turns(self.corpora, self._seed, self._legs[index])
+            self._turns[index] = Turns(self.corpora, self._seed, self._legs[index], self._returns_of(index).used)
         return self._turns[index]
 
     def _progress_at(self, index: int, place: int) -> Progress:
@@ -102,9 +112,10 @@ class Schedule:
             while (stop := self._legs[-1].stop) is not None and stop <= place:
                 last = self._legs[-1]
                 progress = self._progress_at(len(self._legs) - 1, stop)
+                returns = self._returns_of(len(self._legs) - 1)
                 if last.owed is not None:
-                    progress = handover.after_the_epoch(self.corpora, self._seed, last, stop, progress)
-                self._legs.append(handover.next_leg(self.corpora, self._seed, self.mixture, stop, progress))
+                    progress = handover.after_the_epoch(self.corpora, self._seed, last, stop, progress, returns)
+                self._legs.append(handover.next_leg(self.corpora, self._seed, self.mixture, stop, progress, returns))
 
     def _index_at(self, place: int) -> int:
         if place < self._legs[0].start:

@@ -1,7 +1,8 @@
 """A stream goes through one source's rows, or through those of all of a dataset's sources, lap after lap.
 
 Each lap puts the shards in a new order and takes them a pool at a time. A lap keeps the rows that it began with,
-whatever later versions do: shards that they add come at its end, and documents that they remove leave gaps.
+whatever later versions do: shards that they add come at its end, and documents that they remove leave gaps. So
+does what the lap has used of documents that have come back in the added shards (see `returns.py`).
 """
 
 from bisect import bisect_right
@@ -17,6 +18,7 @@ from tokenmill.reader.corpus import Corpus
 from tokenmill.reader.layout import Span
 from tokenmill.reader.pools import COUNTING, Pool, RowCount
 from tokenmill.reader.rows import Leftovers, Rows
+from tokenmill.reader.used import Used
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.settings import Count, Positive
 
@@ -44,6 +46,34 @@ class Cursor(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def later_lap(self, whole: Span, ahead: int = 1) -> "Cursor":
         """Return the start of a later lap, which goes through these shards."""
         return Cursor(key=self.key, pool_shards=self.pool_shards, spans=(whole,), lap=self.lap + ahead)
+
+
+def lap_pools(
+    corpus: Corpus, source: str | None, seed: int | None, cursor: Cursor, edition: int, used: Used | None = None
+) -> list[Pool]:
+    """Return all pools of a cursor's lap. Each span is shuffled by itself, so a new one leaves the others' order."""
+
+    def seeds(*more: int) -> tuple[int, ...] | None:
+        return None if seed is None else (seed, cursor.key, cursor.lap, *more)
+
+    parts: list[tuple[Rows, Array]] = []
+    spans = cursor.spans
+    if cursor.joint and source is not None:
+        joint_pools = lap_pools(corpus, None, seed, cursor.joint, edition)
+        parts += _leftovers(source, joint_pools, cursor.joint)
+        spans = spans[1:]
+    for span in spans:
+        rows = corpus.rows(source, span)
+        span_seeds = seeds(span.first) if span.first else seeds()
+        parts += [(rows, shards) for shards in order.pools(np.flatnonzero(rows.least), span_seeds, cursor.pool_shards)]
+    return [Pool(rows, shards, seeds(index), edition, used) for index, (rows, shards) in enumerate(parts)]
+
+
+def _leftovers(source: str, joint_pools: list[Pool], joint: Cursor) -> list[tuple[Rows, Array]]:
+    begun, *untouched = joint_pools[joint.pool :]
+    whole_rows = {rows: Leftovers(rows, source, {}) for rows in {pool.rows for pool in untouched}}
+    first = Leftovers(begun.rows, source, begun.rows_before(joint.slot))
+    return [(first, begun.shards), *((whole_rows[pool.rows], pool.shards) for pool in untouched)]
 
 
 class _Lap:
@@ -83,45 +113,26 @@ class Stream:
         seed: Seeds the order. None keeps the stored order.
         cursor: Where the stream starts.
         whole: All shards of the version that is being read. Later laps go through these.
+        used: What the first lap leaves out, since it has used that before the documents left and came back.
     """
 
-    def __init__(self, corpus: Corpus, source: str | None, seed: int | None, cursor: Cursor, whole: Span) -> None:
+    def __init__(
+        self, corpus: Corpus, source: str | None, seed: int | None, cursor: Cursor, whole: Span, used: Used | None
+    ) -> None:
         self._corpus = corpus
         self._source = source
         self._seed = seed
         self._cursor = cursor
         self._whole = whole
-        self._first_lap = _Lap(cursor, self._pools(source, cursor))
+        self._first_lap = _Lap(cursor, self._pools(cursor, used))
         self._latest_lap = self._first_lap
         self.rest = RowCount(self._first_lap.pools, -self._first_lap.used)
         """The rows that are left of the first lap."""
         self.whole_lap = self._lap(1).pools
         self._lap_rows = RowCount(self.whole_lap)
 
-    def _seeds(self, cursor: Cursor, *more: int) -> tuple[int, ...] | None:
-        return None if self._seed is None else (self._seed, cursor.key, cursor.lap, *more)
-
-    def _pools(self, source: str | None, cursor: Cursor) -> list[Pool]:
-        """Return a lap's pools. Each span is shuffled by itself, so a new one leaves the others' order as it is."""
-        parts: list[tuple[Rows, Array]] = []
-        spans = cursor.spans
-        if cursor.joint and source is not None:
-            parts += self._leftovers(source, cursor.joint)
-            spans = spans[1:]
-        for span in spans:
-            rows = self._corpus.rows(source, span)
-            seeds = self._seeds(cursor, span.first) if span.first else self._seeds(cursor)
-            parts += [(rows, shards) for shards in order.pools(np.flatnonzero(rows.least), seeds, cursor.pool_shards)]
-        return [
-            Pool(rows, shards, self._seeds(cursor, index), self._whole.edition)
-            for index, (rows, shards) in enumerate(parts)
-        ]
-
-    def _leftovers(self, source: str, joint: Cursor) -> list[tuple[Rows, Array]]:
-        begun, *untouched = self._pools(None, joint)[joint.pool :]
-        whole_rows = {rows: Leftovers(rows, source, {}) for rows in {pool.rows for pool in untouched}}
-        first = Leftovers(begun.rows, source, begun.rows_before(joint.slot))
-        return [(first, begun.shards), *((whole_rows[pool.rows], pool.shards) for pool in untouched)]
+    def _pools(self, cursor: Cursor, used: Used | None = None) -> list[Pool]:
+        return lap_pools(self._corpus, self._source, self._seed, cursor, self._whole.edition, used)
 
     def _lap(self, ahead: int) -> _Lap:
         if not ahead:
@@ -129,7 +140,7 @@ class Stream:
         lap = self._latest_lap
         if lap.cursor.lap != self._cursor.lap + ahead:
             cursor = self._cursor.later_lap(self._whole, ahead)
-            lap = _Lap(cursor, self._pools(self._source, cursor))
+            lap = _Lap(cursor, self._pools(cursor))
             self._latest_lap = lap
         return lap
 

@@ -49,9 +49,9 @@ def _documents_by_row(schedule: Schedule, located: Located) -> dict[int, list[Tr
     name = located.draw.stream.dataset
     split = schedule.corpora[name].split
     rows = located.draw.pool.rows
-    pieces = pieces_of(rows, located.stretches, located.edition, located.skipped)
+    pieces = pieces_of(rows, located.stretches, located.edition, located.skipped, located.draw.pool.used)
     by_row: dict[int, list[TracedDocument]] = {}
-    for stretch, document, offset, source, removed_in in zip(*pieces, strict=True):
+    for stretch, document, offset, source, removed_in, _ in zip(*pieces, strict=True):
         documents = by_row.setdefault(int(stretch["row"]), [])
         start = documents[-1].stop if documents else 0
         if start == rows.length:  # The row's last label is the next document's BOS.
