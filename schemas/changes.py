@@ -1,8 +1,13 @@
 """What a selection changes against the parent version. A dry run and the real run make the same report."""
 
+from typing import TypedDict
+
 import msgspec
 
 MOST_LISTED_ROWS = 1000
+
+# The tokens in a document, by percentile.
+Lengths = TypedDict("Lengths", {"50": int, "90": int, "99": int, "100": int})
 
 
 class Removal(msgspec.Struct, frozen=True):
@@ -29,7 +34,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     unmatched: list[str]
     """The ids, prefixes and hashes to exclude that no row has."""
     notes: list[str]
-    lengths: dict[str, int]
+    lengths: Lengths | None
     remarks: dict[str, int]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
+from tokenmill.schemas.changes import Lengths
 from tokenmill.schemas.errors import DatasetError, listed
 from tokenmill.schemas.lineage import Ancestor
 from tokenmill.schemas.listed_file import File, Hex, SplitName
@@ -238,7 +239,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Each cut by which this dataset came from a larger one, in order."""
     next_shard: Count = 0
     """No train shard of this or an earlier version has this number or a higher one."""
-    lengths: dict[str, Count] = {}
+    lengths: Lengths | None = None
     """Percentiles of the tokens in a train document. Those that were dropped as too long count too."""
     remarks: dict[str, Count] = {}
     """What the stages have counted in the documents that this version added."""

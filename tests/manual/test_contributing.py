@@ -25,7 +25,7 @@ def extended(tmp_path_factory):
     for recipe in RECIPES.values():
         example, module = re.search(r"Copy \[`(.*?)`\]\S*\sto\s`(.*?)`", recipe).groups()
         shutil.copy(ROOT / example, package / module.removeprefix("src/tokenmill/"))
-        path, table, line = re.search(r"In `(.*?)`, add this line to `(\w+)`:\s+```python\n(.*)", recipe).groups()
+        path, table, line = re.search(r"In `(.*?)`, add this line to `(\w+)`.*:\s+```python\n(.*)", recipe).groups()
         path = path.removeprefix("src/tokenmill/")
         code, added = re.subn(rf"(?ms)^({table}\b.*?)^( *}})", rf"\1{line}\n\2", (package / path).read_text(), count=1)
         assert added

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.schemas.changes import Removal, Report
+from tokenmill.schemas.changes import Lengths, Removal, Report
 from tokenmill.schemas.errors import counted, listed
 from tokenmill.schemas.exclusions import Exclusions
 from tokenmill.schemas.keys import Array
@@ -33,7 +33,6 @@ from tokenmill.transforms.review.outcomes import Outcomes
 from tokenmill.transforms.select.near_copies import Protected
 from tokenmill.transforms.select.step import Selection
 
-_PERCENTILES = (50, 90, 99, 100)
 
 
 @dataclass(frozen=True)
@@ -108,13 +107,16 @@ def _inputs_as_read(workspace: Workspace, pieces: pa.Table) -> pa.Table:
     return table_of(plans.INPUTS, {"rows": rows, "digest": digests}, inputs)
 
 
-def _percentiles(lengths: Array) -> dict[str, int]:
+def _percentiles(lengths: Array) -> Lengths | None:
+    """`lengths` is a histogram, in which each row holds a number of tokens and a number of documents."""
     if not len(lengths):
-        return {}
+        return None
     documents = np.cumsum(lengths[:, 1])
-    return {
-        str(share): int(lengths[np.searchsorted(documents, documents[-1] * share / 100), 0]) for share in _PERCENTILES
-    }
+
+    def percentile(share: int) -> int:
+        return int(lengths[np.searchsorted(documents, documents[-1] * share / 100), 0])
+
+    return {"50": percentile(50), "90": percentile(90), "99": percentile(99), "100": percentile(100)}
 
 
 def _ambiguities(given: Exclusions) -> Iterator[str]:
