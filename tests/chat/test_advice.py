@@ -60,3 +60,15 @@ def test_the_summary_says_that_lengths_count_dropped_rows_and_how_to_end_a_promp
     assert "a train document, counting those dropped as too long:" in "\n".join(text.summary(dataset.manifest))
     dataset.manifest.splits["train"].straddling_tokens = 1
     assert "End the prompt with one, as in --prompt-template" in text.warnings(dataset.manifest)[0]
+
+
+def test_a_refresh_takes_the_flag_that_its_error_names(tmp_path, cli):
+    dataset = build_chats(tmp_path, [chat("One?", "Yes")])
+    row = chat("Two?", "No")
+    row["messages"][1]["reasoning_content"] = "Let me see."
+    source = Path(dataset.manifest.recipe["sources"][0]["paths"][0])
+    write(source / "b.jsonl" if source.is_dir() else source, [chat("One?", "Yes"), row])
+    status, _, stderr = cli("refresh", dataset.root)
+    assert status == 1 and "--allow-unused reasoning" in stderr
+    assert cli("refresh", dataset.root, "--allow-unused", "reasoning")[0] == 0
+    assert [f"No{STOP}"] in all_scored(Dataset.open(dataset.root))

@@ -111,8 +111,10 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     assert_current(refresh(recipe.out), "committed")
     shutil.rmtree(out)
     refresh(recipe.out, dry_run=True)
+    with pytest.raises(UsageError, match="does not create it"):
+        refresh(recipe.out)
     assert not out.exists()
-    assert_current(refresh(recipe.out), "unchanged")
+    assert_current(refresh(recipe.out, settings=recipe), "unchanged")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from inputs import COMPRESSORS, parquet, records_of
-from manual.pages import Block, runs
+from manual.pages import runs
 
 from tokenmill.reader import Dataset
 from tokenmill.storage import files
@@ -120,11 +120,12 @@ def test_tokens_without_a_dataset(session, program):
 
 
 @runs("guides/validation.md", quiz='"q1"', command="--decontaminate quiz", measuring="tokenmill overlap")
-def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, quiz, command, measuring):
+@runs("guides/validation.md", summary="took the question")
+def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, quiz, command, measuring, summary):
     question = "Which river flows through the most capital cities in the world?"
     write(Path("corpus/a.jsonl"), [*TEXTS[:9], f"Quiz night! {question} The Danube."])
     session.save(quiz, "quiz.jsonl")
-    _, shown = Block("guides/validation.md", "took the question").find()
+    _, shown = summary.find()
     assert shown in session.shell(command)
     assert session.shell(measuring).count(" with a near copy in train (0 documents)") == 2
     assert '"id":"q3","found":null' in Path("found.jsonl").read_text()

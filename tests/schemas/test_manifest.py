@@ -132,5 +132,6 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
             for split in dataset.splits.values():
                 list(map(dataset.spell, split))
     touched -= set(map(str, Path(root).parents))  # gc syncs the folders above a dataset.
-    assert all(f"{url}/".startswith(f"{root}/") and ".." not in url for url in touched)
+    touched = {url for url in touched if "/tokenmill-cache-" not in url}  # It also clears the loaders' cache.
+    assert not [url for url in touched if not f"{url}/".startswith(f"{root}/") or ".." in url]
     assert secret.exists()

@@ -34,7 +34,6 @@ from tokenmill.transforms.select.near_copies import Protected
 from tokenmill.transforms.select.step import Selection
 
 
-
 @dataclass(frozen=True)
 class Reviewed:
     report: Report

@@ -16,7 +16,7 @@ from tokenmill.schemas.source import Source
 from tokenmill.storage import urls
 from tokenmill.storage.dataset.versions import read_manifest
 
-_SOURCE_FLAGS = ("where", "apply", "apply_files", "keep_field", "token_budget")
+_SOURCE_FLAGS = ("where", "apply", "apply_files", "keep_field", "allow_unused", "token_budget")
 _TOP_LEVEL_KEYS = (*SELECTING, "phases", "exports")
 
 
@@ -123,18 +123,26 @@ def _settings_of(arguments: argparse.Namespace) -> tuple[dict[str, Any], set[str
             text.note(f"the recipe does not set {key}, so it stays {stored[key]}. To change that, give --unset {key}.")
 
     if for_sources:
-        settings["sources"] = [
-            _with_flags(source, for_sources) for source in settings.get("sources", stored["sources"])
-        ]
+        sources = settings.get("sources", stored["sources"])
+        if for_sources.get("allow_unused") and not any(map(_has_conversations, sources)):
+            raise UsageError("--allow-unused applies to conversations, and no source has any. Leave it out.")
+        settings["sources"] = [_with_flags(source, for_sources) for source in sources]
     add_benchmarks(settings, arguments.decontaminate, stored["decontaminate"])
     return settings, allowed
 
 
+def _has_conversations(source: dict[str, Any]) -> bool:
+    return bool(source.get("chat_field") or source.get("completion_field"))
+
+
 def _with_flags(source: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """--keep-field adds to the fields that a source keeps. The other flags replace its setting."""
+    """--keep-field and --allow-unused add to a source's list. The other flags replace its setting."""
     changed = source | given
-    if given.get("keep_field"):
-        changed["keep_field"] = [*(source.get("keep_field") or ()), *given["keep_field"]]
+    for key in ("keep_field", "allow_unused"):
+        if given.get(key):
+            changed[key] = [*(source.get(key) or ()), *given[key]]
+    if "allow_unused" in given and not _has_conversations(source):
+        changed["allow_unused"] = source.get("allow_unused")
     if "apply" in given and given["apply"] != source.get("apply"):
         changed["apply_files"] = given.get("apply_files")
     return changed
