@@ -25,6 +25,7 @@ from tokenmill.transforms.review.outcomes import SortOutcomes
 from tokenmill.transforms.review.review import Review
 from tokenmill.transforms.select.measure_overlap import MeasureOverlap
 from tokenmill.transforms.select.step import Select, Selection
+from tokenmill.transforms.side_inputs import as_dict
 from tokenmill.transforms.write.commit import Commit
 from tokenmill.transforms.write.parts import NumberRows, SkipFinished, WriteParts
 from tokenmill.transforms.write.version import WriteFiles
@@ -36,7 +37,7 @@ def version_graph(pipeline: Any, job: Job) -> PCollection[Any]:
     if job.plan.parent:
         parts.append(pipeline | LoadIndex(job.workspace))
     if job.finds_stored:
-        stored = beam.pvalue.AsDict(parts[0] | FindStored(job.workspace))
+        stored = as_dict(parts[0] | FindStored(job.workspace))
     if job.units or not job.plan.parent:
         parts.append(pipeline | ReadParts(job, stored))
     return tuple(parts) | Join(always_spread=True) | MakeVersion(job)

@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenmill.schemas.keys import Array
 from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.side_inputs import as_singleton
 
 T = TypeVar("T")
 
@@ -98,4 +99,4 @@ def prefix_sums(elements: PCollection[T], name: str, size: Callable[[T], int]) -
     sums = (
         sizes | f"Gather {name}" >> beam.GroupByKey() | f"Sum {name}" >> beam.Map(lambda group: PrefixSums.of(group[1]))
     )
-    return beam.pvalue.AsSingleton(sums, default_value=PrefixSums.of([]))
+    return as_singleton(sums, default_value=PrefixSums.of([]))

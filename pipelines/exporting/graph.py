@@ -20,6 +20,7 @@ from tokenmill.schemas.export import Export
 from tokenmill.schemas.verdict import Verdict
 from tokenmill.storage.dataset.versions import read_manifest
 from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.side_inputs import as_iter
 
 
 @transform
@@ -27,7 +28,7 @@ def WriteExport(begun: PCollection[Any], target: Target) -> PCollection[None]:
     """Carry out the tasks of the stored plan. The input's one element says that the export has begun."""
     tasks = begun | beam.FlatMap(_planned_tasks, target) | beam.Reshuffle()
     verdicts = tasks | beam.Map(_write, target)
-    written: PCollection[None] = begun | beam.Map(_report, target, beam.pvalue.AsIter(verdicts))
+    written: PCollection[None] = begun | beam.Map(_report, target, as_iter(verdicts))
     return written
 
 

@@ -2,13 +2,15 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
-from chat_support import START, STOP, TEMPLATE, build_chats, chat
+from chat_support import START, STOP, TEMPLATE, all_scored, build_chats, chat
 from tokenizer_folders import folder_of, like_gpt2
 
 from tokenmill.cli import text
 from tokenmill.pipelines import refresh
+from tokenmill.reader import Dataset
 from tokenmill.schemas import InputError, Quota, UsageError
 
 from support import build_texts, texts_of, write

@@ -11,6 +11,7 @@ from tokenmill.schemas.part import Part
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.side_inputs import as_list
 
 Absent = dict[str, dict[str, str]]
 """Maps each source with rows to the optional fields that no row has, and each field to one file's error message."""
@@ -23,7 +24,7 @@ def CheckOptionalFields(parts: PCollection[Part], sources: list[str]) -> PCollec
     The parts are passed on only after this check, so that no error of a later step hides the real cause.
     """
     absent = parts | beam.FlatMap(_absent, sources) | Merge(_absent_in_all)
-    return parts | beam.Map(_checked, beam.pvalue.AsList(absent))
+    return parts | beam.Map(_checked, as_list(absent))
 
 
 def _absent(part: Part, sources: list[str]) -> Iterator[Absent]:
@@ -58,7 +59,7 @@ def _checked(part: Part, absent: list[Absent]) -> Part:
 def FindFieldsType(parts: PCollection[Part], known: bytes) -> PCollection[bytes]:
     """Find a type that fits the `fields` of all parts and the `known` type, encoded as the manifest stores it."""
     types = parts | beam.FlatMap(_fields_type) | Merge(_first_places)
-    return parts.pipeline | beam.Impulse() | beam.Map(_common, known, beam.pvalue.AsList(types))
+    return parts.pipeline | beam.Impulse() | beam.Map(_common, known, as_list(types))
 
 
 def _fields_type(part: Part) -> Iterator[dict[bytes, str]]:

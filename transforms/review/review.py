@@ -32,6 +32,7 @@ from tokenmill.transforms.review.near_copy_guard import check_near_copies
 from tokenmill.transforms.review.outcomes import Outcomes
 from tokenmill.transforms.select.near_copies import Protected
 from tokenmill.transforms.select.step import Selection
+from tokenmill.transforms.side_inputs import as_iter
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Reviewed:
 def Review(tallies: PCollection[Tally], outcomes: Outcomes, selection: Selection) -> PCollection[Reviewed]:
     total = tallies | Merge(Tally.merged, selection.job.fanout)
     names = ("held_out", "exclusions", "protected", "near_copies")
-    sides = {name: beam.pvalue.AsIter(selection.results[name]) for name in names if name in selection.results}
-    sides |= {"total": beam.pvalue.AsIter(total), "new_splits": beam.pvalue.AsIter(outcomes.held_out)}
+    sides = {name: as_iter(selection.results[name]) for name in names if name in selection.results}
+    sides |= {"total": as_iter(total), "new_splits": as_iter(outcomes.held_out)}
     return tallies.pipeline | beam.Impulse() | beam.Map(_review, selection.job.workspace, **sides)
 
 

@@ -23,6 +23,7 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.select.step import ApplyDrops, Drop, Selection
+from tokenmill.transforms.side_inputs import as_iter, as_singleton
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +72,8 @@ def FillBudgets(parts: PCollection[Part], budgets: Budgets, job: Job) -> PCollec
     workspace, buckets = job.workspace, job.hash_buckets
     by_key = parts | beam.FlatMap(_by_key, budgets, workspace, buckets) | beam.GroupByKey()
     summaries = by_key | beam.FlatMap(_save_stretches, budgets, workspace, buckets)
-    closings = parts.pipeline | beam.Impulse() | beam.Map(_sweep, beam.pvalue.AsIter(summaries), budgets, workspace)
-    drops = summaries | beam.FlatMap(_drops, beam.pvalue.AsSingleton(closings), budgets, workspace)
+    closings = parts.pipeline | beam.Impulse() | beam.Map(_sweep, as_iter(summaries), budgets, workspace)
+    drops = summaries | beam.FlatMap(_drops, as_singleton(closings), budgets, workspace)
     return parts | ApplyDrops(drops)
 
 

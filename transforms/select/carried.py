@@ -38,6 +38,7 @@ from tokenmill.tokenization.pinning import PinnedTokenizer
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.documents.apply import ApplyStages, of_batches
 from tokenmill.transforms.select.usable import drop_unusable
+from tokenmill.transforms.side_inputs import as_singleton
 from tokenmill.transforms.write.parts import WriteParts
 
 
@@ -48,7 +49,7 @@ def TokenizeCarried(held_out: PCollection[HeldOut], job: Job) -> PCollection[tup
     tokenizer = next(stage.tokenizer for stage in job.token_stages if isinstance(stage, Encode))
     batches = of_batches(held_out | beam.FlatMap(_batches, workspace, job.recipe, tokenizer))
     parts = batches | ApplyStages(job.token_stages) | WriteParts(workspace)
-    return parts | beam.Map(_refs, beam.pvalue.AsSingleton(held_out), workspace)
+    return parts | beam.Map(_refs, as_singleton(held_out), workspace)
 
 
 def _carried(held_out: HeldOut) -> Array:

@@ -35,6 +35,7 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.side_inputs import as_list
 
 _PLACE = ["identity", "source", "file", "row"]
 # Several rows may have a held-out document's text. The document is paired with the row in its old place if there is
@@ -48,7 +49,7 @@ def KeepHeldOut(parts: PCollection[Part], job: Job, exclusions: Any) -> PCollect
     """`exclusions` is a side input with the takedowns, or None if there are none."""
     workspace = job.workspace
     found = parts | beam.FlatMap(_find, workspace) | Merge(partial(_nearest, workspace=workspace), job.fanout)
-    return parts.pipeline | beam.Impulse() | beam.Map(_relocate, workspace, beam.pvalue.AsList(found), exclusions)
+    return parts.pipeline | beam.Impulse() | beam.Map(_relocate, workspace, as_list(found), exclusions)
 
 
 def _places(table: pa.Table) -> Iterator[tuple[object, ...]]:

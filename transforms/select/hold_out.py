@@ -22,6 +22,7 @@ from tokenmill.transforms.composite import PCollection
 from tokenmill.transforms.select.frozen_splits import KeepHeldOut
 from tokenmill.transforms.select.new_splits import ChooseHeldOut
 from tokenmill.transforms.select.step import Selection
+from tokenmill.transforms.side_inputs import as_iter, as_singleton
 
 
 def is_needed(job: Job) -> bool:
@@ -35,8 +36,8 @@ def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
     else:
         held_out, parts = parts | ChooseHeldOut(job)
     if job.recipe.sources_with_ids:
-        found = parts | beam.FlatMap(_ids_of_copies, beam.pvalue.AsSingleton(held_out))
-        held_out = held_out | beam.Map(_with_ids, beam.pvalue.AsIter(found))
+        found = parts | beam.FlatMap(_ids_of_copies, as_singleton(held_out))
+        held_out = held_out | beam.Map(_with_ids, as_iter(found))
     selection.results["held_out"] = held_out
     return parts | beam.Map(_mark, selection.side("held_out"))
 

@@ -15,6 +15,7 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.segments import load_table
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.side_inputs import as_iter
 
 if TYPE_CHECKING:
     from tokenmill.overlap.groups import Groups
@@ -31,7 +32,7 @@ class _Found(NamedTuple):
 @transform
 def CountLeaks(parts: PCollection[Part], texts: Extent) -> PCollection[dict[str, BenchmarkLeaks]]:
     """Count in the rows that would train. `texts` is the table of the benchmarks' TEXTS."""
-    found = beam.pvalue.AsIter(parts | beam.Map(_found_in, texts) | Merge(_merged))
+    found = as_iter(parts | beam.Map(_found_in, texts) | Merge(_merged))
     return parts.pipeline | beam.Impulse() | beam.FlatMap(_figures, found, texts)
 
 

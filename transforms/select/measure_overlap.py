@@ -16,6 +16,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.near_copies import Protected
 from tokenmill.transforms.select.text_tables import as_places
+from tokenmill.transforms.side_inputs import as_singleton
 
 if TYPE_CHECKING:
     from tokenmill.overlap.measure import Meter
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 @transform
 def MeasureOverlap(parts: PCollection[Part], protected: PCollection[Protected]) -> PCollection[dict[str, SplitOverlap]]:
-    side = beam.pvalue.AsSingleton(protected)
+    side = as_singleton(protected)
     return parts | beam.FlatMap(_measure, side) | Merge(merged_findings) | beam.Map(_figures, side)
 
 

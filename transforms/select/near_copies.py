@@ -27,6 +27,7 @@ from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.leak_counts import CountLeaks
 from tokenmill.transforms.select.step import Selection
 from tokenmill.transforms.select.text_tables import gather_texts, matcher_of, save_texts, search_part
+from tokenmill.transforms.side_inputs import as_iter
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
     job, workspace = selection.job, selection.job.workspace
     saved: Any = []
     if not job.plan.parent and job.recipe.near_copies == "drop":
-        saved = beam.pvalue.AsIter(parts | beam.FlatMap(_save_held_out, selection.side("held_out"), workspace))
+        saved = as_iter(parts | beam.FlatMap(_save_held_out, selection.side("held_out"), workspace))
     start = parts.pipeline | beam.Impulse()
     selection.results["protected"] = start | beam.Map(_protect, saved, job.known_texts, job.benchmark_texts, workspace)
     if job.benchmark_texts:

@@ -31,6 +31,7 @@ from tokenmill.transforms.select.windows import (
     group_keys,
     rounds_of,
 )
+from tokenmill.transforms.side_inputs import as_list, as_singleton
 
 Found = dict[int, pa.Table]
 """Tables of CANDIDATES, by the index of their quota in its round."""
@@ -52,18 +53,18 @@ def _FillRound(
     merge = partial(_merge_found, round_=round_)
     named: Any = []
     if any(quota.is_named for quota in round_.quotas):
-        held = beam.pvalue.AsSingleton(earlier) if number else HeldOut()
+        held = as_singleton(earlier) if number else HeldOut()
         found = parts | beam.FlatMap(_find_named, round_, held) | "Merge named" >> Merge(merge, job.fanout)
-        named = beam.pvalue.AsList(found)
+        named = as_list(found)
     if all(quota.is_named for quota in round_.quotas):
         choices = earlier | beam.Map(lambda _, *rest: _choose_in_turn(None, *rest), round_, named)
-        return earlier | beam.Map(_add, round_, beam.pvalue.AsSingleton(choices), []), parts
+        return earlier | beam.Map(_add, round_, as_singleton(choices), []), parts
 
-    taken = beam.pvalue.AsSingleton(earlier | beam.Map(_taken)) if number else _taken(HeldOut())
+    taken = as_singleton(earlier | beam.Map(_taken)) if number else _taken(HeldOut())
     counts, parts = parts | CountCopies(round_, number, taken, job)
-    chosen = beam.pvalue.AsSingleton(counts | beam.Map(_choose_in_turn, round_, named))
+    chosen = as_singleton(counts | beam.Map(_choose_in_turn, round_, named))
     found = parts | beam.FlatMap(_find_chosen, round_, taken, chosen) | "Merge chosen" >> Merge(merge, job.fanout)
-    return earlier | beam.Map(_add, round_, chosen, beam.pvalue.AsList(found)), parts
+    return earlier | beam.Map(_add, round_, chosen, as_list(found)), parts
 
 
 def _taken(earlier: HeldOut) -> Taken:

@@ -28,6 +28,7 @@ from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.select.text_tables import gather_texts, matcher_of, save_texts
 from tokenmill.transforms.select.windows import FindWindows, Round, Taken, Window, described, free_rows, quota_size
+from tokenmill.transforms.side_inputs import as_iter, as_list, as_singleton
 
 # These numbers are part of the format: see docs/reference/format.md.
 MOST_COPIES = 100
@@ -88,13 +89,13 @@ def CountCopies(
     """Give a round's Counts, and the parts with their `suspects`. `taken` gives what earlier rounds hold."""
     seed, workspace = round_.seed, job.workspace
     found = parts | FindWindows(round_, taken, job.fanout)
-    windows = beam.pvalue.AsList(found)
+    windows = as_list(found)
     start = parts.pipeline | beam.Impulse()
-    pool = beam.pvalue.AsSingleton(start | beam.Map(lambda _, found: _pool(found), windows))
+    pool = as_singleton(start | beam.Map(lambda _, found: _pool(found), windows))
 
     def counts(name: str, find: Any, *arguments: object) -> Any:
         found = parts | f"Find {name}" >> beam.FlatMap(find, seed, taken, pool, *arguments)
-        return beam.pvalue.AsList(found | f"Merge {name}" >> Merge(summed, job.fanout))
+        return as_list(found | f"Merge {name}" >> Merge(summed, job.fanout))
 
     by_text, by_id = counts("texts", _count_texts), []
     if job.recipe.sources_with_ids:
@@ -104,13 +105,13 @@ def CountCopies(
         return exact, parts
 
     name = f"candidates-{number}"
-    searched = beam.pvalue.AsSingleton(exact | beam.Map(_worth_searching, round_))
+    searched = as_singleton(exact | beam.Map(_worth_searching, round_))
     saved = parts | beam.FlatMap(_save_candidates, seed, taken, searched, workspace, name)
-    candidates = beam.pvalue.AsSingleton(start | beam.Map(_uncommon, beam.pvalue.AsIter(saved), workspace, name))
+    candidates = as_singleton(start | beam.Map(_uncommon, as_iter(saved), workspace, name))
     outputs = parts | beam.FlatMap(_count_near_copies, seed, taken, pool, candidates).with_outputs(
         "counts", main="parts"
     )
-    near = beam.pvalue.AsList(outputs.counts | "Merge near copies" >> Merge(summed, job.fanout))
+    near = as_list(outputs.counts | "Merge near copies" >> Merge(summed, job.fanout))
     return exact | beam.Map(_with_near_copies, searched, candidates, near), outputs.parts
 
 

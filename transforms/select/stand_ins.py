@@ -24,6 +24,7 @@ from tokenmill.transforms.select.budgets import FillBudgets, budgets_of
 from tokenmill.transforms.select.keepers import FindKeepers, orphans_of
 from tokenmill.transforms.select.near_duplicates import DropNearDuplicates
 from tokenmill.transforms.select.step import Selection
+from tokenmill.transforms.side_inputs import as_iter
 
 
 def is_needed(job: Job) -> bool:
@@ -34,7 +35,7 @@ def is_needed(job: Job) -> bool:
 def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
     job = selection.job
     full = parts | beam.Map(_full_sources, job.workspace) | Merge(_union, job.fanout)
-    parts = parts | FindKeepers(job) | beam.Map(_bring_back, beam.pvalue.AsIter(full), job.workspace)
+    parts = parts | FindKeepers(job) | beam.Map(_bring_back, as_iter(full), job.workspace)
     rule = Rule(recipe=job.recipe, resamples=job.plan.options.resample, trusts_parent=False, is_second_pass=True)
     return parts | DropNearDuplicates(rule, job) | FillBudgets(replace(budgets_of(job), is_second_pass=True), job)
 

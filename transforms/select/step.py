@@ -30,6 +30,7 @@ from tokenmill.schemas.steps import STEPS
 from tokenmill.selection.job import Job
 from tokenmill.selection.rows import dropping
 from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.side_inputs import as_singleton
 
 
 @dataclass
@@ -39,10 +40,14 @@ class Selection:
     job: Job
     results: dict[str, PCollection[Any]] = field(default_factory=dict)
     """What steps have found out for later steps, for the review and for the commit, by name."""
+    _sides: dict[PCollection[Any], Any] = field(default_factory=dict)
 
     def side(self, name: str) -> Any:
         """Return a result that has one element, as a side input."""
-        return beam.pvalue.AsSingleton(self.results[name])
+        result = self.results[name]
+        if result not in self._sides:
+            self._sides[result] = as_singleton(result)
+        return self._sides[result]
 
 
 @transform

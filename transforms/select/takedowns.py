@@ -23,6 +23,7 @@ from tokenmill.storage.work import plans
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.select.step import Selection
+from tokenmill.transforms.side_inputs import as_iter, as_singleton
 
 # A text with more ids than this is boilerplate, which says nothing about the pages that share it.
 _MOST_IDS = 100
@@ -40,9 +41,7 @@ def select(parts: PCollection[Part], selection: Selection) -> PCollection[Part]:
         new = known | beam.Map(Exclusions.unmatched)
         new = new | "Find the entries' rows" >> _Extend(parts, _with_texts_and_ids)
         new = new | "Find their copies" >> _Extend(parts, _with_texts_and_ids)
-        barred = known | "Add the new" >> beam.Map(
-            lambda old, more: old.adding(more.table), beam.pvalue.AsSingleton(new)
-        )
+        barred = known | "Add the new" >> beam.Map(lambda old, more: old.adding(more.table), as_singleton(new))
     selection.results["exclusions"] = barred | "Find new texts" >> _Extend(parts, _with_texts, only_new_texts=True)
     return parts | beam.Map(_drop_barred, selection.side("exclusions"))
 
@@ -52,8 +51,8 @@ def _Extend(
     barred: PCollection[Exclusions], parts: PCollection[Part], extend: Any, only_new_texts: bool = False
 ) -> PCollection[Exclusions]:
     """Find the barred rows, and call `extend` to add their texts or ids to the exclusions."""
-    found = parts | beam.FlatMap(_find, beam.pvalue.AsSingleton(barred), only_new_texts)
-    return barred | beam.Map(extend, beam.pvalue.AsIter(found))
+    found = parts | beam.FlatMap(_find, as_singleton(barred), only_new_texts)
+    return barred | beam.Map(extend, as_iter(found))
 
 
 def _names_of(table: pa.Table) -> pa.Table:

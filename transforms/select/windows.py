@@ -26,6 +26,7 @@ from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import rows_of
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.side_inputs import as_list
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ def FindWindows(parts: PCollection[Part], round_: Round, taken: Any, fanout: int
     eligible = None
     if round_.with_groups:
         sizes = parts | beam.FlatMap(_group_sizes, round_, taken) | "Merge groups" >> Merge(_merge_groups, fanout)
-        eligible = beam.pvalue.AsList(sizes | beam.Map(_eligible_in_round, round_))
+        eligible = as_list(sizes | beam.Map(_eligible_in_round, round_))
     merge = partial(_merge_windows, round_=round_)
     return parts | beam.FlatMap(_texts, round_, taken, eligible) | "Merge texts" >> Merge(merge, fanout)
 

@@ -26,6 +26,7 @@ from tokenmill.storage import files
 from tokenmill.storage.dataset.listed_tables import read_identified, read_listed_table
 from tokenmill.storage.work import plans
 from tokenmill.transforms.composite import MapPairs, PCollection, transform
+from tokenmill.transforms.side_inputs import as_dict
 from tokenmill.transforms.stored import Page
 from tokenmill.transforms.verify.check import Target, manifest_of
 
@@ -49,7 +50,7 @@ def CheckNearDuplicates(
     finding = beam.FlatMap(_find_keepers, target).with_outputs("verdicts", main="wanted")
     found = by_keeper | beam.CoGroupByKey() | finding
     saved = found.wanted | "By file" >> beam.GroupByKey() | MapPairs(_save_wanted, target)
-    texts = batches | beam.FlatMap(_shingles, beam.pvalue.AsDict(saved)) | "By keeper" >> beam.GroupByKey()
+    texts = batches | beam.FlatMap(_shingles, as_dict(saved)) | "By keeper" >> beam.GroupByKey()
     return found.verdicts, texts | beam.FlatMap(_compare, target)
 
 

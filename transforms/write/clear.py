@@ -7,6 +7,7 @@ import apache_beam as beam
 from tokenmill.storage import files
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
+from tokenmill.transforms.side_inputs import as_iter
 
 # A bucket takes 100 deletes in a request.
 FILES_AT_ONCE = 1000
@@ -22,7 +23,7 @@ def ClearWork(committed: PCollection[int], workspace: Workspace, runner: str) ->
         return committed | beam.Map(_clear, workspace)
     folders = committed | beam.FlatMap(lambda _: workspace.bulky_folders) | "Share folders" >> beam.Reshuffle()
     removed = folders | beam.FlatMap(_listed) | "Share files" >> beam.Reshuffle() | beam.FlatMap(files.remove)
-    return committed | beam.Map(_clear, workspace, beam.pvalue.AsIter(removed))
+    return committed | beam.Map(_clear, workspace, as_iter(removed))
 
 
 def _listed(folder: str) -> Iterator[list[str]]:

@@ -51,6 +51,7 @@ from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.review.review import Reviewed
 from tokenmill.transforms.select.near_copies import Protected
+from tokenmill.transforms.side_inputs import as_iter
 from tokenmill.transforms.stored import Page
 from tokenmill.transforms.write.clear import ClearWork
 from tokenmill.transforms.write.file_ledger import file_ledger
@@ -78,7 +79,7 @@ class Results:
 @transform
 def Commit(results: dict[str, PCollection[Any]], workspace: Workspace, runner: str) -> PCollection[int]:
     """Takes the collections that `Results` names, and gives the number of the version once it is committed."""
-    sides = {each.name: beam.pvalue.AsIter(results[each.name]) for each in fields(Results) if each.name in results}
+    sides = {each.name: as_iter(results[each.name]) for each in fields(Results) if each.name in results}
     committed = results["shards"].pipeline | beam.Impulse() | beam.FlatMap(_commit, workspace, **sides)
     return committed | ClearWork(workspace, runner)
 

@@ -15,6 +15,7 @@ from tokenmill.transforms.review.outcomes import Outcomes, references
 from tokenmill.transforms.review.review import Reviewed
 from tokenmill.transforms.select.carried import TokenizeCarried
 from tokenmill.transforms.select.step import Selection
+from tokenmill.transforms.side_inputs import as_singleton
 from tokenmill.transforms.write.dropped import RecordDrops, update_page
 from tokenmill.transforms.write.file_ledger import CountFiles
 from tokenmill.transforms.write.ordering import OrderDocuments
@@ -29,8 +30,10 @@ def WriteFiles(
     """Write the shards and the ledger's pages, and give what `Commit` takes of them."""
     job, plan, workspace = selection.job, selection.job.plan, selection.job.workspace
 
+    review = as_singleton(reviewed)
+
     def after_review(name: str, collection: Any) -> Any:
-        return collection | f"{name} wait" >> beam.Map(lambda each, _: each, beam.pvalue.AsSingleton(reviewed))
+        return collection | f"{name} wait" >> beam.Map(lambda each, _: each, review)
 
     train = [after_review("Entering", outcomes.entering)]
     held_out = [after_review("Held out", outcomes.held_out)]
