@@ -103,7 +103,10 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
     def _check_fuzzy_settings(self) -> None:
         for name in FUZZY_SETTINGS:
             if getattr(self, name) and not self.fuzzy_dedup:
-                raise UsageError(f"--{name.replace('_', '-')} needs --fuzzy-dedup. Add that, or leave this out.")
+                raise UsageError(
+                    f"--{name.replace('_', '-')} needs --fuzzy-dedup. Add that, or leave this out. If the dataset has "
+                    f"it, give refresh --unset {name}."
+                )
 
     @property
     def conversation_sources(self) -> list[str]:

@@ -8,9 +8,9 @@ import pytest
 import xxhash
 from chat_support import all_scored, chat
 
-from tokenmill.pipelines import build, gc, refresh
+from tokenmill.pipelines import build, gc, refresh, subset
 from tokenmill.reader import Dataset, Loader
-from tokenmill.schemas import Quota, Recipe, Source
+from tokenmill.schemas import Phase, Quota, Recipe, Source
 from tokenmill.schemas.settings import plain
 
 from support import ROOT, assert_sound, jsonl, texts_of
@@ -261,3 +261,64 @@ def test_a_mixture_and_a_state_that_was_carried_over_go_on_as_they_did(tmp_path,
     made.load_state_dict(made_state)
     old.load_state_dict(state)
     assert [batch.labels.tolist() for batch in made] == [batch.labels.tolist() for batch in old]
+
+
+# Format 1 with the index's columns, signatures, phases, a takedown by prefix, and the lineage by which a loader's state
+# outlives that takedown. The second dataset is a subset of the first.
+INDEXED = ROOT / "tests" / "golden" / "format-1-index"
+SUBSET = ROOT / "tests" / "golden" / "format-1-subset"
+LONG = " ".join(f"w{number}" for number in range(40))
+CRAWL = [
+    {"text": text, "url": url, "score": score, "crawl": crawl}
+    for text, url, score, crawl in (
+        ("held", "a.org/0", 1, "x"),
+        (LONG, "a.org/1", 1, "x"),
+        (f"{LONG} end", "a.org/2", 2, "x"),
+        (f"{LONG} other", "a.org/3", 1, "y"),
+        ("twice", "a.org/4", 1, "x"),
+        ("twice", "a.org/5", 1, "x"),
+        ("gone", "b.org/1", 1, "x"),
+        ("too long " * 30, "a.org/6", 1, "x"),
+        ("last", "a.org/7", 1, "x"),
+    )
+]
+WHOLE = {"sequence_length": 200, "batch_size": 1, "packing": "whole"}
+
+
+def make_indexed(out, cut, add):
+    add("first.jsonl", CRAWL)
+    source = Source(name="golden", paths=("memory://golden",), id_field="url")
+    fuzzy = {"fuzzy_dedup": True, "prefer": "score", "fuzzy_per_field": "crawl"}
+    settings = {"validation": Quota(first=1), "max_tokens": 200, "phases": (Phase(weights={"golden": 1}),)}
+    build(Recipe(sources=(source,), tokenizer="bytes", out=str(out), **fuzzy, **settings))
+    loader = Loader(Dataset.open(out), **WHOLE)
+    loader.advance()
+    refresh(out, exclude_prefixes=["b.org/"], max_removed=100)
+    gc(out, 1)
+    subset(out, cut, where="copies > 1")
+    return loader.state_dict()
+
+
+def test_an_index_a_subset_and_a_state_from_before_a_takedown_go_on_as_they_did(tmp_path, sources):
+    golden, state = Dataset.open(INDEXED), json.loads(INDEXED.with_suffix(".state.json").read_text())
+    assert texts_of(golden) == [f"{LONG} end", f"{LONG} other", "twice", "last"]
+    assert golden.manifest.counts.dropped == {"excluded": 1, "too_long": 1, "duplicate": 1, "near_duplicate": 1}
+    assert golden.manifest.required_features == ["phases", "id_prefixes"]
+    assert texts_of(Dataset.open(SUBSET)) == [f"{LONG} end", "twice"]
+    assert_sound(SUBSET)
+
+    def next_ids(state):
+        loader = Loader(golden, **WHOLE)
+        loader.load_state_dict(state)
+        return [sorted(each.id for each in loader.documents(batch)[0]) for batch in loader]
+
+    assert next_ids(state) == [["a.org/2"]]
+    assert next_ids(make_indexed(tmp_path / "made", tmp_path / "cut", sources)) == next_ids(state)
+    assert Dataset.open(tmp_path / "cut").manifest.fingerprint == Dataset.open(SUBSET).manifest.fingerprint
+
+    # The stored signature of the keeper must match that of a new near duplicate.
+    out = shutil.copytree(INDEXED, tmp_path / "out")
+    new = {f"{LONG} again": "a.org/8", "new": "b.org/2"}
+    sources("second.jsonl", [{"text": text, "url": url, "score": 0, "crawl": "x"} for text, url in new.items()])
+    assert refresh(out).dropped == {"excluded": 2, "too_long": 1, "duplicate": 1, "near_duplicate": 2}
+    assert_sound(out, sources=True)

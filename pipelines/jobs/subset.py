@@ -18,7 +18,7 @@ from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import DatasetError, UsageError, listed
 from tokenmill.schemas.manifest import Manifest, Subset
 from tokenmill.schemas.plan import Options
-from tokenmill.schemas.recipe import SUBSET_SETTINGS, Recipe
+from tokenmill.schemas.recipe import FUZZY_SETTINGS, SUBSET_SETTINGS, Recipe
 from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.settings import plain
 from tokenmill.schemas.splits import TRAIN
@@ -108,6 +108,12 @@ def _recipe_of(stored: Recipe, out: str, settings: Mapping[str, Any]) -> Recipe:
     allows_longer = stored.max_tokens and (recipe.max_tokens or stored.max_tokens + 1) > stored.max_tokens
     if allows_longer or (stored.dedup and not recipe.dedup):
         raise UsageError("a subset cannot bring back rows that the dataset has dropped. Refresh the dataset first.")
+    fuzzy = ("fuzzy_dedup", *FUZZY_SETTINGS)
+    if stored.fuzzy_dedup and (other := [name for name in fuzzy if getattr(recipe, name) != getattr(stored, name)]):
+        raise UsageError(
+            f"the dataset has dropped its near duplicates already, so a subset cannot change {listed(other)}. "
+            "Refresh the dataset with that setting first."
+        )
     return recipe
 
 

@@ -71,14 +71,16 @@ def find_donor(recipe: Recipe) -> Donor | None:
 
     Raises:
         DatasetError: There is no such dataset or version.
-        UsageError: It has no held-out split, or lacks one that the recipe names.
+        UsageError: It has nothing to take over, or lacks a split that the recipe names.
     """
     if not recipe.validation_from:
         return None
     root, version = root_and_version(recipe.validation_from)
     manifest = read_manifest(root, version)
-    if not (held := sorted(manifest.splits.keys() - {TRAIN})):
-        raise UsageError(f"{root} has no held-out split to take. Leave out --validation-from.")
+    held = sorted(manifest.splits.keys() - {TRAIN})
+    newest = read_manifest(root)
+    if not (held or newest.ledger.exclusions or manifest.ledger.protected or manifest.ledger.shingles):
+        raise UsageError(f"{root} has no held-out split, takedown or benchmark to take. Leave out --validation-from.")
     if lacking := sorted({split.name for split in recipe.splits} - set(held)):
         raise UsageError(
             f'{root} has no split "{lacking[0]}" (found: {listed(held)}), and --validation-from chooses none anew.'

@@ -9,7 +9,7 @@ from tokenmill.reader import Dataset, diff
 from tokenmill.schemas import DatasetError, Export, InputError, Quota, UsageError
 
 import model
-from support import assert_sound, build_from, make_texts, sources_in, texts_of
+from support import assert_sound, build_from, build_texts, make_texts, sources_in, texts_of
 
 SUBSET = 5
 ROWS = [{"text": text, "id": f"d{n}", "meta": {"score": n % 4}} for n, text in enumerate(make_texts(200))]
@@ -102,3 +102,10 @@ def test_a_subset_has_the_takedowns_and_none_of_the_exports_and_takes_further_ta
 def test_a_subset_that_cannot_be_made_is_refused(whole, tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         subset(whole.root, tmp_path / "out", **options)
+
+
+def test_a_subset_cannot_choose_other_keepers_than_its_dataset_has(tmp_path):
+    dataset = build_texts(tmp_path, ["one", "two"], fuzzy_dedup=True)
+    for settings in ({"fuzzy_threshold": 0.97}, {"fuzzy_per_source": True}, {"fuzzy_dedup": False}):
+        with pytest.raises(UsageError, match="Refresh the dataset"):
+            subset(dataset.root, tmp_path / "cut", settings=settings)

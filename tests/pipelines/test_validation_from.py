@@ -84,3 +84,12 @@ def test_the_splits_of_the_first_release_are_taken_over(tmp_path):
         build_from(corpus, out, validation_from=str(golden), splits=(Split(name="test", docs=1),))
     with pytest.raises(DatasetError, match="holds no tokenmill dataset"):
         build_from(corpus, out, validation_from=str(corpus))
+
+
+def test_takedowns_are_taken_over_from_a_dataset_without_a_held_out_split(tmp_path):
+    first = build_texts(tmp_path, ["stays", "secret"])
+    refresh(first.root, exclude=[first["train"][1].hash])
+    paths = first.manifest.recipe["sources"][0]["paths"]
+    second = build_from(paths[0], tmp_path / "second", validation=Quota(), validation_from=first.root)
+    assert (list(second.splits), texts_of(second)) == (["train"], ["stays"])
+    assert_sound(second.root, sources=True)
