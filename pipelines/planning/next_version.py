@@ -9,7 +9,7 @@ from tokenmill.formats.listing import Listing
 from tokenmill.pipelines.planning.changed_recipe import FILTERS, changed_settings, selects_anew, sources_with_other
 from tokenmill.pipelines.planning.changes import Changes, find_changes
 from tokenmill.pipelines.planning.prepare import INDEX_RULES, index_entry, new_record, skipped_files
-from tokenmill.pipelines.planning.protected_texts import KnownTexts, known_texts
+from tokenmill.pipelines.planning.protected_texts import KnownTexts, compare_texts
 from tokenmill.schemas.errors import UsageError
 from tokenmill.schemas.manifest import IndexEntry, Manifest
 from tokenmill.schemas.plan import Options, Plan, Version
@@ -59,14 +59,21 @@ def plan_next_version(
         readable: The recipe with the paths of its spooled data, if it has any.
     """
     root = stored.out
-    known = known_texts(readable or recipe, (root, parent), reads_all=listing is not None)
+    # Without the sources, rows are searched only for a change of the benchmarks or of `near_copies`. Any other such
+    # refresh, as for a takedown, does not touch a benchmark's files.
+    is_same_search = recipe.near_copies == stored.near_copies and all(
+        benchmark in stored.decontaminate for benchmark in recipe.decontaminate
+    )
+    unread = [benchmark.name for benchmark in recipe.decontaminate] if is_same_search and not listing else []
+    known = compare_texts(readable or recipe, (root, parent), unread)
     drops_near_copies = recipe.near_copies == "drop"
     refiltered = sources_with_other(FILTERS, stored, recipe)
     refiltered += [
         each.name for each in recipe.sources if options.reruns_code and each.apply and each.name not in refiltered
     ]
     with_other_fields = sources_with_other(["keep_field"], stored, recipe)
-    searches_anew = known.has_added or known.has_removed or recipe.near_copies != stored.near_copies
+    has_other_texts = known.has_added or known.has_removed or known.has_regained
+    searches_anew = has_other_texts or recipe.near_copies != stored.near_copies
 
     index: IndexEntry | None
     if listing:
@@ -93,6 +100,9 @@ def plan_next_version(
         reconsiders = options.resample or selects_anew(stored, recipe)
         index = _index_without_sources(parent.index, recipe, reconsiders, searches_anew)
         revisions, skipped = parent.revisions, _stored_skipped(root, parent)
+
+    if searches_anew or changes.to_read():
+        known.prepare_search()
 
     same_sample = recipe.sample_seed == stored.sample_seed and not options.resample
     plan = Plan(

@@ -4,7 +4,7 @@ version whose ledger lacks their words.
 Numba takes a while to import, so the `overlap` package is imported only where a dataset needs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.pipelines.inputs.reading import read_texts
-from tokenmill.schemas.errors import counted
+from tokenmill.schemas.benchmark import Benchmark
+from tokenmill.schemas.errors import InputError, counted, listed
 from tokenmill.schemas.keys import Array, among
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import InputFile
@@ -20,7 +21,7 @@ from tokenmill.schemas.protected import PROTECTED, RULE_VERSION, TEXTS, with_wor
 from tokenmill.schemas.reasons import Status
 from tokenmill.schemas.recipe import Recipe
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, column, strings
+from tokenmill.schemas.tables import DOCUMENTS, HELD_OUT, column, strings, table_of
 from tokenmill.stages.registry import status_of, text_stages
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.versions import shards_of
@@ -37,15 +38,54 @@ class KnownTexts:
     """Whether there are benchmark texts that the stored version has not been compared with."""
     has_removed: bool = False
     """Whether that version has kept out texts that no longer count."""
+    has_regained: bool = False
+    """Whether there are words again for texts that some rows were searched for only by their sketches."""
+    missing: list[Benchmark] = field(default_factory=list)
+    """The benchmarks whose files a search needs, and which are not there."""
+    sketched: list[str] = field(default_factory=list)
+    """The benchmarks of which the dataset has nothing but sketches to search for."""
     needs_held_out: bool = False
     notes: list[str] = field(default_factory=list)
 
+    def prepare_search(self, donor: str | None = None) -> None:
+        """Record which texts a run is about to search rows for only by their sketches.
 
-def known_texts(recipe: Recipe, holder: tuple[str, Manifest] | None = None, *, reads_all: bool = True) -> KnownTexts:
+        Raises:
+            InputError: The files of a benchmark are missing.
+        """
+        if self.missing:
+            name, paths = self.missing[0].name, self.missing[0].paths
+            forget = f"--forget-benchmark {name}"
+            raise InputError(
+                f'rows cannot be searched for benchmark "{name}", which has no files at {listed(paths, 3)}. Restore '
+                "them, give them again with --decontaminate, or let its items into train with "
+                + (
+                    f"`tokenmill refresh {donor} {forget}`."
+                    if donor
+                    else f"{forget}. A takedown needs only --no-sources."
+                )
+            )
+        by_sketch = self.texts["words"].is_null().to_numpy()
+        self.texts = table_of(TEXTS, {"by_sketch": pa.array(by_sketch, mask=~by_sketch)}, self.texts)
+        self.notes += [
+            f'benchmark "{name}" has no files to read, so only plain copies of its items are found in new rows. Give '
+            "its files with --decontaminate, and all of train is searched for edited ones too."
+            for name in self.sketched
+        ]
+
+
+def known_texts(recipe: Recipe, donor: tuple[str, Manifest] | None = None) -> KnownTexts:
+    """Return the texts that a build searches all its rows for."""
+    known = compare_texts(recipe, donor)
+    known.prepare_search(donor[0] if donor else None)
+    return known
+
+
+def compare_texts(recipe: Recipe, holder: tuple[str, Manifest] | None, unread: Collection[str] = ()) -> KnownTexts:
     """Read the texts of `decontaminate`, and compare them with those that a parent or a donor stores.
 
-    A lasting benchmark keeps the sketches of the texts that it once had, and its files may be gone. Any other is what
-    its files hold now. Without `reads_all`, only the benchmarks that the holder lacks are read.
+    A lasting benchmark keeps the sketches of the texts that it once had. Any other is what its files hold now. The
+    benchmarks that `unread` names are taken as the holder stores them, which will do for a run that searches no row.
     """
     needs_held_out = bool(holder and recipe.near_copies == "drop" and lacks_held_out_words(*holder))
     if not (recipe.decontaminate or (holder and holder[1].recipe.get("decontaminate"))):
@@ -56,20 +96,25 @@ def known_texts(recipe: Recipe, holder: tuple[str, Manifest] | None = None, *, r
 
     stored = stored_sketches(*holder).filter(pc.field("split").is_null()) if holder else TEXTS.empty_table()
     stored_names = stored["source"].unique().to_pylist()
-    staying, to_read, notes = [], [], []
+    searched = _keys(stored.filter(pc.invert(stored["by_sketch"].fill_null(False))))
+    searched_names = {name for name, _ in searched}
+    staying, to_read, missing, sketched = [], [], [], []
     for benchmark in recipe.decontaminate:
-        is_lasting = benchmark.name in recipe.lasting_benchmarks or benchmark.is_spooled
-        if benchmark.name not in stored_names or (reads_all and not is_lasting):
+        name = benchmark.name
+        is_lasting = name in recipe.lasting_benchmarks or benchmark.is_spooled
+        if name not in stored_names or not (is_lasting or name in unread):
             to_read.append(benchmark)
             continue
-        staying.append(benchmark.name)
-        if reads_all and can_be_read(recipe, benchmark):
+        staying.append(name)
+        if name in unread:
+            continue
+        if can_be_read(recipe, benchmark):
             to_read.append(benchmark)
-        elif reads_all:
-            notes.append(
-                f'benchmark "{benchmark.name}" has no files to read, so only plain copies of its items are found in '
-                "new rows. For edited ones too, give its files with --decontaminate."
-            )
+        elif benchmark.is_spooled or name not in searched_names:
+            # Release 0.2 did not need a benchmark's files after the build, so its users may not have them any more.
+            sketched.append(name)
+        else:
+            missing.append(benchmark)
 
     texts = read_benchmarks(recipe, to_read)
     before, now = _keys(stored), _keys(texts)
@@ -80,8 +125,10 @@ def known_texts(recipe: Recipe, holder: tuple[str, Manifest] | None = None, *, r
         stored_benchmarks=staying,
         has_added=bool(now - before),
         has_removed=len(lasting) < len(gone),
+        has_regained=bool((now & before) - searched),
+        missing=missing,
+        sketched=sketched,
         needs_held_out=needs_held_out,
-        notes=notes,
     )
 
 

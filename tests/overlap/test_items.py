@@ -102,3 +102,10 @@ def test_an_instruction_that_every_item_has_is_no_leak():
 def test_an_item_that_nothing_identifies_keeps_one_text_without_words():
     texts, words, owners = texts_to_look_for([Item(["Why?"], ["Because"]), Item([], [])])
     assert (len(texts), len(words.hashes), owners.tolist()) == (1, 0, [0])
+
+
+def test_the_docstring_of_a_coding_task_is_a_leak_without_the_code_before_it():
+    code = "from typing import List, Tuple\n\ndef rolling_max(numbers: List[int]) -> List[int]:\n"
+    docstring = "From a list of integers, make a list of the largest element found until each moment."
+    item = Item([f'{code}    """{docstring}\n    """\n'], ["return list(accumulate(numbers, max))"])
+    assert found([item], f"{docstring}\n{item.answers[0]}", code) == [{0}, set()]

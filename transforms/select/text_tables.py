@@ -10,7 +10,6 @@ import pyarrow as pa
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.part import Extent, Part
 from tokenmill.schemas.protected import TEXTS
-from tokenmill.schemas.tables import column
 from tokenmill.storage.work.parts import rows_of, table_of_part, words_of_part
 from tokenmill.storage.work.segments import load_table, save_table
 from tokenmill.storage.work.workspace import Workspace
@@ -53,11 +52,9 @@ def matcher_of(extent: Extent) -> "tuple[pa.Table, Matcher]":
 
 def search_part(part: Part, rows: Array, texts: Extent) -> Array:
     """Return pairs of one of these rows and a text of which it is a near copy, enough to drop each such row."""
-    from tokenmill.overlap.matcher import ENOUGH_MATCHES
     from tokenmill.overlap.words import Words
 
     if not len(rows):
         return np.empty((0, 2), np.int64)
     _, matcher = matcher_of(texts)
-    identities = column(table_of_part(part), "identity")
-    return matcher.find(Words(*words_of_part(part)), rows, ENOUGH_MATCHES, identities)
+    return matcher.to_drop(Words(*words_of_part(part)), rows, table_of_part(part))

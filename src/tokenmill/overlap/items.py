@@ -27,8 +27,9 @@ def texts_to_look_for(items: Sequence[Item]) -> tuple[list[str], Words, Array]:
     Every item with a question has a text. If none identifies it, that text has no words, and matches only itself.
     """
     common = _common_phrases(items)
-    texts = [question for item in items for question in item.questions]
-    owners = [number for number, item in enumerate(items) for _ in item.questions]
+    forms_of_items = [[*item.questions, *_docstrings(item.questions)] for item in items]
+    texts = [form for forms in forms_of_items for form in forms]
+    owners = [number for number, forms in enumerate(forms_of_items) for _ in forms]
     words = _words(texts)
     starts, stops = _identifying_parts(words, common)
 
@@ -39,7 +40,7 @@ def texts_to_look_for(items: Sequence[Item]) -> tuple[list[str], Words, Array]:
             forms = _with_answers(texts[text], answers)
             with_answers += forms
             their_owners += [owners[text]] * len(forms)
-        elif len(questions) == 1:
+        elif questions == [texts[text]]:
             # The user has listed this text and nothing else, so it is looked for as it is.
             starts[text], stops[text] = words.offsets[text], words.offsets[text + 1]
     more_words = _words(with_answers)
@@ -56,6 +57,17 @@ def texts_to_look_for(items: Sequence[Item]) -> tuple[list[str], Words, Array]:
     is_kept[last_texts[np.intersect1d(np.flatnonzero(is_unidentified), all_owners)]] = True
     kept = np.flatnonzero(is_kept)
     return [texts[text] for text in kept], Words(hashes, ragged.offsets_of(counts[kept])), all_owners[kept]
+
+
+def _docstrings(questions: list[str]) -> list[str]:
+    """The docstrings that these questions end in. In a coding task, the code before it is often left out or changed."""
+    found = []
+    for question in questions:
+        for quotes in ('"""', "'''"):
+            pieces = question.rsplit(quotes, 2)
+            if len(pieces) == 3 and not pieces[2].strip():
+                found.append(pieces[1])
+    return found
 
 
 def _words(texts: list[str]) -> Words:

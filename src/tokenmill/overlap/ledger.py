@@ -19,9 +19,9 @@ from tokenmill.overlap.texts import words_in
 from tokenmill.schemas import ragged
 from tokenmill.schemas.keys import Array
 from tokenmill.schemas.manifest import DroppedPage, Manifest, Shard
-from tokenmill.schemas.protected import PROTECTED, RULE_VERSION, SHINGLES, TEXTS, texts_table
+from tokenmill.schemas.protected import PROTECTED, RULE_VERSION, SHINGLES, TEXTS, row_keys, texts_table
 from tokenmill.schemas.splits import TRAIN
-from tokenmill.schemas.tables import DROPPED, column, table_of, with_identity
+from tokenmill.schemas.tables import DROPPED, HASH_TYPE, arrow, column, table_of, with_identity
 from tokenmill.storage.dataset.listed_tables import read_listed_table
 from tokenmill.storage.dataset.shard_reader import stream_shard
 from tokenmill.storage.dataset.versions import shards_of
@@ -56,7 +56,9 @@ def stored_sketches(root: str, manifest: Manifest) -> pa.Table:
     if manifest.ledger.shingles:
         stored = read_listed_table(root, manifest.ledger.shingles, SHINGLES)
         texts = texts_table(len(stored), sketches_of_shingles(stored), stored.drop_columns("words"))
-        return table_of(TEXTS, {"copies": _copies(texts, [True] * len(texts), root, manifest.ledger.dropped)}, texts)
+        copies = _copies(texts, [True] * len(texts), root, manifest.ledger.dropped)
+        # Release 0.2 has searched no row for a benchmark's words as they are today.
+        return table_of(TEXTS, {"copies": copies, "by_sketch": texts["split"].is_null()}, texts)
     return TEXTS.empty_table()
 
 
@@ -82,15 +84,19 @@ def stored_texts(root: str, manifest: Manifest) -> pa.Table:
 def _copies(
     texts: pa.Table, is_wanted: list[bool], root: str, dropped: Iterable[DroppedPage]
 ) -> list[list[bytes] | None]:
-    """For each of the wanted texts, the copies that it lists already, and the rows that were dropped for it."""
+    """For each of the wanted texts, the copies that it lists already, and the keys of the rows dropped for it."""
     hashes = texts["hash"].to_pylist()
     found: dict[bytes, set[bytes]] = {each: set() for each in compress(hashes, is_wanted)}
     for page in dropped if found else ():
         if page.dropped.keys() & _REASONS:
-            rows = read_listed_table(root, page.file, DROPPED, "identity", "reason", "cause")
-            for row in rows.filter(pc.field("reason").isin(_REASONS)).to_pylist():
+            names = ("identity", "source_hash", "source", "id", "reason", "cause")
+            rows = read_listed_table(root, page.file, DROPPED, *names).filter(pc.field("reason").isin(_REASONS))
+            keys, owners = row_keys(rows)
+            for key, cause in zip(
+                arrow(keys, HASH_TYPE).to_pylist(), rows["cause"].take(owners).to_pylist(), strict=True
+            ):
                 # In the pages of every release, the cause starts with the text's hash.
-                found.get(bytes.fromhex(row["cause"][:32]), set()).add(row["identity"])
+                found.get(bytes.fromhex(cause[:32]), set()).add(key)
     listed = zip(hashes, texts["copies"].to_pylist(), is_wanted, strict=True)
     return [sorted({*found[each], *(copies or ())}) if wanted else None for each, copies, wanted in listed]
 

@@ -11,7 +11,8 @@ from tokenmill.overlap.texts import words_in
 from tokenmill.overlap.words import Words, count_own
 from tokenmill.schemas.batch import TextBatch
 from tokenmill.schemas.keys import Array
-from tokenmill.schemas.tables import column
+from tokenmill.schemas.protected import row_keys
+from tokenmill.schemas.tables import HASH_TYPE, arrow, column
 from tokenmill.tokenization.accounting.kernel import kernel, read_only
 
 _UNLIMITED = 2**62
@@ -34,9 +35,11 @@ class Matcher:
         short, hashes = _short_texts(self._words, read_only(np.flatnonzero(lengths == 0)))
         self._by_words = _Equals(hashes, short)
         copies = texts["copies"].combine_chunks()
-        identities = np.concatenate([column(texts, "hash"), column(pa.table({"hash": copies.flatten()}), "hash")])
-        owners = np.concatenate([np.arange(len(texts)), pc.list_parent_indices(copies).to_numpy()])
-        self._by_hash = _Equals(identities, owners)
+        keys, owners = column(pa.table({"hash": copies.flatten()}), "hash"), pc.list_parent_indices(copies).to_numpy()
+        # Where a text's words are known, the rule alone judges a row.
+        lacks_words = texts["words"].is_null().to_numpy()[owners]
+        self._by_copy = _Equals(keys[lacks_words], owners[lacks_words])
+        self._by_hash = _Equals(column(texts, "hash"), np.arange(len(texts)))
 
     def find(self, words: Words, rows: Array, most: int = _UNLIMITED, identities: Array | None = None) -> Array:
         """Sorted rows of: one of these documents, and a text of which it is a near copy.
@@ -45,7 +48,7 @@ class Matcher:
             words: The words of some documents.
             rows: Those of the documents to search.
             most: A document that has this many texts need not be given all the others that are like them.
-            identities: The documents' hashes, if a document is also to match each text that has or lists its hash.
+            identities: The documents' hashes, if a document is also to match each text that has its hash.
         """
         words = Words(read_only(words.hashes), read_only(words.offsets))
         rows = read_only(rows.astype(np.int64))
@@ -56,14 +59,36 @@ class Matcher:
             found.append(self._by_words.pairs(*_short_texts(words, rows), most))
         if identities is not None:
             found.append(self._by_hash.pairs(rows, identities[rows], most))
+        return self._distinct(found)
+
+    def to_drop(self, words: Words, rows: Array, table: pa.Table) -> Array:
+        """Do as `find`, with enough matches to drop each row. A row also matches a text that lists it as a copy.
+
+        `table` has the columns that `row_keys` takes, for all the documents of `words`.
+        """
+        found = self.find(words, rows, ENOUGH_MATCHES, column(table, "identity"))
+        if not len(self._by_copy):
+            return found
+        keys, owners = row_keys(table)
+        is_wanted = np.isin(owners, rows)
+        return self._distinct([found, self._by_copy.pairs(owners[is_wanted], keys[is_wanted], ENOUGH_MATCHES)])
+
+    def _distinct(self, found: list[Array]) -> Array:
         pairs = np.concatenate(found)
         distinct = np.unique(pairs[:, 0] * len(self._texts) + pairs[:, 1])
         return np.column_stack(np.divmod(distinct, max(len(self._texts), 1)))
 
     def in_batch(self, batch: TextBatch) -> Array:
-        """`find` in all rows of a batch that have a text, for enough matches of each to drop it."""
+        """Do as `to_drop`, for all rows of a batch that have a text."""
         assert batch.words
-        return self.find(Words(*batch.words), np.flatnonzero(batch.text_bytes), ENOUGH_MATCHES, batch.identities)
+        columns = {
+            "identity": arrow(batch.identities, HASH_TYPE),
+            "source": pa.repeat(batch.origin.source, len(batch.ids)),
+            "id": pa.array(batch.ids, pa.string()),
+        }
+        if batch.source_hashes is not None:
+            columns["source_hash"] = arrow(batch.source_hashes, HASH_TYPE)
+        return self.to_drop(Words(*batch.words), np.flatnonzero(batch.text_bytes), pa.table(columns))
 
     def is_crowded(self, most: int) -> bool:
         """Whether more than `most` texts may be found by one run, or have the same words."""
