@@ -18,7 +18,7 @@ from tokenmill.pipelines.planning import changed_recipe, permissions
 from tokenmill.pipelines.planning.first_version import checked_for_first_version, first_job
 from tokenmill.pipelines.planning.next_version import plan_next_version
 from tokenmill.pipelines.planning.prepare import locations, new_record
-from tokenmill.pipelines.planning.takedowns import add_takedowns
+from tokenmill.pipelines.planning.takedowns import add_takedowns, lasting_takedowns
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import DatasetError, InputError, JobLeftRunning, StorageError, UsageError, listed
@@ -82,7 +82,7 @@ def build(
     recipe, donor = checked_for_first_version(recipe, allowed)
     if donor:
         runner.check_reachable([donor.root])
-    stored_takedowns = read_exclusions(donor.root, donor.manifest) if donor else Exclusions()
+    stored_takedowns = lasting_takedowns(donor.root) if donor else Exclusions()
     takedowns = add_takedowns(stored_takedowns, exclude, exclude_prefixes, recipe.sources_with_ids)
 
     workspace, readable = new_workspace(recipe.out, 1), recipe

@@ -8,6 +8,7 @@ import msgspec
 
 from tokenmill.pipelines.inputs.recipes import stored_recipe
 from tokenmill.pipelines.planning import permissions
+from tokenmill.pipelines.planning.takedowns import check_none_taken_down
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.launcher import Launcher, Watcher, watching
 from tokenmill.schemas.errors import DatasetError, TokenmillError, UsageError, counted, listed
@@ -59,7 +60,8 @@ def export(
 
     Raises:
         UsageError: The format cannot take these settings or this dataset.
-        DatasetError: The folder is another dataset's, a file is damaged, or the audit failed.
+        DatasetError: The folder is another dataset's, a file is damaged, the audit failed, or a later version has
+            taken down a document of this one.
         ConflictError: Another export or `gc` got in the way.
     """
     from tokenmill.pipelines.exporting.run import Target
@@ -74,6 +76,8 @@ def export(
     root, out = urls.absolute(root), urls.absolute(settings.out)
     _check_place(out, root)
     runner.check_reachable([root, out])
+    if version is not None:
+        check_none_taken_down(root, version)
     workspace = new_workspace(out, 0)
     files.check_can_export(out, workspace.folder)
     target = Target(

@@ -15,7 +15,7 @@ from tokenmill.pipelines.jobs.build import claiming
 from tokenmill.pipelines.planning.first_version import checked_for_first_version, first_job
 from tokenmill.pipelines.planning.permissions import allowed_modules
 from tokenmill.pipelines.planning.prepare import new_record
-from tokenmill.pipelines.planning.takedowns import add_takedowns
+from tokenmill.pipelines.planning.takedowns import add_takedowns, lasting_takedowns
 from tokenmill.pipelines.runners.settings import is_remote, refuse_local, short_name
 from tokenmill.schemas.errors import DatasetError, UsageError
 from tokenmill.schemas.exclusions import Exclusions
@@ -24,7 +24,6 @@ from tokenmill.schemas.recipe_parsing import parse_recipe
 from tokenmill.schemas.settings import plain
 from tokenmill.schemas.source import COLLECTION, Source
 from tokenmill.storage import files, urls
-from tokenmill.storage.dataset.listed_tables import read_exclusions
 from tokenmill.storage.dataset.versions import describe, versions
 from tokenmill.storage.work.workspace import new_workspace
 from tokenmill.tokenization.engines.choice import pin_with_engine
@@ -124,7 +123,7 @@ def write_dataset(
     workspace = new_workspace(recipe.out, 1)
     with claiming(workspace, recipe, entry):
         tokenizer = copy_tokenizer(workspace, entry, contents, recipe.allow_special, "pinned")
-        takedowns = add_takedowns(read_exclusions(donor.root, donor.manifest) if donor else Exclusions(), (), (), ())
+        takedowns = add_takedowns(lasting_takedowns(donor.root) if donor else Exclusions(), (), (), ())
         job = first_job(recipe, recipe, Listing(), tokenizer, new_record(runner, engine), donor, takedowns, workspace)
     job = replace(job, units=groups, weight=groups << 28)
 

@@ -15,7 +15,7 @@ from tokenmill.pipelines.inputs import recipes
 from tokenmill.pipelines.inputs.reading import copy_tokenizer
 from tokenmill.pipelines.jobs.build import leaving_parts
 from tokenmill.pipelines.jobs.export import check_exports, export_ownership, update_exports
-from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
+from tokenmill.pipelines.jobs.submit import ExportsBehind, Outcome, submit, with_report
 from tokenmill.pipelines.planning import changed_recipe, permissions
 from tokenmill.pipelines.planning.next_version import NextVersion, plan_next_version
 from tokenmill.pipelines.planning.prepare import locations, new_record, prepare
@@ -24,7 +24,7 @@ from tokenmill.pipelines.planning.takedowns import Takedowns, add_takedowns, unm
 from tokenmill.pipelines.planning.unused_settings import check_all_used, check_sample_seed
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.launcher import Launcher, Watcher
-from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.errors import InputError, TokenmillError, UsageError, counted, listed
 from tokenmill.schemas.export import Export
 from tokenmill.schemas.manifest import Manifest
 from tokenmill.schemas.plan import Options
@@ -68,7 +68,7 @@ def refresh(
         runner: Where the job runs. By default on this machine.
         settings: A recipe, or some of its settings, to go over the stored ones.
         max_removed: The percentage of train's documents or bytes that may be lost.
-        drop_carried: Remove the held-out documents whose text is no longer in the sources.
+        drop_carried: Remove the held-out documents whose rows are gone from the sources.
         accept_new_code: Call the sources' functions, as they are now, on all rows again.
         exclude: The ids and text hashes of documents that must leave every split, for good.
         exclude_prefixes: The same for all documents whose id starts with one of these.
@@ -87,6 +87,7 @@ def refresh(
         InputError: A source is missing or cannot be read, or too much would be lost.
         DatasetError: The dataset is absent or damaged.
         ConflictError: Another run committed the next version first.
+        TokenmillError: An export is absent or failed. The version stands, and the error has its `outcome`.
     """
     root, runner, given = urls.absolute(root), runner or Runner(), plain(settings or {})
     if not 0 <= max_removed <= 100:
@@ -132,25 +133,36 @@ def refresh(
         notes = outcome.notes + unmatched_notes(takedowns.entries)
         outcome = replace(outcome, unmatched=takedowns.entries, notes=notes)
         if not dry_run:
-            outcome = _tidy(planned, outcome, exporting, runner)
+            _tidy(planned, outcome)
 
     # An export that cannot be written never holds up a version, which may be a takedown.
     absent = [_absent_export(export) for export in recipe.exports if export not in exporting.exports]
-    if absent and outcome.status != "submitted" and not dry_run:
-        raise UsageError(f"{root} is {'committed' if outcome.status == 'committed' else 'up to date'}, but {absent[0]}")
-    return replace(outcome, notes=outcome.notes + absent)
+    if dry_run or outcome.status == "submitted":
+        return replace(outcome, notes=outcome.notes + absent)
+    outcome = _with_exports_updated(outcome, exporting, runner)
+    if absent:
+        state = "committed" if outcome.status == "committed" else "up to date"
+        raise ExportsBehind(f"{root} is {state}, but {absent[0]}", outcome)
+    return outcome
 
 
-def _tidy(planned: NextVersion, outcome: Outcome, exporting: Recipe, runner: Runner) -> Outcome:
-    """Do what is left to do when there is no new version: note the settings and stamps, and update the exports."""
+def _with_exports_updated(outcome: Outcome, exporting: Recipe, runner: Runner) -> Outcome:
+    try:
+        exported = update_exports(exporting, runner)
+    except TokenmillError as error:
+        raise ExportsBehind(str(error), outcome) from error
+    is_exporting = outcome.status == "unchanged" and bool(exported) and not runner.wait
+    return replace(outcome, notes=outcome.notes + exported, is_exporting=is_exporting)
+
+
+def _tidy(planned: NextVersion, outcome: Outcome) -> None:
+    """Do what is left to do when there is no new version: note the settings and stamps."""
     root, parent = outcome.root, outcome.manifest
     assert parent
     if planned.changes.digested:
         history.remember_stamps(root, planned.changes.inputs([]))
     history.remember_settings(root, parent.version, planned.plan.recipe.operating())
     history.tidy(root, parent.version)
-    exported = update_exports(exporting, runner)
-    return replace(outcome, notes=outcome.notes + exported, is_exporting=bool(exported) and not runner.wait)
 
 
 def _check_code(recipe: Recipe, parent: Manifest, options: Options, allowed: set[str]) -> None:
@@ -279,8 +291,11 @@ def _run(
         )
 
     outcome = with_report(replace(outcome, notes=[*notes, *outcome.notes, *known.notes]), submitted)
-    if outcome.status == "committed":
-        outcome.notes.extend(update_exports(exporting, runner))
+    if plan.options.drop_carried and submitted.manifest and (staying := submitted.manifest.counts.carried):
+        outcome.notes.append(
+            f"--drop-carried keeps {counted(staying, 'carried document')} whose rows the sources still have, and which "
+            "only a setting such as --where or --apply drops or changes. To remove those, use --exclude."
+        )
     if outcome.status != "planned" and (takedowns.is_new or plan.options.drop_carried):
         outcome.notes.append(
             f"older versions and exports still hold the text of removed documents. Run `tokenmill gc {root} --keep 1`, "

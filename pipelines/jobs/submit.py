@@ -52,6 +52,17 @@ class Outcome:
     """Whether nothing had changed, but a job was submitted for exports that are behind."""
 
 
+class ExportsBehind(TokenmillError):
+    """A refresh has done its work, which `outcome` describes, but an export could not be brought up to date."""
+
+    def __init__(self, message: str, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+    def __reduce__(self) -> tuple[type["ExportsBehind"], tuple[str, Outcome]]:
+        return type(self), (str(self), self.outcome)
+
+
 class Submitted(NamedTuple):
     """A committed job has a report and a manifest, a dry run only a report, and a job that is still running neither."""
 

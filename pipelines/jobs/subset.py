@@ -13,6 +13,7 @@ from tokenmill.pipelines.jobs.submit import Outcome, submit, with_report
 from tokenmill.pipelines.planning.measures import check_measurable
 from tokenmill.pipelines.planning.next_version import plan_next_version
 from tokenmill.pipelines.planning.prepare import new_record, prepare
+from tokenmill.pipelines.planning.takedowns import lasting_takedowns
 from tokenmill.pipelines.runners import Runner
 from tokenmill.pipelines.runners.launcher import Launcher, Watcher
 from tokenmill.schemas.errors import DatasetError, UsageError, listed
@@ -24,7 +25,6 @@ from tokenmill.schemas.settings import plain
 from tokenmill.schemas.splits import TRAIN
 from tokenmill.selection.conditions import check_condition
 from tokenmill.storage import urls
-from tokenmill.storage.dataset.listed_tables import read_exclusions
 from tokenmill.storage.dataset.versions import read_manifest, versions
 from tokenmill.storage.work.workspace import new_workspace
 
@@ -53,7 +53,7 @@ def subset(
         token_budget: In place of a fraction, keep at most this many tokens.
         seed: Seeds the choice by a fraction or a budget.
         settings: Other values for `dedup`, `max_tokens`, `shuffle_seed`, `shard_tokens` or those of `fuzzy_dedup`.
-        version: The version to take from. By default the current one.
+        version: The version to take from. By default the current one. Later takedowns apply to it too.
         watcher: Called now and then with the progress.
 
     Returns:
@@ -96,7 +96,7 @@ def subset(
         Launcher(runner, stored_weight(parent)) as launcher,
         claiming(workspace, recipe, parent.tokenizer, runner.wait),
     ):
-        job = prepare(plan, workspace, planned.changes, planned.known.texts, read_exclusions(root, parent))
+        job = prepare(plan, workspace, planned.changes, planned.known.texts, lasting_takedowns(root))
         return with_report(Outcome(status="submitted", root=out), submit(job, launcher, watcher))
 
 

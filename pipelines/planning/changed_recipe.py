@@ -1,5 +1,6 @@
 """The recipe of a dataset's next version: which settings may change, and what each change makes a refresh do."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -25,6 +26,8 @@ FILTERS = ("where", "apply", "apply_files", "apply_digest")
 _CHANGEABLE_IN_SOURCE = (*_PLACES, *_MIXTURE, *FILTERS, "keep_field", "token_budget")
 # The chat settings may change as long as the dataset has no conversations.
 _CHAT = ("chat_template", "score", "template_variable")
+# The start of a change's description, if that setting chooses the held-out texts.
+_CHOOSES_HELD_OUT = re.compile(r"(sources\.\S+\.)?(split_seed|splits|validation)\b")
 
 
 def next_recipe(stored: Recipe, parent: Manifest, given: Mapping[str, Any], forgotten: Collection[str]) -> Recipe:
@@ -135,13 +138,24 @@ def fixed_differences(stored: Recipe, recipe: Recipe, parent: Manifest) -> list[
     return [*found, *differences(old | {key: new[key] for key in free if key in new}, new)]
 
 
+def _how_to_build_anew(stored: Recipe, parent: Manifest, changes: list[str]) -> str:
+    """`--validation-from` needs a held-out split, and refuses the settings that would choose other texts for it."""
+    without_donor = "and give it this one's takedowns with --exclude and its benchmarks with --decontaminate."
+    if any(_CHOOSES_HELD_OUT.match(change) for change in changes):
+        return f"Held-out splits are frozen. To choose other texts, build a new dataset, {without_donor}"
+    if not parent.splits.keys() - {TRAIN}:
+        return f"Build a new dataset, {without_donor}"
+    return (
+        f"Build a new dataset with --validation-from {stored.out}, which keeps the held-out texts, the takedowns and "
+        "the benchmarks."
+    )
+
+
 def check_changes(stored: Recipe, recipe: Recipe, parent: Manifest) -> None:
     """Raise UsageError for a change that no refresh can make."""
     if found := fixed_differences(stored, recipe, parent):
-        raise UsageError(
-            f"a refresh cannot change these settings: {listed(found, 5, width=500)}. Build a new dataset with "
-            f"--validation-from {stored.out}, which keeps the held-out texts, the takedowns and the benchmarks."
-        )
+        cure = _how_to_build_anew(stored, parent, found)
+        raise UsageError(f"a refresh cannot change these settings: {listed(found, 5, width=500)}. {cure}")
     old_names, new_names = ({source.name for source in each.sources} for each in (stored, recipe))
     for source in recipe.sources:
         if source.name not in old_names and source.validation and source.validation.docs != 0:

@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tokenmill.schemas.errors import InputError, UsageError, listed
+from tokenmill.schemas.errors import DatasetError, InputError, UsageError, counted, listed
 from tokenmill.schemas.exclusions import Exclusions, parse_hash
+from tokenmill.schemas.tables import HELD_OUT, column
 from tokenmill.storage import files, urls
+from tokenmill.storage.dataset.listed_tables import read_exclusions, read_identified, read_listed_table
+from tokenmill.storage.dataset.versions import read_manifest, shards_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,34 @@ def read_entries(path: str | os.PathLike[str]) -> list[str]:
     if "\0" in text:
         raise InputError(f"{url} is not text in UTF-8. Save it so, with one id or hash a line.")
     return text.replace("\r", "\n").split("\n")
+
+
+def lasting_takedowns(root: str) -> Exclusions:
+    """Return the newest version's takedowns, which hold for whatever is made from any version of the dataset."""
+    return read_exclusions(root, read_manifest(root))
+
+
+def check_none_taken_down(root: str, version: int) -> None:
+    """Raise DatasetError if a version holds documents that a later one has taken down."""
+    manifest, newest = read_manifest(root, version), read_manifest(root)
+    if manifest.ledger.exclusions == newest.ledger.exclusions:
+        return
+    barred = read_exclusions(root, newest)
+    found: set[bytes] = set()
+    shards = (shard for split in manifest.splits.values() for shard in shards_of(root, split))
+    for shard in shards:
+        documents = read_identified(root, shard, "source", "id")
+        found.update(documents["identity"].filter(barred.matches(documents)).to_pylist())
+    # The ledger has the id that a held-out document's row has now, which may differ from the one in its shard.
+    held_out = read_listed_table(root, manifest.ledger.held_out, HELD_OUT)
+    is_barred = barred.matches(held_out) & (column(held_out, "state") != "withdrawn")
+    found.update(held_out["identity"].filter(is_barred).to_pylist())
+    if found:
+        raise DatasetError(
+            f"version {version} of {root} holds {counted(len(found), 'text')} that a later version has taken down. "
+            f"Leave out --version, or export the copy that `tokenmill subset {root} --version {version} --fraction 1 "
+            "--out DIR` makes, which has the takedowns applied."
+        )
 
 
 def add_takedowns(

@@ -9,7 +9,7 @@ from exports.support import latest, layout_of, listed, llmc, sets_of, shown, tok
 
 from tokenmill.pipelines import Runner, build, export, refresh
 from tokenmill.reader import Dataset
-from tokenmill.schemas import DatasetError, Export, Quota, UsageError
+from tokenmill.schemas import DatasetError, Export, Quota, TokenmillError, UsageError
 from tokenmill.storage import files
 
 from servers import gcs  # noqa: F401
@@ -111,7 +111,7 @@ def test_builds_and_refreshes_keep_a_recipes_exports_up_to_date(tmp_path):
     assert_current(refresh(recipe.out), "committed")
     shutil.rmtree(out)
     refresh(recipe.out, dry_run=True)
-    with pytest.raises(UsageError, match="does not create it"):
+    with pytest.raises(TokenmillError, match="does not create it"):
         refresh(recipe.out)
     assert not out.exists()
     assert_current(refresh(recipe.out, settings=recipe), "unchanged")

@@ -11,7 +11,6 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.formats.batching import BATCH_CHARACTERS, BATCH_ROWS
@@ -146,12 +145,6 @@ def _other_cures(donor_root: str, row: dict[str, Any], workspace: Workspace) -> 
         )
     else:
         cure = "Add the file to the sources."
-    ledger = stored_held_out(workspace)
-    in_split = ledger.filter(pc.field("split") == row["split"])
-    states = dict(zip(in_split["identity"].to_pylist(), in_split["state"].to_pylist(), strict=True))
-    # That flag removes only what the donor itself carries, and refuses to empty a split.
-    if states[row["identity"]] == "carried" and "present" in states.values():
-        return f"{cure} Or remove such documents with `tokenmill refresh {donor_root} --drop-carried`."
     return (
         f"{cure} Or take it down with `tokenmill refresh {donor_root} --exclude FILE`, where the file has its hash, "
         f"{row['identity'].hex()}."

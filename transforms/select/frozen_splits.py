@@ -3,7 +3,8 @@
 Each held-out document is paired with the source row that has its text now. Takedowns still remove documents.
 
 A document is `present` while a row has its text, and `carried` while no row has. It is `withdrawn` once it has been
-removed from its split.
+removed from its split. `--drop-carried` withdraws a carried document only if its row is gone from the sources, and not
+if a filter drops that row or a setting makes another text of it.
 """
 
 from collections import defaultdict
@@ -38,6 +39,7 @@ from tokenmill.transforms.grouping import Merge
 from tokenmill.transforms.side_inputs import as_list
 
 _PLACE = ["identity", "source", "file", "row"]
+_HASHES = ("identity", "source_hash")
 # Several rows may have a held-out document's text. The document is paired with the row in its old place if there is
 # one, else with a row of its old source, so that scores by source stay comparable. These values rank the rows, and are
 # called distances.
@@ -49,7 +51,11 @@ def KeepHeldOut(parts: PCollection[Part], job: Job, exclusions: Any) -> PCollect
     """`exclusions` is a side input with the takedowns, or None if there are none."""
     workspace = job.workspace
     found = parts | beam.FlatMap(_find, workspace) | Merge(partial(_nearest, workspace=workspace), job.fanout)
-    return parts.pipeline | beam.Impulse() | beam.Map(_relocate, workspace, as_list(found), exclusions)
+    in_sources = None
+    if job.plan.options.drop_carried:
+        in_sources = as_list(parts | beam.FlatMap(_hashes_in_sources, workspace) | beam.Distinct())
+    start = parts.pipeline | beam.Impulse()
+    return start | beam.Map(_relocate, workspace, as_list(found), exclusions, in_sources)
 
 
 def _places(table: pa.Table) -> Iterator[tuple[object, ...]]:
@@ -79,6 +85,38 @@ def _find(part: Part, workspace: Workspace) -> Iterator[pa.Table]:
             for place in _places(table.select(_PLACE).take(rows))
         ]
         yield candidates(part, rows, "", np.array(distances, np.uint64))
+
+
+def _hashes(table: pa.Table) -> Array:
+    """Return the identities of these rows, and those that they had before their source's function ran."""
+    names = [name for name in _HASHES if name in table.column_names]
+    return np.concatenate([column(table.select([name]).drop_null(), name) for name in names])
+
+
+@lru_cache(1)
+def _held_out_hashes(workspace: Workspace) -> Array:
+    return np.sort(_hashes(stored_held_out(workspace)))
+
+
+def _hashes_in_sources(part: Part, workspace: Workspace) -> Iterator[bytes]:
+    """Yield the held-out hashes that a row of the sources has, even one that is dropped."""
+    table, status = rows_of(part)
+    hashes = _hashes(table.filter(status != Status.GONE))
+    found = np.unique(hashes[among(hashes, _held_out_hashes(workspace))])
+    for index in range(len(found)):
+        yield found[index : index + 1].tobytes()
+
+
+def _is_in_sources(ledger: pa.Table, hashes: set[bytes], has_donor: bool) -> Array:
+    """Tell which documents of the ledger still have their row, whatever the settings make of it."""
+    documents = ledger.to_pylist()
+    found = np.array([any(each[name] in hashes for name in _HASHES) for each in documents], bool)
+    if has_donor:
+        # Where this dataset makes another text of a donor's row, the ledger has that text as withdrawn, at that place.
+        places = [place[1:] for place in _places(ledger)]
+        reworded = {places[index] for index in np.flatnonzero(found & (column(ledger, "state") == "withdrawn"))}
+        found |= np.array([place in reworded for place in places], bool)
+    return found
 
 
 def _nearest(tables: list[pa.Table], workspace: Workspace) -> pa.Table:
@@ -111,7 +149,14 @@ def _pair(ledger: pa.Table, rows: pa.Table) -> Array:
     return paired
 
 
-def _relocate(_: object, workspace: Workspace, found: list[pa.Table], exclusions: Exclusions | None) -> HeldOut:
+def _relocate(
+    _: object,
+    workspace: Workspace,
+    found: list[pa.Table],
+    exclusions: Exclusions | None,
+    in_sources: list[bytes] | None,
+) -> HeldOut:
+    """`in_sources` has the held-out hashes that the sources have. It is None without `--drop-carried`."""
     root, holder = plans.read_holder(workspace)
     ledger, rows = stored_held_out(workspace), found[0] if found else CANDIDATES.empty_table()
     paired = _pair(ledger, rows)
@@ -123,7 +168,10 @@ def _relocate(_: object, workspace: Workspace, found: list[pa.Table], exclusions
 
     state = column(ledger, "state").copy()
     was_stored = state != "withdrawn"
-    state[was_stored] = "withdrawn" if plans.read_plan(workspace).options.drop_carried else "carried"
+    state[was_stored] = "carried"
+    if in_sources is not None:
+        has_donor = bool(plans.read_plan(workspace).recipe.validation_from)
+        state[~_is_in_sources(ledger, set(in_sources), has_donor)] = "withdrawn"
     state[has_row] = "present"
     excluded = was_stored & (exclusions or Exclusions()).matches(ledger)
     # Only a takedown may empty a split.

@@ -19,8 +19,22 @@ _ESCAPED = ("template", "prompt_template", "separator", "delimiter", "unscored_s
 _LISTS = ("files", "data_files", "extensions")
 
 
+class _StoreOnce(argparse.Action):
+    """The action of every flag that takes one value. argparse's own would silently keep only the last one given."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        earlier = vars(namespace).setdefault("first_values", {}).setdefault(self.dest, values)
+        if earlier != values:
+            cure = 'Join the conditions, as in --where "(A) AND (B)".' if flag == "--where" else "Give it once."
+            raise argparse.ArgumentError(self, f"given twice, as {earlier!r} and as {values!r}. {cure}")
+        setattr(namespace, self.dest, values)
+
+
 def add_command(commands: Commands, name: str, command: object, summary: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.register("action", None, _StoreOnce)
     parser.set_defaults(command=command)
     return parser
 

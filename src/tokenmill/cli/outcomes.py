@@ -1,5 +1,6 @@
 """Printing what came of a build, a refresh or a subset."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -14,11 +15,14 @@ _MOST_FILES = 20
 _MOST_ROWS = 10
 
 
-def report(outcome: "Outcome", seconds: float, as_json: bool) -> None:
+def report(outcome: "Outcome", seconds: float, as_json: bool, error: str | None = None) -> None:
+    """Print an outcome. `error` is a failure that came after it, such as that of an export."""
     manifest = outcome.manifest
     text.note(*outcome.notes)
     if as_json:
         fields = {name: value for name, value in vars(outcome).items() if name != "manifest"}
+        if error:
+            fields["error"] = error
         text.print_json(fields | {name: getattr(manifest, name, None) for name in ("version", "fingerprint", "counts")})
     elif outcome.status == "submitted" or not manifest:
         text.say(f"submitted job {outcome.job_id or ''}, which will commit to {outcome.root} by itself")
@@ -31,6 +35,9 @@ def report(outcome: "Outcome", seconds: float, as_json: bool) -> None:
             speed = f"{text.size(outcome.input_bytes)} in {speed}, {outcome.input_bytes / 1e6 / seconds:,.1f} MB/s"
         text.say(f"committed version {manifest.version} of {outcome.root} ({speed})")
         text.say(*text.summary(manifest), *text.warnings(manifest))
+    if error:
+        sys.stdout.flush()
+        print(f"error: {error}", file=sys.stderr)
 
 
 def changes(outcome: "Outcome", dry_run: bool) -> Iterator[str]:

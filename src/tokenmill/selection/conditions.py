@@ -18,7 +18,7 @@ from tokenmill.stages.where import Where
 from tokenmill.storage.dataset.shard_reader import read_documents_table
 from tokenmill.storage.urls import join
 
-# A kept field of the same name hides one of these.
+# If a kept field has one of these names too, a condition says `fields.NAME` or `document.NAME`.
 _COLUMNS = ("source", "file", "id", "tokens", "text_bytes")
 
 
@@ -28,6 +28,11 @@ def _kept_names(manifest: Manifest) -> list[str]:
 
 def _column_names(manifest: Manifest) -> list[str]:
     return [*_COLUMNS, *(column.name for column in stored_columns(manifest.recipe, Role.RESULT))]
+
+
+def _qualified_names(manifest: Manifest) -> list[str]:
+    kept = [f"fields.{name}" for name in _kept_names(manifest)]
+    return [*kept, *(f"document.{name}" for name in _column_names(manifest))]
 
 
 def has_field(manifest: Manifest, name: str) -> bool:
@@ -46,7 +51,12 @@ def check_condition(manifest: Manifest, where: str) -> None:
     for name in (variable.field for variable in parse(where).variables):
         if name == "text":
             raise UsageError("a subset's --where cannot read the text. Use tokens or text_bytes for its length.")
-        if name not in names and not has_field(manifest, name):
+        if name in _column_names(manifest) and has_field(manifest, name):
+            raise UsageError(
+                f'"{name}" in --where is ambiguous. Write fields.{name} for the kept field, or document.{name} for '
+                "the built-in value."
+            )
+        if name not in names and not has_field(manifest, name) and name not in _qualified_names(manifest):
             raise UsageError(
                 f'the dataset keeps no field "{name}".{suggestion(name, names)} You can use '
                 f"{listed(names, 30)}. To keep one more field, run `tokenmill refresh --keep-field`."
@@ -56,8 +66,10 @@ def check_condition(manifest: Manifest, where: str) -> None:
 def _values(table: pa.Table, name: str, kept: list[str]) -> pa.Array:
     """Return a kept field, a member of one such as meta.url, or a column."""
     holders = [each for each in kept if name == each or name.startswith(f"{each}.")]
+    if not holders and name.startswith("fields."):
+        return _values(table, name.removeprefix("fields."), kept)
     if not holders:
-        return table[name].combine_chunks()
+        return table[name.removeprefix("document.")].combine_chunks()
     holder = max(holders, key=len)
     values = pc.struct_field(table[FIELDS].combine_chunks(), [kept.index(holder)])
     for member in name.removeprefix(holder).split(".")[1:]:

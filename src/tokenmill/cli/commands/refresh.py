@@ -69,30 +69,36 @@ def register(commands: flags.Commands) -> None:
     flags.add_json(parser)
 
 
-def command(arguments: argparse.Namespace) -> None:
+def command(arguments: argparse.Namespace) -> int:
     from tokenmill.pipelines import refresh
+    from tokenmill.pipelines.jobs.submit import ExportsBehind
 
     settings, allowed = _settings_of(arguments)
     takedowns = takedowns_of(arguments)
+    error = None
     with Progress("reading") as progress:
-        outcome = refresh(
-            arguments.root,
-            runner_of(arguments),
-            settings=settings,
-            max_removed=arguments.max_removed,
-            drop_carried=arguments.drop_carried,
-            accept_new_code=arguments.accept_new_code,
-            forget_benchmarks=arguments.forget_benchmark,
-            resample=arguments.resample,
-            no_sources=arguments.no_sources,
-            allow_code=allowed,
-            dry_run=arguments.dry_run,
-            watcher=progress,
-            **takedowns,
-        )
+        try:
+            outcome = refresh(
+                arguments.root,
+                runner_of(arguments),
+                settings=settings,
+                max_removed=arguments.max_removed,
+                drop_carried=arguments.drop_carried,
+                accept_new_code=arguments.accept_new_code,
+                forget_benchmarks=arguments.forget_benchmark,
+                resample=arguments.resample,
+                no_sources=arguments.no_sources,
+                allow_code=allowed,
+                dry_run=arguments.dry_run,
+                watcher=progress,
+                **takedowns,
+            )
+        except ExportsBehind as behind:
+            outcome, error = behind.outcome, str(behind)
     if not arguments.json:
         text.say(*changes(outcome, arguments.dry_run))
-    report(outcome, time.monotonic() - progress.began, arguments.json)
+    report(outcome, time.monotonic() - progress.began, arguments.json, error)
+    return 1 if error else 0
 
 
 def _settings_of(arguments: argparse.Namespace) -> tuple[dict[str, Any], set[str]]:
