@@ -98,8 +98,8 @@ class Bench:
     def main_corpus(self) -> list[Path]:
         return [self.corpus / "prose", self.corpus / "code"]
 
-    def build(self, inputs: Sequence[Path], *options: object, tokenizer: object = None) -> Contestant:
-        target = ("--tokenizer", tokenizer or self.gpt2, "--out", self.out)
+    def build(self, inputs: Sequence[Path], *options: object, tokenizer: object = None, out: object = None) -> Contestant:
+        target = ("--tokenizer", tokenizer or self.gpt2, "--out", out or self.out)
         return Contestant([BIN / "tokenmill", "build", *inputs, *target, *options], inputs)
 
     def environment(self, name: str, *requirements: str) -> Path:

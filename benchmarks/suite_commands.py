@@ -7,7 +7,7 @@ from harness import BIN, Bench, Contestant, files_in, measure, print_table
 
 def run(bench: Bench) -> None:
     built, ten = bench.scratch / "built", bench.scratch / "ten.jsonl"
-    measure([*bench.build(bench.main_corpus).command, "--out", built])
+    measure(bench.build(bench.main_corpus, out=built).command)
     bench.compare(
         "Whole commands",
         {

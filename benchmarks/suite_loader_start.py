@@ -27,8 +27,8 @@ def run(bench: Bench) -> None:
         text, bench_out = bench.scratch / "lines.txt", bench.scratch / f"out-{per_shard}"
         with open(text, "w") as file:
             file.writelines(f"{number:019}\n" for number in range(SHARDS * per_shard))
-        options = ("--format", "lines", "--validation-docs", 0, "--shard-tokens", 20 * per_shard, "--out", bench_out)
-        measure(bench.build([text], *options, tokenizer="bytes").command)
+        options = ("--format", "lines", "--validation-docs", 0, "--shard-tokens", 20 * per_shard)
+        measure(bench.build([text], *options, tokenizer="bytes", out=bench_out).command)
         started = time.perf_counter()
         loader = Loader(Dataset.open(bench_out), sequence_length=2048, batch_size=32, packing="documents")
         steps, counting = loader.steps or 0, time.perf_counter() - started

@@ -12,7 +12,7 @@ def run(bench: Bench) -> None:
     weekly, built = bench.scratch / "weekly", bench.scratch / "built"
     weekly.mkdir()
     (weekly / "0.jsonl").write_text('{"text": "The first week."}\n')
-    measure([*bench.build([*bench.main_corpus, weekly]).command, "--out", built])
+    measure(bench.build([*bench.main_corpus, weekly], out=built).command)
     new = weekly / "1.jsonl"
     new.write_bytes(files_in(bench.main_corpus)[0].read_bytes().replace(b'"text": "', b'"text": "New: '))
 

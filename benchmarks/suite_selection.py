@@ -11,7 +11,7 @@ from tokenmill.reader import Dataset
 def run(bench: Bench) -> None:
     built = bench.scratch / "built"
     build = bench.build(bench.main_corpus)
-    measure([*build.command, "--out", built])
+    measure(bench.build(bench.main_corpus, out=built).command)
     train = Dataset.open(built)["train"]
     takedown = bench.scratch / "takedown.txt"
     takedown.write_text(train[len(train) // 2].hash.hex())

@@ -23,7 +23,10 @@ def parsed(*words):
 
 @pytest.fixture
 def run(cli, tmp_path):
-    return lambda *words: cli("build", "--tokenizer", "bytes", "--out", tmp_path / "out", *words)
+    def build(*words, tokenizer="bytes"):
+        return cli("build", "--tokenizer", tokenizer, "--out", tmp_path / "out", *words)
+
+    return build
 
 
 def test_each_folder_or_glob_is_a_source_and_bare_files_together_are_one(tmp_path):
@@ -191,7 +194,7 @@ def test_another_tokenizer_is_refused_by_its_name(run, tmp_path):
     corpus = write(tmp_path / "a.jsonl", ["a"])
     assert "read 1 row: kept 1" in run(corpus)[1]
     assert (
-        f'settings: tokenizer was "bytes", and is now "{hub("gpt2")}". ' in run(corpus, "--tokenizer", hub("gpt2"))[2]
+        f'settings: tokenizer was "bytes", and is now "{hub("gpt2")}". ' in run(corpus, tokenizer=hub("gpt2"))[2]
     )
 
 

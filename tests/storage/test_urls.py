@@ -34,7 +34,9 @@ def test_a_url_with_a_secret_is_refused_without_repeating_it_wherever_it_is_give
         [url, "--recipe", clean],
         *([corpus, flag, url] for flag in flags),
     ):
-        status, out, error = cli("build", "--tokenizer", "bytes", "--out", tmp_path / "out", "--json", *words)
+        usual = {"--tokenizer": "bytes", "--out": tmp_path / "out"}
+        others = [f"{flag}={value}" for flag, value in usual.items() if flag not in words]
+        status, out, error = cli("build", *others, "--json", *words)
         assert status == 2
         assert "SECRET" not in out + error
     assert not (tmp_path / "out").exists()

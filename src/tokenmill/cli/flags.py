@@ -28,7 +28,8 @@ class _StoreOnce(argparse.Action):
         earlier = vars(namespace).setdefault("first_values", {}).setdefault(self.dest, values)
         if earlier != values:
             cure = 'Join the conditions, as in --where "(A) AND (B)".' if flag == "--where" else "Give it once."
-            raise argparse.ArgumentError(self, f"given twice, as {earlier!r} and as {values!r}. {cure}")
+            # The values are not repeated, since a URL may hold a secret.
+            raise argparse.ArgumentError(self, f"given twice, with different values. {cure}")
         setattr(namespace, self.dest, values)
 
 
