@@ -98,7 +98,9 @@ class Bench:
     def main_corpus(self) -> list[Path]:
         return [self.corpus / "prose", self.corpus / "code"]
 
-    def build(self, inputs: Sequence[Path], *options: object, tokenizer: object = None, out: object = None) -> Contestant:
+    def build(
+        self, inputs: Sequence[Path], *options: object, tokenizer: object = None, out: object = None
+    ) -> Contestant:
         target = ("--tokenizer", tokenizer or self.gpt2, "--out", out or self.out)
         return Contestant([BIN / "tokenmill", "build", *inputs, *target, *options], inputs)
 
