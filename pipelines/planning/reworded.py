@@ -93,6 +93,7 @@ class _Search:
         self._donor = donor
         self._recipe = recipe
         self._files = files
+        self._listed = {(file.source, file.name) for file in files}
         self._exclusions = exclusions
         self._barred: list[dict[str, object]] = []
         self._held_out: dict[bytes, RewordedRow] = {}
@@ -120,7 +121,16 @@ class _Search:
 
     def earlier_names(self, old: Source, file: InputFile) -> set[str]:
         """Return the names of the files of a donor's source that may be this file, edited or renamed."""
-        return self._old_files.get((old.name, file.name)) or self._old_files.get((old.name, file.size), set())
+        by_name = self._old_files.get((old.name, file.name), set())
+        by_size = self._old_files.get((old.name, file.size), set())
+        if old.name == file.source:
+            return by_name or by_size
+        # Different sources often have files of one name. So this one has come from the other source only if it is new
+        # to its own, and is either a whole copy or the successor of a file that has gone.
+        if (file.source, file.name) in self._old_files:
+            return set()
+        gone = {name for name in by_name or by_size if (old.name, name) not in self._listed}
+        return (by_name & by_size) or gone
 
     def add_file(self, old: Source, file: InputFile, changed: list[str]) -> None:
         """Record the new hashes of the file's rows that the donor keeps out."""

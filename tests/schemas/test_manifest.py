@@ -109,6 +109,8 @@ def mutate(manifest, rng):
 )
 def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
     secret, touched, attempt = write(tmp_path / "secret", b"secret"), set(), files.attempt
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
     monkeypatch.setattr(files, "attempt", lambda verb, url, action: touched.add(url) or attempt(verb, url, action))
 
     def check_shards(_, graph):
@@ -132,6 +134,6 @@ def test_fuzzed_manifests(sound, store, tmp_path, monkeypatch, cli, seeds):
             for split in dataset.splits.values():
                 list(map(dataset.spell, split))
     touched -= set(map(str, Path(root).parents))  # gc syncs the folders above a dataset.
-    touched = {url for url in touched if "/tokenmill-cache-" not in url}  # It also clears the loaders' cache.
+    touched = {url for url in touched if not url.startswith(str(temporary))}  # It also clears the loaders' cache.
     assert not [url for url in touched if not f"{url}/".startswith(f"{root}/") or ".." in url]
     assert secret.exists()
