@@ -15,6 +15,8 @@ from tokenmill.schemas import InputError, Quota, UsageError
 
 from support import build_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 PAIR = {"prompt_template": "{q}\n\n{more}\n\n", "completion_field": "a"}
 
 

@@ -11,6 +11,8 @@ from tokenmill.schemas.settings import plain
 
 from support import assert_sound, build_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 WORDS = [f"w{number}" for number in range(80)]
 TEXT = " ".join(WORDS)
 # Every piece of the sketch has an edit here, so only the rule finds this copy.

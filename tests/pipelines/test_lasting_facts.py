@@ -12,6 +12,8 @@ from tokenmill.schemas.errors import DatasetError, UsageError
 
 from support import assert_sound, build_texts, texts_of, write
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["alder", "birch", "cedar", "damson", "elm", "fir"]
 ROWS = [{"id": word, "text": word, "tokens": number} for number, word in enumerate(WORDS)]
 

@@ -9,6 +9,8 @@ from tokenmill.schemas.errors import UsageError
 
 from support import assert_sound, write
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"q": f"Q{number}", "a": f"A{number}", "b": f"B{number}"} for number in range(8)]
 PAIR = {"prompt_template": "{q}\n", "completion_field": "a"}
 
