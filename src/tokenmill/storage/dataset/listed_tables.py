@@ -73,7 +73,7 @@ def _later_columns(schema: pa.Schema) -> tuple[str, ...]:
         return ("lost_bytes",)
     if schema == DROPPED:
         return ("id", "displaced_by", "tokens", "text_bytes", "exact", "group", "source_hash", "variant")
-    return ("source_hash", "prefix", "by_sketch")
+    return ("source_hash", "prefix")
 
 
 def _stored_names(schema: pa.Schema) -> dict[str, str]:
