@@ -71,6 +71,10 @@ class Session:
         self.used.add(block)
         return language, code
 
+    def shown(self, block):
+        """The text of a block that shows some output, for the test to compare."""
+        return self._take(block, "text")[1]
+
     def shell(self, block, status=0, instead=None, any_figures=False):
         """Run every command, and return all that they print. `instead` maps a word to one that suits small data.
 

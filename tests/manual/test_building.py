@@ -125,7 +125,7 @@ def test_keeping_a_benchmark_out_and_measuring_the_overlap(session, quiz, comman
     question = "Which river flows through the most capital cities in the world?"
     write(Path("corpus/a.jsonl"), [*TEXTS[:9], f"Quiz night! {question} The Danube."])
     session.save(quiz, "quiz.jsonl")
-    _, shown = summary.find()
+    shown = session.shown(summary)
     assert shown in session.shell(command)
     assert session.shell(measuring).count(" with a near copy in train (0 documents)") == 2
     assert '"id":"q3","found":null' in Path("found.jsonl").read_text()

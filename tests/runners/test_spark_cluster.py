@@ -108,6 +108,7 @@ def test_build_refresh_and_verify_on_a_cluster_give_the_local_files(cluster, cli
     # The cluster is running already, so only launchers can import from this folder.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
     monkeypatch.syspath_prepend(tmp_path / "code")
+    monkeypatch.setenv("TOKENMILL_ALLOW_CODE", "shouting")
     addresses, workers = set(), set()
 
     def look(launcher):

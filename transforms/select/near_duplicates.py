@@ -32,6 +32,7 @@ from tokenmill.storage.work.parts import rows_of
 from tokenmill.storage.work.workspace import Workspace
 from tokenmill.transforms.composite import PCollection, transform
 from tokenmill.transforms.grouping import Merge
+from tokenmill.transforms.select.parcels import Parcel, opened, sent
 from tokenmill.transforms.select.step import ApplyDrops, Deliver, Drop, Selection
 
 Question = tuple[int, bytes]
@@ -64,7 +65,7 @@ def DropNearDuplicates(parts: PCollection[Part], rule: Rule, job: Job) -> PColle
     entries = parts | beam.FlatMap(_entries, rule, buckets) | "By key" >> beam.GroupByKey()
     paired = entries | beam.FlatMap(_pairs, workspace).with_outputs("questions", main="pairs")
 
-    cards = (parts, paired.questions) | "Ask for cards" >> Deliver() | beam.FlatMap(_send_cards, rule)
+    cards = (parts, paired.questions) | "Ask for cards" >> Deliver() | beam.FlatMap(_send_cards, rule, workspace)
     confirming = beam.FlatMap(_confirm, rule, workspace).with_outputs("questions", main="matches")
     matched = (parts, paired.pairs, cards) | "Bring cards" >> Deliver() | confirming
 
@@ -119,7 +120,7 @@ def _pairs(bucket: tuple[int, Iterable[tuple[int, bytes]]], workspace: Workspace
     placed["position"] = np.repeat(positions, [len(chunk) // ENTRY.itemsize for chunk in chunks])
     pairs = rules.candidate_pairs(placed)
     workspace.beat()
-    yield from _by_position(pairs)
+    yield from sent(_by_position(pairs), workspace)
     yield from _questions(pairs[pairs["position"] != pairs["other_position"]])
 
 
@@ -130,23 +131,23 @@ def _by_asker(questions: Iterable[Question]) -> dict[int, Array]:
     return {asker: np.unique(_joined(own, np.uint32)) for asker, own in chunks.items()}
 
 
-def _send_cards(delivery: tuple[Any, ...], rule: Rule) -> Iterator[tuple[int, bytes]]:
+def _send_cards(delivery: tuple[Any, ...], rule: Rule, workspace: Workspace) -> Iterator[tuple[int, Parcel]]:
     part, questions = delivery
     if asked := _by_asker(questions):
         rows = np.unique(np.concatenate(list(asked.values())))
         cards = rules.cards_of(part, rows_of(part)[0], rows, rule)
-        for asker, indices in asked.items():
-            yield asker, cards[np.searchsorted(rows, indices)].tobytes()
+        chunks = ((asker, cards[np.searchsorted(rows, indices)].tobytes()) for asker, indices in asked.items())
+        yield from sent(chunks, workspace)
 
 
 def _confirm(delivery: tuple[Any, ...], rule: Rule, workspace: Workspace) -> Iterator[Any]:
-    part, pair_chunks, card_chunks = delivery
-    if not pair_chunks:
+    part, pair_parcels, card_parcels = delivery
+    if not pair_parcels:
         return
-    pairs = rules.distinct_pairs(_joined(pair_chunks, PAIR))
+    pairs = rules.distinct_pairs(_joined(opened(pair_parcels, workspace), PAIR))
     rows = np.union1d(pairs["index"], pairs["other_index"][pairs["other_position"] == part.position])
     own = rules.cards_of(part, rows_of(part)[0], rows, rule)
-    matches = rules.confirmed(pairs, _joined([own.tobytes(), *card_chunks], CARD), rule)
+    matches = rules.confirmed(pairs, _joined([own.tobytes(), *opened(card_parcels, workspace)], CARD), rule)
     workspace.beat()
     yield from _by_position(matches)
     yield from _questions(matches)
