@@ -126,7 +126,7 @@ def test_a_recipes_benchmark_counts_as_it_is_now_and_a_flags_benchmark_lasts(tmp
     assert "up to date" in cli("build", "--recipe", recipe)[1]
 
     write(tmp_path / "exam.jsonl", [TEXTS[1], TEXTS[3]])
-    flagged.unlink()
+    write(flagged, ["A flag's benchmark keeps out every text that it has ever had."])
     assert "a benchmark has changed" in cli("build", "--recipe", recipe)[2]
     assert cli("refresh", out, "--recipe", recipe)[0] == 0
     assert sorted(train(out)) == sorted([TEXTS[0], *TEXTS[4:]])
@@ -137,10 +137,13 @@ def test_a_recipes_benchmark_counts_as_it_is_now_and_a_flags_benchmark_lasts(tmp
     assert sorted(train(out)) == sorted(TEXTS)
 
 
-def test_a_build_with_validation_from_keeps_the_donors_benchmarks_out_although_their_files_are_gone(tmp_path):
+def test_a_build_with_validation_from_keeps_the_donors_benchmarks_out_and_needs_their_files(tmp_path):
     exam = Source(name="exam", paths=(str(write(tmp_path / "exam.jsonl", TEXTS[5:6])),))
     donor = build_texts(tmp_path, TEXTS, validation=Quota(first=1), decontaminate=(exam,))
-    (tmp_path / "exam.jsonl").unlink()
+    archived = (tmp_path / "exam.jsonl").rename(tmp_path / "archived")
+    with pytest.raises(InputError, match="--forget-benchmark exam"):
+        build_from(tmp_path / "in", tmp_path / "second", validation_from=donor.root)
+    archived.rename(tmp_path / "exam.jsonl")
     second = build_from(tmp_path / "in", tmp_path / "second", validation_from=donor.root)
     assert texts_of(second) == texts_of(donor) == TEXTS[1:5] + TEXTS[6:]
     assert refresh(second.root).status == "unchanged"
