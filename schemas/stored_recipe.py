@@ -20,14 +20,15 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     refused for going unused.
     """
 
-    def source_now(source: Any) -> Any:
+    def source_now(source: Any, table: str) -> Any:
         if not isinstance(source, dict):
             return source
         if "extensions" not in source and source.get("paths") and not source.get("format"):
             source = source | {"extensions": _FIRST_EXTENSIONS.split()}
         if "markers_in_fields" not in source and source.get("template") and stored.get("unscored_span"):
             source = source | {"markers_in_fields": True}
-        if "allow_unused" not in source and (source.get("chat_field") or source.get("prompt_field")):
+        has_conversations = table == "sources" and (source.get("chat_field") or source.get("prompt_field"))
+        if "allow_unused" not in source and has_conversations:
             source = source | {"allow_unused": ["*"]}
         if "as_is" not in source:
             source = source | {"as_is": True}
@@ -36,7 +37,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         return source
 
     tables = (key for key in SOURCE_TABLES if isinstance(stored.get(key), list))
-    return stored | {key: list(map(source_now, stored[key])) for key in tables}
+    return stored | {key: [source_now(source, key) for source in stored[key]] for key in tables}
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:

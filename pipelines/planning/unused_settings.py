@@ -51,7 +51,7 @@ def _unused(recipe: Recipe, donor: Recipe | None) -> Iterator[str]:
         if source.apply_digest and not source.apply:
             yield f'apply_digest describes the function of --apply. Remove it from source "{source.name}".'
     for benchmark in recipe.decontaminate:
-        for setting in ("keep_field", "markers_in_fields"):
+        for setting in ("keep_field", "markers_in_fields", "allow_unused"):
             if getattr(benchmark, setting):
                 yield f'"{benchmark.name}" is only kept out of train, so it takes no {setting}. Remove it.'
 

@@ -9,7 +9,7 @@ import pytest
 
 from tokenmill.pipelines import gc, refresh, verify
 from tokenmill.reader import Dataset
-from tokenmill.schemas import DatasetError, Export, Quota, UsageError
+from tokenmill.schemas import DatasetError, Export, Quota, TokenmillError
 from tokenmill.storage.work.workspace import Workspace
 
 from support import build_from, build_texts, hub, make_texts, texts_of, write
@@ -101,7 +101,7 @@ def test_a_copy_creates_no_export_and_says_where_a_refresh_writes(tmp_path, cli)
     assert f"a refresh writes to {copy}, {exported}" in cli("info", copy)[1]
     assert f"a refresh writes to {original}, {exported}" in cli("refresh", original, "--dry-run")[1]
     shutil.rmtree(exported)
-    with pytest.raises(UsageError, match=r"is up to date, but the jsonl export in .* does not exist"):
+    with pytest.raises(TokenmillError, match=r"is up to date, but the jsonl export in .* does not exist"):
         refresh(copy)
     assert cli("refresh", copy, "--unset", "exports")[0] == cli("refresh", copy)[0] == 0
     assert not exported.exists()

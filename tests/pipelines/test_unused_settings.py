@@ -3,9 +3,9 @@
 import pytest
 
 from tokenmill.pipelines import refresh, verify
-from tokenmill.schemas import Quota, UsageError
+from tokenmill.schemas import Quota, Source, UsageError
 
-from support import ROOT, build_texts
+from support import ROOT, build_texts, write
 
 DONOR = str(ROOT / "tests/golden/format-1")
 
@@ -42,3 +42,10 @@ def test_other_commands_refuse_such_settings_too(tmp_path, cli):
             call()
     assert "both given and unset" in cli("refresh", out, "--dedup", "--unset", "dedup")[2]
     assert "--unset takes one of" in cli("refresh", out, "--unset", "eos")[2]
+
+
+def test_a_benchmark_of_conversations_takes_no_allowance(tmp_path):
+    exam = write(tmp_path / "exam.jsonl", [{"messages": [{"role": "user", "content": "Why?"}], "note": "unread"}])
+    benchmark = Source(name="exam", paths=(str(exam),), chat_field="messages", allow_unused=("note",))
+    with pytest.raises(UsageError, match="takes no allow_unused"):
+        build_texts(tmp_path, ["text"], decontaminate=(benchmark,))
