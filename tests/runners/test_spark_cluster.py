@@ -104,7 +104,16 @@ def gone(processes):
 
 def test_build_refresh_and_verify_on_a_cluster_give_the_local_files(cluster, cli, tmp_path, monkeypatch):
     source, ours, theirs = corpus(tmp_path / "in"), tmp_path / "local", tmp_path / "spark"
-    build = ("build", source, "--tokenizer", hub("gpt2"), *SETTINGS, *choosing(tmp_path / "code"), "--out")
+    build = (
+        "build",
+        source,
+        "--tokenizer",
+        hub("gpt2"),
+        *SETTINGS,
+        "--fuzzy-dedup",
+        *choosing(tmp_path / "code"),
+        "--out",
+    )
     # The cluster is running already, so only launchers can import from this folder.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "code"))
     monkeypatch.syspath_prepend(tmp_path / "code")
