@@ -52,7 +52,8 @@ class Watch(threading.Thread):
         while not self.done.wait(0.1):
             self.disk = max(self.disk, shutil.disk_usage(self.folder).used - before)
             earlier, children = dict(self.cpu), psutil.Process().children(recursive=True)
-            self.machine += [psutil.cpu_times()] * bool(children)
+            if children:
+                self.machine.append(psutil.cpu_times())
             for process in children:
                 with suppress(psutil.Error):
                     self.cpu[process.pid] = sum(process.cpu_times()[:2])

@@ -90,7 +90,10 @@ def settings_tables() -> str:
 def spelling(action: argparse.Action) -> str:
     values = "|".join(action.choices) if action.choices else action.metavar or action.dest.upper()
     words = [] if action.nargs == 0 else [values] if isinstance(values, str) else list(values)
-    return "`" + " ".join([*action.option_strings[-1:], *words]) + "..." * (action.nargs in ("*", "+")) + "`"
+    spelt = " ".join([*action.option_strings[-1:], *words])
+    if action.nargs in ("*", "+"):
+        spelt += "..."
+    return f"`{spelt}`"
 
 
 def argument_rows(name: str, parser: argparse.ArgumentParser) -> list[tuple[str, str]]:
@@ -105,7 +108,9 @@ def command_tables() -> str:
     uses = Counter(row for rows in arguments.values() for row in rows)
     shared = [row for row, count in uses.items() if count >= SHARED_BY]
     for name, rows in arguments.items():
-        takes = [row[0] for row in rows if row in shared] + ["[settings](settings.md)"] * (name in TAKE_SETTINGS)
+        takes = [row[0] for row in rows if row in shared]
+        if name in TAKE_SETTINGS:
+            takes.append("[settings](settings.md)")
         sections += f"## {name}", f"{parsers[name].description} Takes {', '.join(takes)}."
         if own := [row for row in rows if row not in shared]:
             sections.append(table(header, own))
