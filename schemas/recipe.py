@@ -104,8 +104,8 @@ class Recipe(TokenSettings, frozen=True, kw_only=True):
         for name in FUZZY_SETTINGS:
             if getattr(self, name) and not self.fuzzy_dedup:
                 raise UsageError(
-                    f"--{name.replace('_', '-')} needs --fuzzy-dedup. Add that, or leave this out. If the dataset has "
-                    f"it, give refresh --unset {name}."
+                    f"--{name.replace('_', '-')} needs --fuzzy-dedup. Add that, or leave this out. To remove the "
+                    f"setting from a stored dataset, run refresh with --unset {name}."
                 )
 
     @property

@@ -1,6 +1,7 @@
 """The donor is the dataset that `validation_from` names. A build takes over its held-out texts and benchmarks."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -35,7 +36,7 @@ class Donor:
         codec = PinnedTokenizer.of(self.root, self.manifest).load()
         return held_out_texts(self.root, self.manifest, self.recipe, codec)
 
-    @property
+    @cached_property
     def recipe(self) -> Recipe:
         return stored_recipe(self.root, self.manifest)
 
@@ -78,7 +79,8 @@ def find_donor(recipe: Recipe) -> Donor | None:
     root, version = root_and_version(recipe.validation_from)
     manifest = read_manifest(root, version)
     held = sorted(manifest.splits.keys() - {TRAIN})
-    newest = read_manifest(root)
+    # Takedowns are taken from the newest version, whichever version gives the held-out splits.
+    newest = manifest if version is None else read_manifest(root)
     if not (held or newest.ledger.exclusions or manifest.ledger.protected or manifest.ledger.shingles):
         raise UsageError(f"{root} has no held-out split, takedown or benchmark to take. Leave out --validation-from.")
     if lacking := sorted({split.name for split in recipe.splits} - set(held)):

@@ -125,8 +125,9 @@ class _Search:
         by_size = self._old_files.get((old.name, file.size), set())
         if old.name == file.source:
             return by_name or by_size
-        # Different sources often have files of one name. So this one has come from the other source only if it is new
-        # to its own, and is either a whole copy or the successor of a file that has gone.
+        # Two sources often have unrelated files with the same name. So a file counts as moved from the source `old`
+        # only if the donor did not have it in its present source. It must also match a file of `old` in both name and
+        # size, or match in one of the two a file that `old` no longer has.
         if (file.source, file.name) in self._old_files:
             return set()
         gone = {name for name in by_name or by_size if (old.name, name) not in self._listed}

@@ -22,6 +22,7 @@ class Stored(NamedTuple):
 
 
 Parcel = bytes | Stored
+"""What travels through the shuffle: a small chunk itself, or the place in a file where a large one is stored."""
 
 
 def sent(chunks: Iterable[tuple[int, bytes]], workspace: Workspace) -> Iterator[tuple[int, Parcel]]:
